@@ -1,0 +1,1 @@
+"""The networks in inference form, and the back ends that run them."""

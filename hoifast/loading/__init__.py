@@ -1,0 +1,1 @@
+"""Finds checkpoints and reads them with diffusers and transformers."""

@@ -1,0 +1,24 @@
+"""What a detector returns, and the interface through which callers supply their own."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """One person or object, in the image's pixels."""
+
+    label: str  # as a prompt would name it: "person", "sports ball"
+    score: float
+    box: tuple[float, float, float, float]  # x1, y1, x2, y2
+    mask: NDArray[np.bool_]  # [H, W]
+    joints: NDArray[np.floating] | None = None  # [17, 3]: x, y, confidence; None leaves it to the pose model
+
+
+class Detector(Protocol):
+    def __call__(self, images: Tensor) -> list[list[Instance]]:
+        """Finds the instances in each of `images`: uint8 RGB [N, 3, H, W], on the pipeline's device."""

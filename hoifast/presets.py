@@ -1,0 +1,67 @@
+"""The constants of pose and interaction boundary guidance (PIBG), and the two named sets of them."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+PresetName = Literal["standard", "released"]
+
+
+class Guidance(BaseModel):
+    """The defaults are the `standard` preset. Lengths are in pixels of a 512×512 image."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # What is looked at.
+    box_score: float = Field(0.5, ge=0, le=1)
+    people: Literal["all", "first"] = "all"
+    objects: Literal["named", "all"] = "named"
+
+    # Contacts: the closest (joint, contour point) pairs.
+    contact_pairs: int = Field(4, ge=1, le=64)
+    contact_confidence: float | None = 0.3  # None: every joint
+    contour_points: int | None = Field(64, ge=1, le=4096)  # None: every vertex
+    contact_power: float = Field(2.0, ge=0, le=8)  # a contact weighs distance ** -power
+
+    # Attention maps and their masks.
+    confidence_band: tuple[float, float] = (0.4, 0.7)
+    pose_variance: float = Field(2000.0, gt=0)
+    interaction_variance: float = Field(1000.0, gt=0)
+    threshold: float = Field(0.6, ge=0)
+    threshold_swing: float = Field(0.6, ge=0)
+
+    # The guided step.
+    blur_size: int = Field(9, ge=1, le=31)
+    blur_sigma: float = Field(1.0, gt=0)
+    pose_scale: float = Field(1.0, ge=0)
+    interaction_scale: float = Field(1.0, ge=0)
+    degraded_prompt: Literal["unconditional", "conditional"] = "unconditional"
+
+    @field_validator("blur_size")
+    @classmethod
+    def _blur_has_a_centre(cls, size: int) -> int:
+        if size % 2 == 0:
+            raise ValueError("should be odd")
+        return size
+
+    @model_validator(mode="after")
+    def _band_is_ordered(self) -> Self:
+        low, high = self.confidence_band
+        if not 0 < low <= high:
+            raise ValueError(f"confidence_band should have 0 < low <= high, not ({low}, {high})")
+        return self
+
+
+PRESETS: dict[PresetName, Guidance] = {
+    "standard": Guidance(),
+    "released": Guidance(
+        people="first",
+        objects="all",
+        contact_pairs=3,
+        contact_confidence=None,
+        contour_points=None,
+        contact_power=1.0,
+        pose_scale=3.0,
+        degraded_prompt="conditional",
+    ),
+}

@@ -1,0 +1,1 @@
+"""The denoising loop, its samplers, and the guidance that is handed to it."""

@@ -1,0 +1,1 @@
+"""One module an operation: its GPU kernel (`fused`) beside its PyTorch `reference`."""

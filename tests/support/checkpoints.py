@@ -1,0 +1,108 @@
+"""Random-weight checkpoints with Stable Diffusion's architecture, small and full-size."""
+
+import string
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import CLIPConfig, CLIPImageProcessor, CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the outside data folder is missing")
+
+SCHEDULER = {
+    "beta_start": 0.00085,
+    "beta_end": 0.012,
+    "beta_schedule": "scaled_linear",
+    "set_alpha_to_one": False,
+    "skip_prk_steps": True,
+    "steps_offset": 1,
+}
+VAE_BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+
+
+def clip(width, layers, heads):
+    return {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+    }
+
+
+TINY = {
+    "unet": {
+        "sample_size": 8,
+        "block_out_channels": [16, 32, 32],
+        "down_block_types": ["CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"],
+        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"],
+        "layers_per_block": 1,
+        "norm_num_groups": 4,
+        "attention_head_dim": 2,
+        "cross_attention_dim": 16,
+    },
+    "vae": {**VAE_BLOCKS, "sample_size": 64, "block_out_channels": [8, 8, 16, 16], "norm_num_groups": 4},
+    "text": clip(16, 1, 2),
+    "vision": {**clip(16, 1, 2), "image_size": 224, "patch_size": 56},
+}
+SD15 = {
+    "unet": {"sample_size": 64, "cross_attention_dim": 768},  # the rest are diffusers' defaults
+    "vae": {
+        **VAE_BLOCKS,
+        "sample_size": 512,
+        "block_out_channels": [128, 256, 512, 512],
+        "layers_per_block": 2,
+    },
+    "text": clip(768, 12, 12),
+    "vision": {**clip(1024, 24, 16), "image_size": 224, "patch_size": 14},
+}
+
+
+def perturbed(module, seed=0):
+    """Moves norm weights, biases and zeroed layers off their initial values, which would hide faults."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn(parameter.shape, generator=generator))
+    return module.eval().requires_grad_(False)
+
+
+def letter_tokenizer():
+    """CLIP's tokenizer with a vocabulary of single bytes and a few merges."""
+    symbols = sorted(ByteLevel.alphabet())
+    merges = [(a, b) for a in "aeiou" for b in string.ascii_lowercase]
+    tokens = [*symbols, *(s + "</w>" for s in symbols), *(a + b for a, b in merges)]
+    vocab = {token: i for i, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}
+    return CLIPTokenizer(vocab=vocab, merges=merges, model_max_length=77)
+
+
+def random_pipeline(config=TINY, *, seed=0, safety=None, unet=None, scheduler=None):
+    """A diffusers pipeline. `safety` is None for no checker, else "passes" or "flags" (every image)."""
+    torch.manual_seed(seed)
+    tokenizer = letter_tokenizer()
+    text = CLIPTextConfig(
+        **config["text"], bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id
+    )
+    parts = {
+        "unet": perturbed(UNet2DConditionModel(**config["unet"] | (unet or {}))),
+        "vae": perturbed(AutoencoderKL(**config["vae"])),
+        "text_encoder": perturbed(CLIPTextModel(text)),
+    }
+    checker = None
+    if safety:
+        checker = StableDiffusionSafetyChecker(CLIPConfig(vision_config=config["vision"])).eval()
+        checker.concept_embeds_weights.data.fill_({"passes": 2.0, "flags": -2.0}[safety])
+    pipeline = StableDiffusionPipeline(
+        **parts,
+        tokenizer=tokenizer,
+        scheduler=PNDMScheduler(**SCHEDULER | (scheduler or {})),
+        safety_checker=checker,
+        feature_extractor=CLIPImageProcessor() if safety else None,
+        requires_safety_checker=False,
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
