@@ -1,1 +1,1 @@
-"""Finds checkpoints and reads them with diffusers and transformers."""
+"""Finds checkpoints and reads them into diffusers' and transformers' networks."""

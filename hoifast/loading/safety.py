@@ -1,0 +1,48 @@
+"""Runs a checkpoint's safety checker on images that are still on the device."""
+
+import torch
+from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker, cosine_distance
+from torch import Tensor
+from transformers import CLIPImageProcessor
+
+from hoifast.loading.files import read_json
+from hoifast.loading.layout import PREPROCESSOR
+from hoifast.loading.networks import fill, read_weights, skeleton
+from hoifast.loading.source import Source
+
+
+class CheckerNetwork(StableDiffusionSafetyChecker):
+    _supports_sdpa = True  # its only attention is CLIP's, which does
+
+
+class SafetyChecker:
+    def __init__(self, model: CheckerNetwork, preprocessor: CLIPImageProcessor) -> None:
+        self.model = model
+        self.preprocessor = preprocessor
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> list[bool]:
+        """Whether each of the uint8 images [N, 3, H, W] is flagged."""
+        model = self.model
+        batch = self.preprocessor(images, input_data_format="channels_first", return_tensors="pt")
+        embeds = model.visual_projection(model.vision_model(batch.pixel_values.to(model.dtype)).pooler_output)
+
+        def near(concepts: Tensor, thresholds: Tensor, margin: Tensor | float) -> Tensor:
+            excess = cosine_distance(embeds, concepts).float() - thresholds.float() + margin  # [N, concepts]
+            return (excess.round(decimals=3) > 0).any(dim=1)
+
+        # Nearness to a concept that needs special care lowers every other threshold by 0.01.
+        special = near(model.special_care_embeds, model.special_care_embeds_weights, 0.0)
+        return near(model.concept_embeds, model.concept_embeds_weights, 0.01 * special[:, None]).tolist()
+
+
+def load_safety_checker(
+    source: Source, device: torch.device | str, dtype: torch.dtype
+) -> SafetyChecker | None:
+    """None if the checkpoint declares no checker, or was located without it."""
+    part = source.safety_checker
+    if part is None:
+        return None
+    model = skeleton(CheckerNetwork, part)
+    fill(model, read_weights(part), part, device, dtype)
+    return SafetyChecker(model, CLIPImageProcessor.from_dict(read_json(source.configs / PREPROCESSOR)))

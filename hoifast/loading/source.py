@@ -1,0 +1,159 @@
+"""Turns what the user gave as a model or a LoRA into checked local files.
+
+Neither torch nor diffusers is imported here, so a refusal comes at once.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hoifast.errors import InputError
+from hoifast.loading.family import CONFIGS, Family
+from hoifast.loading.files import PICKLE_SUFFIXES, absolute, exists, read_header, read_json
+from hoifast.loading.layout import SUPPORTED, Needs
+
+DEFAULT_MODEL = CONFIGS[1, 4]
+MINI = Path(__file__).absolute().parents[1] / "mini"
+
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".yaml", ".git", *PICKLE_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Lora:
+    path: Path
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", absolute(self.path))
+        if not math.isfinite(self.scale):
+            raise InputError(f"the LoRA {self.path} has the scale {self.scale}; give a finite number")
+        if not read_header(self.path).mentions("lora_", "lora."):
+            raise InputError(f"{self.path} holds no LoRA weights; if it is a model, pass it with --model")
+
+    @classmethod
+    def parse(cls, text: str) -> "Lora":
+        """From `PATH[:SCALE]`. A text that names a file is all path, whatever colons it has."""
+        path, colon, tail = text.rpartition(":")
+        if not colon or exists(absolute(text)) or not exists(absolute(path)):
+            return cls(Path(text))
+        try:
+            scale = float(tail)
+        except ValueError:
+            raise InputError(f"the LoRA scale {tail!r} is not a number; write PATH or PATH:0.8") from None
+        return cls(Path(path), scale)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The weights, then the config in which peft keeps their alpha, if peft saved them."""
+        config = self.path.with_name("adapter_config.json")
+        from_peft = self.path.name == "adapter_model.safetensors" and config.is_file()
+        return (self.path, config) if from_peft else (self.path,)
+
+
+@dataclass(frozen=True)
+class Part:
+    """The files of one network."""
+
+    config: Path
+    weights: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # the folder or single file
+    configs: Path  # the diffusers folder that has the configs and the tokenizer
+    inpainting: bool
+    unet: Part
+    vae: Part
+    text_encoder: Part
+    safety_checker: Part | None = None
+    family: Family | None = None  # of a single file
+    configs_chosen: bool = True  # False where they are only the usual ones of the file's family
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Everything that the U-Net and the VAE are made from."""
+        return tuple(
+            dict.fromkeys([self.unet.config, *self.unet.weights, self.vae.config, *self.vae.weights])
+        )
+
+
+def locate(model: str | Path, *, safety_checker: bool = True, config: str | Path | None = None) -> Source:
+    """Finds a diffusers folder, a `.safetensors` file, a hub name or "mini", downloading what is needed.
+
+    `config` is the diffusers folder or hub name that lends a single file its configs and tokenizer.
+    """
+    place = _place(model)
+    if isinstance(place, Path) and not place.is_dir():
+        return _single_file(place, config)
+    if config is not None:
+        raise InputError(f"{model} has its own configs; --model-config goes with a single .safetensors file")
+
+    needs = Needs(weights=True, safety_checker=safety_checker)
+    folder = _folder(place, needs)
+    files = needs.files_in(folder)
+
+    def part(name: str) -> Part:
+        weights = (file for file in files if file.parent.name == name and file.suffix == ".safetensors")
+        return Part(folder / name / "config.json", tuple(weights))
+
+    unet, checker = part("unet"), part("safety_checker")
+    inpainting = _inpaints(folder, read_json(unet.config).get("in_channels", 4))
+    return Source(
+        folder,
+        folder,
+        inpainting,
+        unet,
+        part("vae"),
+        part("text_encoder"),
+        checker if checker.weights else None,
+    )
+
+
+def _single_file(path: Path, config: str | Path | None) -> Source:
+    family = Family.of(path)
+    inpainting = _inpaints(path, family.in_channels)
+    needs = Needs(weights=False, safety_checker=False)
+    configs = _folder(
+        _place(CONFIGS[family.version, family.in_channels] if config is None else config), needs
+    )
+    needs.files_in(configs)
+    unet, vae, text = (
+        Part(configs / name / "config.json", (path,)) for name in ("unet", "vae", "text_encoder")
+    )
+    return Source(
+        path, configs, inpainting, unet, vae, text, family=family, configs_chosen=config is not None
+    )
+
+
+def _inpaints(path: Path, in_channels: int) -> bool:
+    if in_channels not in (4, 9):  # the latent; or that, a mask and the masked image's latent
+        raise InputError(f"{path} has a U-Net with {in_channels} input channels, not 4 or 9; {SUPPORTED}")
+    return in_channels == 9
+
+
+def _place(model: str | Path) -> Path | str:
+    """A path that exists, or a hub name."""
+    path = MINI / "generate" if model == "mini" else absolute(model)
+    if model and exists(path):
+        return path
+    if isinstance(model, str) and _HUB_NAME.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
+        # "models/sd51" beside a folder "models" is a typing error. But a clone of the default model is a
+        # folder with its owner's name, and must not hide it.
+        owner = model.partition("/")[0]
+        if not exists(Path(owner)) or any(name.startswith(f"{owner}/") for name in CONFIGS.values()):
+            return model
+    raise InputError(
+        f"there is no file or folder {str(model)!r}; "
+        "give a diffusers folder, a .safetensors file, a hub name such as OWNER/NAME, or mini"
+    )
+
+
+def _folder(place: Path | str, needs: Needs) -> Path:
+    if isinstance(place, Path):
+        return place
+    from hoifast.loading.hub import fetch  # 0.4 s of imports that a local model does without
+
+    return fetch(place, needs)
