@@ -1,0 +1,122 @@
+"""The default detector: torchvision's Mask R-CNN R50-FPN v2, trained on COCO."""
+
+import hashlib
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchvision.models import detection
+from torchvision.models.detection import roi_heads
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.transform import resize_boxes
+
+from hoifast.errors import InputError
+from hoifast.perception.downloads import fetch_once
+from hoifast.perception.instances import Instance
+
+COCO = detection.MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1
+LABELS: list[str] = COCO.meta["categories"]  # by COCO's category id; HICO-DET uses the same names
+
+
+class MaskRCNN:
+    """A `Detector`. `weights` is a state dict of the R50-FPN v2 network; by default COCO's is downloaded.
+
+    Instead of weights, `model` may be any torchvision Mask R-CNN with COCO's categories.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str,
+        weights: Path | None = None,
+        *,
+        min_score: float = 0.5,
+        model: detection.MaskRCNN | None = None,
+    ) -> None:
+        if model is None:
+            model = _load(Path(weights or fetch_weights()))
+        self.device = torch.device(device)
+        self.model = model.to(self.device, torch.float32).eval()
+        self.min_score = min_score
+
+    @torch.inference_mode()
+    def __call__(self, images: Tensor, min_score: float | None = None) -> list[list[Instance]]:
+        """torchvision's forward pass, except that weak boxes get no mask and that the host pastes the masks.
+
+        Pasting on a GPU waits for it several times an instance, and leaves whole images to transfer.
+        """
+        min_score = self.min_score if min_score is None else min_score
+        model, heads = self.model, self.model.roi_heads
+        batch, _ = model.transform(images.to(self.device) / 255)
+        sizes = batch.image_sizes
+        features = model.backbone(batch.tensors)
+        proposals, _ = model.rpn(batch, features)
+
+        logits, offsets = heads.box_predictor(heads.box_head(heads.box_roi_pool(features, proposals, sizes)))
+        boxes, scores, labels = heads.postprocess_detections(logits, offsets, proposals, sizes)
+        counts = torch.stack([(each >= min_score).sum() for each in scores]).tolist()
+        boxes, scores, labels = (
+            [each[:count] for each, count in zip(column, counts, strict=True)]  # they come best first
+            for column in (boxes, scores, labels)
+        )
+        logits = heads.mask_predictor(heads.mask_head(heads.mask_roi_pool(features, boxes, sizes)))
+        masks = torch.cat(roi_heads.maskrcnn_inference(logits, labels))  # [n, 1, 28, 28]
+
+        # One transfer, a row an instance: label, score, box, mask.
+        columns = (torch.cat(labels), torch.cat(scores), torch.cat(boxes), masks.flatten(1))
+        table = torch.column_stack(columns).cpu()
+        size = (images.shape[-2], images.shape[-1])
+        table[:, 2:6] = resize_boxes(table[:, 2:6], sizes[0], size)
+        return [[_instance(row, masks.shape[-1], size) for row in rows] for rows in table.split(counts)]
+
+
+def _instance(row: Tensor, side: int, size: tuple[int, int]) -> Instance:
+    label, score, x1, y1, x2, y2 = row[:6].tolist()
+    mask = _paste(row[6:].view(side, side), row[2:6], size)
+    return Instance(LABELS[int(label)], score, (x1, y1, x2, y2), mask)
+
+
+def _paste(probabilities: Tensor, box: Tensor, size: tuple[int, int]) -> NDArray[np.bool_]:
+    """torchvision's `paste_masks_in_image` > 0.5, at a cost that grows with the box and not the image."""
+    padded, scale = roi_heads.expand_masks(probabilities, padding=1)
+    x1, y1, x2, y2 = roi_heads.expand_boxes(box[None], scale)[0].long().tolist()
+    left, top = max(x1, 0), max(y1, 0)
+    mask = np.zeros(size, bool)
+    window = mask[top : y2 + 1, left : x2 + 1]
+    shifted = (x1 - left, y1 - top, x2 - left, y2 - top)
+    window[:] = roi_heads.paste_mask_in_image(padded, shifted, *window.shape).numpy() > 0.5
+    return mask
+
+
+def fetch_weights(url: str = COCO.url) -> Path:
+    """Shares torch.hub's cache. Its own downloader writes to stdout and has no time limit."""
+    name = PurePosixPath(url)
+
+    def checked(download: bytes) -> bytes:
+        # torch.hub's convention: the file's name ends with the start of its SHA-256.
+        if not hashlib.sha256(download).hexdigest().startswith(name.stem.rpartition("-")[2]):
+            raise ValueError("its checksum is wrong")
+        return download
+
+    return fetch_once(url, Path(torch.hub.get_dir(), "checkpoints", name.name), checked, option="--detector")
+
+
+def _load(path: Path) -> detection.MaskRCNN:
+    with torch.device("meta"):  # nothing is allocated or initialised
+        model = detection.maskrcnn_resnet50_fpn_v2()
+    anchors = model.rpn.anchor_generator  # its tensors are not in the state dict
+    model.rpn.anchor_generator = AnchorGenerator(anchors.sizes, anchors.aspect_ratios)
+    try:
+        if path.suffix.lower() == ".safetensors":
+            state = safetensors.torch.load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        model.load_state_dict(state, assign=True)
+    except Exception as error:  # unpickling a foreign file can raise nearly anything
+        raise InputError(
+            f"{path} is not a state dict of torchvision's maskrcnn_resnet50_fpn_v2 ({type(error).__name__}). "
+            "Pass one to --detector, or an ONNX segmenter."
+        ) from error
+    return model

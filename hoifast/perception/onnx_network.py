@@ -1,0 +1,55 @@
+"""An image network in an ONNX file, run by ONNX Runtime."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+
+from hoifast.errors import InputError
+
+
+class OnnxNetwork:
+    """Maps float32 [N, 3, H, W] to the file's outputs, on the host. H and W are fixed; N may be."""
+
+    def __init__(self, path: Path, device: torch.device | str = "cpu") -> None:
+        device = torch.device(device)
+        providers: list[str | tuple[str, dict[str, int]]] = ["CPUExecutionProvider"]
+        if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            index = torch.cuda.current_device() if device.index is None else device.index
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": index}))
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # failures arrive as exceptions
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Idle workers would otherwise spin on the cores that torch needs next.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            cause = " ".join(str(error).split())
+            raise InputError(f"{path} is not an ONNX model that can run here: {cause}") from error
+
+        match [(node.type, *node.shape) for node in self._session.get_inputs()]:
+            case [("tensor(float)", batch, 3, int(height), int(width))]:
+                self.size = (height, width)
+                self._batch = batch if isinstance(batch, int) else None
+            case inputs:
+                raise InputError(
+                    f"{path} should take one float32 input [N, 3, H, W] with fixed H and W, not {inputs}."
+                )
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
+        name = self._session.get_inputs()[0].name
+        batch = self._batch or len(images)
+        padded = np.pad(images.numpy(force=True), [(0, -len(images) % batch), (0, 0), (0, 0), (0, 0)])
+        runs = [self._session.run(None, {name: chunk}) for chunk in np.split(padded, len(padded) // batch)]
+        return tuple(
+            torch.from_numpy(np.concatenate(parts)[: len(images)]) for parts in zip(*runs, strict=True)
+        )
+
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        """For one image. They come from a run, because exporters often leave the declared ones symbolic."""
+        return [tuple(output.shape) for output in self(torch.zeros(1, 3, *self.size))]

@@ -1,0 +1,111 @@
+"""Top-down pose estimation with RTMPose, or any other SimCC network, as mmpose does it."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from hoifast.errors import HoifastError, InputError
+from hoifast.perception.downloads import fetch_once
+from hoifast.perception.onnx_network import OnnxNetwork
+from hoifast_engines.storage import cache_dir
+
+BODY_URL = (
+    "https://download.openmmlab.com/mmpose/v1/projects/rtmposev1/onnx_sdk/"
+    "rtmpose-m_simcc-body7_pt-body7_420e-256x192-e48f03d0_20230504.zip"
+)
+BODY_JOINTS = 17  # COCO's, in its order
+BOX_PADDING = 1.25
+MEAN = torch.tensor([123.675, 116.28, 103.53]).view(3, 1, 1)  # RGB
+DEVIATION = torch.tensor([58.395, 57.12, 57.375]).view(3, 1, 1)
+
+# Crops, float32 [N, 3, H, W] on the host -> simcc_x [N, K, bins across], simcc_y [N, K, bins down].
+PoseNetwork = Callable[[Tensor], tuple[Tensor, ...]]
+
+
+def crop_windows(boxes: ArrayLike, size: tuple[int, int]) -> NDArray[np.float64]:
+    """Boxes [N, 4] (x1, y1, x2, y2) -> the regions [N, 4] (x, y, width, height) that their crops show.
+
+    Each box is enlarged about its centre, then widened or heightened to the aspect of `size` (H, W).
+    """
+    corners = np.asarray(boxes, np.float64).reshape(-1, 2, 2)
+    sides = np.maximum(corners[:, 1] - corners[:, 0], 1)  # a box with no area still gives a crop
+    extents = (BOX_PADDING * sides / size[::-1]).max(axis=1, keepdims=True) * size[::-1]
+    return np.hstack([corners.mean(axis=1) - extents / 2, extents])
+
+
+def crop(image: NDArray[np.uint8], window: NDArray[np.float64], size: tuple[int, int]) -> Tensor:
+    """One window of an RGB image [H, W, 3], as the network's normalised input [3, *size]."""
+    x, y, width, _ = window
+    zoom = size[1] / width
+    warp = zoom * np.array([[1, 0, -x], [0, 1, -y]])
+    pixels = cv2.warpAffine(image, warp, size[::-1], flags=cv2.INTER_LINEAR)
+    return (torch.from_numpy(pixels).permute(2, 0, 1).contiguous() - MEAN) / DEVIATION
+
+
+def decode(simcc_x: Tensor, simcc_y: Tensor, windows: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Joints [N, K, 3]: x and y in the image's pixels, and the smaller of the two peaks as confidence."""
+    peaks = torch.stack([*simcc_x.float().max(-1), *simcc_y.float().max(-1)], dim=-1).numpy(force=True)
+    confidence = peaks[..., 0::2].min(axis=-1, keepdims=True)
+    bins = np.where(confidence > 0, peaks[..., 1::2], -1)  # mmpose parks a joint with no peak at the corner
+    fractions = bins / (simcc_x.shape[-1], simcc_y.shape[-1])
+    return np.concatenate([windows[:, None, :2] + fractions * windows[:, None, 2:], confidence], axis=-1)
+
+
+class PoseModel:
+    """Finds the joints of the people in given boxes. `size` is the network's input (H, W)."""
+
+    def __init__(self, network: PoseNetwork, size: tuple[int, int]) -> None:
+        self.network = network
+        self.size = size
+
+    @classmethod
+    def load(cls, path: Path | None = None, device: torch.device | str = "cpu") -> Self:
+        """From an ONNX export of a body model; by default RTMPose-m, which is downloaded on first use."""
+        path = path or fetch_body_model()
+        network = OnnxNetwork(path, device)
+        height, width = network.size
+        match network.output_shapes():
+            case [(1, joints_x, across), (1, joints_y, down)] if (
+                joints_x == joints_y == BODY_JOINTS and across * height == down * width
+            ):
+                return cls(network, network.size)
+            case shapes:
+                raise InputError(
+                    f"{path} is not a SimCC body model: its outputs should be [N, {BODY_JOINTS}, {2 * width}] "
+                    f"and [N, {BODY_JOINTS}, {2 * height}], not {shapes}. Pass an RTMPose export to --pose-model."
+                )
+
+    def __call__(self, images: Sequence[NDArray[np.uint8]], boxes: ArrayLike) -> NDArray[np.float64]:
+        """Joints [N, K, 3] of N people, in one run. Person i is in `boxes[i]` of `images[i]` (RGB [H, W, 3])."""
+        windows = crop_windows(boxes, self.size)
+        crops = [crop(image, window, self.size) for image, window in zip(images, windows, strict=True)]
+        simcc_x, simcc_y = self.network(torch.stack(crops))
+        joints = decode(simcc_x, simcc_y, windows)
+        if not np.isfinite(joints).all():
+            raise HoifastError("The pose model gave NaN or infinity. Pass another one to --pose-model.")
+        return joints
+
+
+def fetch_body_model(url: str = BODY_URL) -> Path:
+    path = cache_dir() / "pose" / f"{PurePosixPath(url).stem}.onnx"
+    return fetch_once(url, path, _onnx_in_zip, option="--pose-model")
+
+
+def _onnx_in_zip(download: bytes) -> bytes:
+    try:
+        with zipfile.ZipFile(io.BytesIO(download)) as archive:
+            for name in archive.namelist():
+                if PurePosixPath(name).name == "end2end.onnx":
+                    return archive.read(name)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"the archive is damaged: {error}") from error
+    raise ValueError("the archive holds no end2end.onnx")
