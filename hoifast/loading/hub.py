@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
 from hoifast.errors import HoifastError, InputError
 from hoifast.loading.files import Incomplete, check_whole, read_json
@@ -37,7 +37,7 @@ def fetch(name: str, needs: Needs) -> Path:
 
 
 def _download(name: str, needs: Needs) -> Path:
-    info = model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     listing = {sibling.rfilename for sibling in info.siblings or ()}
     if INDEX not in listing:
         raise InputError(

@@ -54,7 +54,8 @@ def fill(
     dtype: torch.dtype = torch.float32,
 ) -> None:
     """Gives a skeleton its weights, copying only those that have another type or device."""
-    weights = {_current_name(key): tensor for key, tensor in weights.items()}
+    # diffusers' key converters give None for some weights that a file lacks.
+    weights = {_current_name(key): tensor for key, tensor in weights.items() if tensor is not None}
     expected = network.state_dict()
     faults = [f"lacks {key}" for key in expected if key not in weights]
     faults += [

@@ -1,0 +1,99 @@
+import hashlib
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from tests.support.checkpoints import random_pipeline
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture(scope="session")
+def original():
+    """The pipeline that `folder` holds. Tests leave it unchanged."""
+    return random_pipeline(safety="passes")
+
+
+@pytest.fixture(scope="session")
+def saved_original(original, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    original.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(saved_original, tmp_path):
+    """A copy for the test to change."""
+    return shutil.copytree(saved_original, tmp_path / "model")
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves folders as the Hugging Face hub serves models."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.models = {}
+        self.requests = []
+        self.downloads = []
+        self.failures = {}  # the end of a request's path: (status, the hub's error code)
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        for ending, (status, code) in hub.failures.items():
+            if self.path.endswith(ending):
+                return self.reply(status, b"", {"X-Error-Code": code})
+        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", self.path)
+        if not match or match[1] not in hub.models:
+            return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
+        folder, file = hub.models[match[1]], match[2]
+        if file is None:
+            files = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
+            return self.reply(
+                200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": files}).encode(), {}
+            )
+        if self.command == "GET":
+            hub.downloads.append(file)
+        content = (folder / file).read_bytes()
+        return self.reply(
+            200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+        )
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
