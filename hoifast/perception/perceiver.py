@@ -39,7 +39,7 @@ class Perceiver:
         self._loading = threading.Lock()
 
     def load(self) -> None:
-        """Loads now what `look` is sure to need. A caller's detector may bring joints, so it needs nothing."""
+        """Loads the models now. A caller's detector may bring joints, so then the pose model waits."""
         if not self._callers_detector:
             self._loaded_detector()
             self._loaded_pose()

@@ -80,12 +80,13 @@ class PoseModel:
                 return cls(network, network.size)
             case shapes:
                 raise InputError(
-                    f"{path} is not a SimCC body model: its outputs should be [N, {BODY_JOINTS}, {2 * width}] "
-                    f"and [N, {BODY_JOINTS}, {2 * height}], not {shapes}. Pass an RTMPose export to --pose-model."
+                    f"{path} is not a SimCC model of {BODY_JOINTS} joints: its outputs should be "
+                    f"[N, {BODY_JOINTS}, {2 * width}] and [N, {BODY_JOINTS}, {2 * height}], not {shapes}. "
+                    "Pass an RTMPose export to --pose-model."
                 )
 
     def __call__(self, images: Sequence[NDArray[np.uint8]], boxes: ArrayLike) -> NDArray[np.float64]:
-        """Joints [N, K, 3] of N people, in one run. Person i is in `boxes[i]` of `images[i]` (RGB [H, W, 3])."""
+        """Joints [N, K, 3] of N people, in one run. Person i is in `boxes[i]` of the RGB `images[i]`."""
         windows = crop_windows(boxes, self.size)
         crops = [crop(image, window, self.size) for image, window in zip(images, windows, strict=True)]
         simcc_x, simcc_y = self.network(torch.stack(crops))
