@@ -1,0 +1,75 @@
+"""python -m tools.mini render | train | export | study"""
+
+import time
+from pathlib import Path
+
+import click
+import cv2
+import torch
+
+from .render.datasets import write_dataset
+from .render.scene import SIZE, render
+from .train.export import export
+from .train.loop import Paused, Run
+from .train.stages import STAGES
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_POSITIVE = click.FloatRange(0, min_open=True)
+_work = click.option("--work", type=_FOLDER, default="runs/mini", help="Holds checkpoints and cached scenes.")
+_device = click.option("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+
+
+@click.group(context_settings={"show_default": True})
+def main() -> None:
+    """Renders the scenes of the bundled `mini` model, trains it, and measures it."""
+    cv2.setNumThreads(0)  # the pictures are too small to share out
+
+
+@main.command("render")
+@click.argument("folder", type=_FOLDER)
+@click.option("--count", type=click.IntRange(1), default=100)
+@click.option("--seed", type=click.IntRange(0), default=0, help="Scene k uses seed + k.")
+@click.option("--size", type=click.IntRange(32, 2048), default=SIZE)
+def render_command(folder: Path, count: int, seed: int, size: int) -> None:
+    """Writes a data set in COCO's and HICO-DET's formats."""
+    write_dataset(folder, (render(seed + k, size=size) for k in range(count)))
+
+
+@main.command("train")
+@click.argument("stages", nargs=-1, type=click.Choice(list(STAGES)))
+@_work
+@_device
+@click.option("--budget", type=_POSITIVE, default=1.0, help="Multiplies the numbers of steps and scenes.")
+@click.option("--minutes", type=_POSITIVE, help="Save and stop after this long; the same command resumes.")
+@click.option("--compile", "compiled", is_flag=True, help="Compile the U-Nets, which takes minutes.")
+def train_command(
+    stages: tuple[str, ...], work: Path, device: str, budget: float, minutes: float | None, compiled: bool
+) -> None:
+    """Trains STAGES, or trains them all and exports to WORK/export."""
+    deadline = time.monotonic() + 60 * (minutes or float("inf"))
+    run = Run(work, torch.device(device), budget, deadline, compiled)
+    try:
+        for name in stages or STAGES:
+            train, steps = STAGES[name]
+            train(run, run.scaled(steps))
+        if not stages:
+            export(run, work / "export")
+    except Paused as stage:
+        click.echo(f"Paused in {stage}. Run the same command to go on.", err=True)
+    except FileNotFoundError as error:
+        raise click.ClickException(str(error)) from error
+
+
+@main.command("export")
+@click.argument("folder", type=_FOLDER)
+@_work
+def export_command(folder: Path, work: Path) -> None:
+    """Writes the weights reached so far to FOLDER, laid out as hoifast/mini is."""
+    try:
+        export(Run(work, torch.device("cpu")), folder)
+    except FileNotFoundError as error:
+        raise click.ClickException(str(error)) from error
+
+
+if __name__ == "__main__":
+    main()

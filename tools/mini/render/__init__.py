@@ -1,0 +1,1 @@
+"""A seeded renderer of a figure interacting with an object, with exact labels."""

@@ -1,0 +1,1 @@
+"""The stages that train every network of `mini` from the renderer."""

@@ -1,0 +1,19 @@
+"""The stages in their order, with the steps that the bundled weights were given."""
+
+from collections.abc import Callable
+
+from .diffusion import train_generate, train_inpaint
+from .loop import Run
+from .pose import train_pose
+from .segmenter import train_segmenter
+from .vae import train_decoder, train_vae
+
+# Every later stage needs `vae`, and `inpaint` needs `generate`. The rest can run side by side.
+STAGES: dict[str, tuple[Callable[[Run, int], None], int]] = {
+    "vae": (train_vae, 9000),
+    "decoder": (train_decoder, 9000),
+    "pose": (train_pose, 6000),
+    "segmenter": (train_segmenter, 4000),
+    "generate": (train_generate, 11000),
+    "inpaint": (train_inpaint, 2000),
+}
