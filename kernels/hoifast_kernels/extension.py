@@ -1,0 +1,22 @@
+"""The CUDA extension. It is built only where the install finds nvcc."""
+
+from importlib import import_module
+from types import ModuleType
+
+import torch
+
+
+def load() -> ModuleType:
+    return import_module("hoifast_kernels._cuda")
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why the extension cannot run on `device`, or None if it can."""
+    try:
+        module = load()
+    except ModuleNotFoundError:
+        return "the CUDA extension is not built: install hoifast again with nvcc on the PATH"
+    if device.type != "cuda":
+        return "the CUDA extension is built, but needs an NVIDIA GPU"
+    error = module.probe(device.index)
+    return f"the CUDA extension cannot run here: {error}" if error else None

@@ -1,0 +1,170 @@
+"""SiLU(GroupNorm(cat(x, skip) + shift)), without making the concatenation or the sum."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .language import cdiv, jit, power_of_two, tl
+
+ONE_LAUNCH_PIXELS = 32 * 32
+
+
+def reference(
+    x: Tensor,  # [B, H, W, C1]
+    skip: Tensor | None,  # [B, H, W, C2]
+    shift: Tensor,  # [B or 1, C1 + C2], fp32 like the weight and the bias
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> Tensor:
+    y = (x if skip is None else torch.cat([x, skip], -1)) + shift[:, None, None]
+    y = F.group_norm(y.permute(0, 3, 1, 2), groups, weight, bias, eps).permute(0, 2, 3, 1)
+    return (F.silu(y) if silu else y).to(x.dtype).contiguous()
+
+
+@jit
+def _load(
+    x: tl.tensor,
+    skip: tl.tensor,
+    pixel: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    C1: tl.constexpr,
+    C2: tl.constexpr,
+) -> tl.tensor:
+    """A tile of cat(x, skip). A group may lie across the seam."""
+    tile = tl.load(x + pixel * C1 + channel, inside & (channel < C1), 0.0).to(tl.float32)
+    if C2 > 0:
+        tile += tl.load(skip + pixel * C2 + (channel - C1), inside & (channel >= C1), 0.0).to(tl.float32)
+    return tile
+
+
+@jit
+def _group_norm(
+    x: tl.tensor,
+    skip: tl.tensor,
+    shift: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,  # [B, chunks, GROUPS, 2]: sums and sums of squares
+    pixels: tl.int32,
+    chunk_pixels: tl.int32,
+    shift_stride: tl.int32,
+    eps: tl.float32,
+    C1: tl.constexpr,
+    C2: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SILU: tl.constexpr,
+    SUM: tl.constexpr,
+    APPLY: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+) -> None:
+    """A program owns some groups of one chunk of one image. Tiles are [pixel, group, channel in group]."""
+    WIDTH: tl.constexpr = (C1 + C2) // GROUPS
+    chunk, chunks, image = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
+    group = tl.program_id(0) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
+    lane = tl.arange(0, BLOCK_WIDTH)[None, None, :]
+    channel = group[None, :, None] * WIDTH + lane
+    rows = tl.arange(0, BLOCK_PIXELS)[:, None, None]
+    first = chunk * chunk_pixels
+    last = tl.minimum(first + chunk_pixels, pixels)
+    offset = tl.load(shift + image * shift_stride + channel, lane < WIDTH, 0.0)
+    x += image * pixels * C1
+    skip += image * pixels * C2
+    out += image * pixels * (C1 + C2)
+
+    if SUM:
+        sums = tl.zeros([BLOCK_PIXELS, BLOCK_GROUPS, BLOCK_WIDTH], tl.float32)
+        squares = tl.zeros([BLOCK_PIXELS, BLOCK_GROUPS, BLOCK_WIDTH], tl.float32)
+        for start in range(first, last, BLOCK_PIXELS):
+            inside = (start + rows < last) & (lane < WIDTH)
+            tile = tl.where(inside, _load(x, skip, start + rows, channel, inside, C1, C2) + offset, 0.0)
+            sums += tile
+            squares += tile * tile
+        total, total_squares = tl.sum(tl.sum(sums, 0), 1), tl.sum(tl.sum(squares, 0), 1)
+    else:
+        part = tl.arange(0, BLOCK_CHUNKS)[:, None]
+        parts = partial + ((image * chunks + part) * GROUPS + group[None, :]) * 2
+        total = tl.sum(tl.load(parts, part < chunks, 0.0), 0)
+        total_squares = tl.sum(tl.load(parts + 1, part < chunks, 0.0), 0)
+
+    if APPLY:
+        # E[x²] − E[x]² cancels in fp32 only long after half-precision input has lost the same digits.
+        mean = total / pixels / WIDTH
+        variance = tl.maximum(total_squares / pixels / WIDTH - mean * mean, 0.0)
+        gain = tl.load(weight + channel, lane < WIDTH, 0.0) * tl.rsqrt(variance + eps)[None, :, None]
+        level = tl.load(bias + channel, lane < WIDTH, 0.0) + (offset - mean[None, :, None]) * gain
+        for start in range(first, last, BLOCK_PIXELS):
+            inside = (start + rows < last) & (lane < WIDTH)
+            y = _load(x, skip, start + rows, channel, inside, C1, C2) * gain + level
+            if SILU:
+                y *= tl.sigmoid(y)
+            tl.store(out + (start + rows) * (C1 + C2) + channel, y, inside)
+    else:
+        own = partial + ((image * chunks + chunk) * GROUPS + group) * 2
+        tl.store(own, total)
+        tl.store(own + 1, total_squares)
+
+
+def fused(
+    x: Tensor,
+    skip: Tensor | None,
+    shift: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> Tensor:
+    """Small maps take one launch, a program a group. Large ones take two: partial sums, then apply.
+
+    There are no atomics and the chunks do not depend on the batch, so results repeat exactly.
+    """
+    batch, height, width, c1 = x.shape
+    c2 = 0 if skip is None else skip.shape[-1]
+    pixels, block_width = height * width, power_of_two((c1 + c2) // groups)
+    if pixels <= ONE_LAUNCH_PIXELS:
+        phases, block_groups, chunk_pixels = [(True, True)], 1, pixels
+        block_pixels, warps = min(8192 // block_width, max(64, power_of_two(pixels))), 16
+    else:
+        # Neighbouring groups share a program, so that it reads whole memory sectors.
+        phases, block_groups = [(True, False), (False, True)], min(groups & -groups, cdiv(128, block_width))
+        block_pixels, warps = 4096 // (block_groups * block_width), 8
+        chunk_pixels = max(128, power_of_two(cdiv(pixels, 256)))
+    chunks = cdiv(pixels, chunk_pixels)
+    out = x.new_empty(batch, height, width, c1 + c2)
+    partial = x.new_empty(batch, chunks, groups, 2, dtype=torch.float32)
+    for summing, applying in phases:
+        _group_norm[groups // block_groups, chunks, batch](
+            x.contiguous(),
+            x if skip is None else skip.contiguous(),
+            shift,
+            weight,
+            bias,
+            out,
+            partial,
+            pixels,
+            chunk_pixels,
+            shift.stride(0) if len(shift) > 1 else 0,
+            eps,
+            C1=c1,
+            C2=c2,
+            GROUPS=groups,
+            SILU=silu and applying,
+            SUM=summing,
+            APPLY=applying,
+            BLOCK_PIXELS=block_pixels,
+            BLOCK_GROUPS=block_groups,
+            BLOCK_WIDTH=block_width,
+            BLOCK_CHUNKS=1 if summing else power_of_two(chunks),
+            num_warps=warps,
+        )
+    return out

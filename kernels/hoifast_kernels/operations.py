@@ -1,0 +1,67 @@
+"""The operations as sets, so that networks and the denoising loop are written once for every engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from . import (
+    add_linear,
+    attention,
+    attention_masks,
+    convolution,
+    degrade,
+    extension,
+    geglu,
+    group_norm,
+    guided_update,
+    interleave,
+    layer_norm,
+)
+
+_MODULES = (
+    convolution,
+    group_norm,
+    layer_norm,
+    attention,
+    geglu,
+    add_linear,
+    interleave,
+    attention_masks,
+    degrade,
+    guided_update,
+)
+
+
+@dataclass(frozen=True)
+class Operations:
+    """Each field is the `reference` or the `fused` function of the module with its name."""
+
+    convolution: Callable[..., Tensor]
+    group_norm: Callable[..., Tensor]
+    layer_norm: Callable[..., Tensor]
+    attention: Callable[..., Tensor]
+    geglu: Callable[..., Tensor]
+    add_linear: Callable[..., Tensor]
+    interleave: Callable[..., Tensor]
+    attention_masks: Callable[..., Tensor]
+    degrade: Callable[..., Tensor]
+    guided_update: Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+
+def _gather(kind: str) -> Operations:
+    return Operations(**{module.__name__.rpartition(".")[2]: getattr(module, kind) for module in _MODULES})
+
+
+REFERENCE = _gather("reference")
+
+
+def fused(device: torch.device) -> Operations:
+    """The kernels that can run on `device`. Off a GPU that means Triton's interpreter, and no cuDNN."""
+    operations = _gather("fused")
+    if extension.obstacle(device):
+        operations = replace(operations, attention_masks=attention_masks.reference)
+    if device.type != "cuda":
+        operations = replace(operations, convolution=convolution.reference)
+    return operations
