@@ -71,6 +71,24 @@ def perturbed(module, seed=0):
     return module.eval().requires_grad_(False)
 
 
+def quickly_random(kind, config):
+    """A full-size diffusers network in a second: its weights are windows on one pool of random numbers."""
+    with torch.device("meta"):
+        module = kind.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randn(2 * max(p.numel() for p in module.parameters()), generator=generator)
+    weights = {}
+    for name, parameter in module.named_parameters():
+        start = int(torch.randint(len(pool) // 2, (), generator=generator))
+        window = pool[start : start + parameter.numel()].view(parameter.shape)
+        if parameter.ndim > 1:
+            weights[name] = window * (3 * parameter[0].numel()) ** -0.5  # the variance of torch's default
+        else:
+            weights[name] = 0.1 * window + name.endswith("weight")
+    module.load_state_dict(weights, assign=True)
+    return module.eval().requires_grad_(False)
+
+
 def letter_tokenizer():
     """CLIP's tokenizer with a vocabulary of single bytes and a few merges."""
     symbols = sorted(ByteLevel.alphabet())

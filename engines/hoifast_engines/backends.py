@@ -1,0 +1,58 @@
+"""The back ends that run the inference form with PyTorch's or with fused operations."""
+
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from hoifast_kernels import operations
+from hoifast_kernels.language import HAS_TRITON
+from hoifast_kernels.operations import Operations
+
+from .cuda_graphs import GraphRecorder
+from .errors import EngineError
+from .networks.vae import Decoder, Encoder
+from .runners import Runner, StaticRunner, eager
+
+
+class Backend(Protocol):
+    name: str
+    ops: Operations  # for the guidance between network calls
+
+    def runner(self, network: nn.Module) -> Runner: ...
+
+
+class TorchBackend:
+    name = "torch"
+    ops = operations.REFERENCE
+
+    def runner(self, network: nn.Module) -> Runner:
+        return eager(network)
+
+
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the `triton` engine cannot run on `device`, or None if it can."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return f"it needs an NVIDIA GPU, and the device is {device.type}"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return f"it needs an Ampere or newer GPU, and this is a {torch.cuda.get_device_name(device)}"
+    return None if HAS_TRITON else "Triton is not installed"
+
+
+class TritonBackend:
+    name = "triton"
+    BUCKETS = (1, 2, 4, 8, 16)
+    GRAPHS = 16
+
+    def __init__(self, device: torch.device) -> None:
+        if obstacle := triton_obstacle(device):
+            raise EngineError(f"the triton engine cannot run: {obstacle}. Use --engine torch")
+        self.ops = operations.fused(device)
+
+    def runner(self, network: nn.Module) -> Runner:
+        run = partial(network, ops=self.ops)
+        if isinstance(network, Decoder | Encoder):
+            return eager(run)  # few and long kernels: a graph would only hold on to their large maps
+        record = GraphRecorder()
+        return StaticRunner(lambda buffers: record(partial(run, *buffers)), self.BUCKETS, self.GRAPHS)

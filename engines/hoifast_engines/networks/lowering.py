@@ -1,0 +1,64 @@
+"""What every layer needs while it is being made from a diffusers module."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedArchitecture
+
+
+class Lowering:
+    """Weights are folded in fp32 on the target device, a layer at a time, and rounded once."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def read(self, parameter: Tensor) -> Tensor:
+        return parameter.detach().to(self.device, torch.float32)
+
+    def matrix(self, layer: Any) -> Tensor:
+        """A linear layer's or a 1×1 convolution's weight, as [out, in]."""
+        return self.read(layer.weight).flatten(1)
+
+    def bias(self, layer: Any) -> Tensor:
+        if layer.bias is None:
+            return torch.zeros(len(layer.weight), device=self.device)
+        return self.read(layer.bias)
+
+    def rounded(self, tensor: Tensor) -> Tensor:
+        """A buffer in the working precision."""
+        layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+        return nn.Buffer(tensor.detach().to(self.device, self.dtype, copy=True, memory_format=layout))
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        """A buffer that stays in fp32."""
+        return nn.Buffer(self.read(tensor).clone())
+
+
+class Projections:
+    """Gathers the layers that read one input (the timestep, the prompt) into a single product."""
+
+    def __init__(self) -> None:
+        self.weights: list[Tensor] = []
+        self.biases: list[Tensor] = []
+
+    def add(self, weight: Tensor, bias: Tensor) -> slice:
+        """Returns the columns of the product that will hold this layer's output."""
+        start = sum(map(len, self.weights))
+        self.weights.append(weight)
+        self.biases.append(bias)
+        return slice(start, start + len(weight))
+
+
+def require(network: str, config: Mapping[str, Any], supported: Mapping[str, Collection[Any]]) -> None:
+    """Refuses, by name, a setting outside `supported`. A list is checked block by block."""
+    for name, allowed in supported.items():
+        setting = config[name]
+        for value in setting if isinstance(setting, list | tuple) else [setting]:
+            if value not in allowed:
+                raise UnsupportedArchitecture(
+                    f"this {network} has {name}={value!r}, which hoifast cannot run: "
+                    "use a Stable Diffusion 1.x or 2.x checkpoint"
+                )

@@ -1,0 +1,77 @@
+"""The U-Net's attention block."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hoifast_kernels.operations import Operations
+
+from .convolutional import GroupNorm
+from .lowering import Lowering, Projections
+
+# Is shown a block's self-attention queries and keys, as [B, H, W, C], and its number of heads.
+Tap = Callable[[Tensor, Tensor, int], None]
+
+
+def fan_out(x: Tensor, rows: int) -> Tensor:
+    """Repeats each row for every prompt of its latent, unless that is already done."""
+    if len(x) == rows:
+        return x
+    return x[:, None].expand(-1, rows // len(x), *x.shape[1:]).contiguous().flatten(0, 1)
+
+
+class Branch(nn.Module):
+    """h + outer(f(inner(LayerNorm(h)))), with the norm's scale and bias folded into `inner`."""
+
+    def __init__(self, to: Lowering, norm: Any, inner: list[Any], outer: Any, carry: Tensor) -> None:
+        super().__init__()
+        weight = torch.cat([to.matrix(layer) for layer in inner])
+        bias = torch.cat([to.bias(layer) for layer in inner])
+        self.shift, self.eps = to.exact(carry), norm.eps
+        self.weight = to.rounded(weight * to.read(norm.weight))
+        self.bias = to.rounded(bias + weight @ to.read(norm.bias))
+        self.outer = to.rounded(outer.weight)
+        self.carry = carry + to.bias(outer)
+
+    def normalised(self, ops: Operations, h: Tensor) -> Tensor:
+        return ops.layer_norm(h, self.shift, self.eps)
+
+    def projected(self, ops: Operations, h: Tensor) -> Tensor:
+        return F.linear(self.normalised(ops, h), self.weight, self.bias)
+
+
+class Transformer(nn.Module):
+    def __init__(self, to: Lowering, source: Any, carry: Tensor, text: Projections) -> None:
+        super().__init__()
+        (block,) = source.transformer_blocks
+        own, cross, (gate, _, output) = block.attn1, block.attn2, block.ff.net
+        self.heads = own.heads
+        self.norm = GroupNorm(to, source.norm, carry, silu=False)
+        self.entry, self.exit = to.rounded(to.matrix(source.proj_in)), to.rounded(to.matrix(source.proj_out))
+        self.own = Branch(
+            to, block.norm1, [own.to_q, own.to_k, own.to_v], own.to_out[0], to.bias(source.proj_in)
+        )
+        self.cross = Branch(to, block.norm2, [cross.to_q], cross.to_out[0], self.own.carry)
+        self.feed = Branch(to, block.norm3, [gate.proj], output, self.cross.carry)
+        self.keys = text.add(to.matrix(cross.to_k), to.bias(cross.to_k))
+        self.values = text.add(to.matrix(cross.to_v), to.bias(cross.to_v))
+        self.carry = carry + to.matrix(source.proj_out) @ self.feed.carry + to.bias(source.proj_out)
+
+    def forward(self, ops: Operations, x: Tensor, context: Tensor, tap: Tap | None = None) -> Tensor:
+        """`x` [rows, H, W, C] is given up. `context` [B, tokens, D] holds every block's keys and values."""
+        h = F.linear(self.norm(ops, x).flatten(1, 2), self.entry)
+        query, key, value = self.own.projected(ops, h).chunk(3, -1)
+        if tap is not None:
+            tap(query.unflatten(1, x.shape[1:3]), key.unflatten(1, x.shape[1:3]), self.heads)
+        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.own.outer)
+
+        # No prompt has been read until the first block gets here, so a latent's prompts share that work.
+        h, x = fan_out(h, len(context)), fan_out(x, len(context))
+        query, key, value = self.cross.projected(ops, h), context[..., self.keys], context[..., self.values]
+        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.cross.outer)
+
+        gated = ops.geglu(self.feed.normalised(ops, h), self.feed.weight, self.feed.bias)
+        return ops.add_linear(x, ops.add_linear(h, gated, self.feed.outer), self.exit)

@@ -1,0 +1,122 @@
+"""The inference form against diffusers' modules."""
+
+import json
+
+import pytest
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+
+from hoifast_engines.errors import UnsupportedArchitecture
+from hoifast_engines.networks.lowering import Lowering
+from hoifast_engines.networks.unet import UNet
+from hoifast_engines.networks.vae import Decoder, Encoder
+from hoifast_kernels import operations
+from tests.support.checkpoints import SHARED, TINY, needs_shared, perturbed, quickly_random
+from tests.support.compare import DEVICE, random, relative_error
+
+CPU = torch.device("cpu")
+FP32 = Lowering(CPU, torch.float32)
+
+
+def tiny_unet(**changes):
+    torch.manual_seed(0)
+    return perturbed(UNet2DConditionModel(**TINY["unet"] | changes))
+
+
+def tiny_vae(**changes):
+    torch.manual_seed(0)
+    return perturbed(AutoencoderKL(**TINY["vae"] | changes))
+
+
+def unet_error(source, size, *, latents=2, prompts=2, to=FP32, ops=operations.REFERENCE):
+    """Each latent has its own timestep, and each of its rows its own prompt."""
+    x = random(latents, source.config.in_channels, *size, device=CPU)
+    text = random(latents, prompts, 77, source.config.cross_attention_dim, device=CPU)
+    timesteps = torch.tensor([981.0, 20.5, 400.0])[:latents]
+    expected = source(
+        x.repeat_interleave(prompts, 0), timesteps.repeat_interleave(prompts), text.flatten(0, 1)
+    ).sample
+    unet = UNet(to, source)
+    (actual,) = unet(
+        x.permute(0, 2, 3, 1).to(to.device),
+        unet.conditioning.time(timesteps),
+        unet.conditioning.text(text),
+        ops,
+    )
+    assert actual.dtype == torch.float32
+    return relative_error(actual.flatten(0, 1).permute(0, 3, 1, 2), expected)
+
+
+def vae_error(source, size, *, to=FP32, ops=operations.REFERENCE):
+    scale = source.config.scaling_factor
+    latents = random(1, 4, *size, device=CPU)
+    picture = source.decode(latents / scale).sample
+    posterior = source.encode(picture).latent_dist
+    actual = [
+        *Decoder(to, source)(latents.permute(0, 2, 3, 1).to(to.device), ops),
+        *Encoder(to, source)(picture.permute(0, 2, 3, 1).to(to.device), ops),
+    ]
+    expected = [picture, scale * posterior.mean, scale * posterior.std]
+    return max(relative_error(a.permute(0, 3, 1, 2), e) for a, e in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("size", [(8, 8), (9, 13), (6, 7), (1, 2)], ids=str)
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_unet_matches_diffusers(size, prompts):
+    assert unet_error(tiny_unet(), size, prompts=prompts) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"use_linear_projection": True, "attention_head_dim": [1, 2, 4], "upcast_attention": True},
+        {"in_channels": 9, "layers_per_block": 2},
+        {
+            "down_block_types": ["DownBlock2D", "DownBlock2D", "CrossAttnDownBlock2D"],
+            "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D", "UpBlock2D"],
+        },
+    ],
+    ids=["sd2", "inpainting", "late-attention"],
+)
+def test_unet_variants_match_diffusers(changes):
+    assert unet_error(tiny_unet(**changes), (8, 12)) < 2e-5
+
+
+@pytest.mark.parametrize("changes", [{}, {"mid_block_add_attention": False, "layers_per_block": 2}], ids=str)
+def test_vae_matches_diffusers(changes):
+    assert vae_error(tiny_vae(**changes), (5, 8)) < 2e-5
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-5), (torch.float16, 4e-3)], ids=str)
+def test_networks_on_fused_kernels_match_diffusers(dtype, limit):
+    fused = {"to": Lowering(DEVICE, dtype), "ops": operations.fused(DEVICE)}
+    assert unet_error(tiny_unet(), (6, 4), latents=1, **fused) < limit
+    assert vae_error(tiny_vae(), (2, 3), **fused) < limit
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["sd15", "sd15-inpainting", "sd2-inpainting"])
+def test_real_configs_match_diffusers(name):
+    def network(kind, part):
+        return quickly_random(
+            kind, json.loads((SHARED / "sd-configs" / name / part / "config.json").read_text())
+        )
+
+    assert unet_error(network(UNet2DConditionModel, "unet"), (16, 12), latents=1) < 5e-5
+    assert vae_error(network(AutoencoderKL, "vae"), (5, 6)) < 5e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("transformer_layers_per_block", 2), ("act_fn", "gelu"), ("time_cond_proj_dim", 8)]
+)
+def test_other_architectures_are_refused_by_name(name, value):
+    with pytest.raises(UnsupportedArchitecture, match=f"{name}={value!r}"):
+        UNet(FP32, tiny_unet(**{name: value}))
+
+
+def test_lowering_neither_changes_nor_shares_the_source():
+    source = tiny_unet()
+    before = {name: tensor.clone() for name, tensor in source.state_dict().items()}
+    for buffer in UNet(FP32, source).buffers():
+        buffer.zero_()
+    assert all(torch.equal(before[name], tensor) for name, tensor in source.state_dict().items())
