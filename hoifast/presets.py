@@ -13,29 +13,30 @@ class Guidance(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     # What is looked at.
-    box_score: float = Field(0.5, ge=0, le=1)
+    box_score: float = Field(default=0.5, ge=0, le=1)
     people: Literal["all", "first"] = "all"
     objects: Literal["named", "all"] = "named"
 
     # Contacts: the closest (joint, contour point) pairs.
-    contact_pairs: int = Field(4, ge=1, le=64)
+    contact_pairs: int = Field(default=4, ge=1, le=64)
     contact_confidence: float | None = 0.3  # None: every joint
-    contour_points: int | None = Field(64, ge=1, le=4096)  # None: every vertex
-    contact_power: float = Field(2.0, ge=0, le=8)  # a contact weighs distance ** -power
+    contour_points: int | None = Field(default=64, ge=1, le=4096)  # None: every vertex
+    contact_power: float = Field(default=2.0, ge=0, le=8)  # a contact weighs distance ** -power
 
     # Attention maps and their masks.
     confidence_band: tuple[float, float] = (0.4, 0.7)
-    pose_variance: float = Field(2000.0, gt=0)
-    interaction_variance: float = Field(1000.0, gt=0)
-    threshold: float = Field(0.6, ge=0)
-    threshold_swing: float = Field(0.6, ge=0)
+    pose_variance: float = Field(default=2000.0, gt=0)
+    interaction_variance: float = Field(default=1000.0, gt=0)
+    threshold: float = Field(default=0.6, ge=0)
+    threshold_swing: float = Field(default=0.6, ge=0)
 
     # The guided step.
-    blur_size: int = Field(9, ge=1, le=31)
-    blur_sigma: float = Field(1.0, gt=0)
-    pose_scale: float = Field(1.0, ge=0)
-    interaction_scale: float = Field(1.0, ge=0)
+    blur_size: int = Field(default=9, ge=1, le=31)
+    blur_sigma: float = Field(default=1.0, gt=0)
+    pose_scale: float = Field(default=1.0, ge=0)
+    interaction_scale: float = Field(default=1.0, ge=0)
     degraded_prompt: Literal["unconditional", "conditional"] = "unconditional"
+    sag_scale: float = Field(default=0.75, ge=0)  # only the SAG baseline reads it
 
     @field_validator("blur_size")
     @classmethod

@@ -30,6 +30,11 @@ def fetch(name: str, needs: Needs) -> Path:
     except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
         detail = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
         cause = next((text for kind, text in _CAUSES.items() if isinstance(error, kind)), detail)
+        if needs.safety_checker and not needs.weights:
+            raise HoifastError(
+                f"cannot download the safety checker of {name}: {cause}; "
+                "use a model that has its own, or pass --no-safety-checker"
+            ) from error
         remedy = "a local copy with --model DIR"
         if not needs.weights:
             remedy = f"local configs with --model-config DIR, {remedy}"

@@ -8,7 +8,7 @@ from transformers import CLIPImageProcessor
 from hoifast.loading.files import read_json
 from hoifast.loading.layout import PREPROCESSOR
 from hoifast.loading.networks import fill, read_weights, skeleton
-from hoifast.loading.source import Source
+from hoifast.loading.source import Part, Source, locate_default_checker
 
 
 class CheckerNetwork(StableDiffusionSafetyChecker):
@@ -40,9 +40,17 @@ def load_safety_checker(
     source: Source, device: torch.device | str, dtype: torch.dtype
 ) -> SafetyChecker | None:
     """None if the checkpoint declares no checker, or was located without it."""
-    part = source.safety_checker
-    if part is None:
-        return None
+    return None if source.safety_checker is None else _load(source.safety_checker, device, dtype)
+
+
+def borrow_safety_checker(device: torch.device | str, dtype: torch.dtype) -> SafetyChecker:
+    """The default model's, for a checkpoint that has none."""
+    return _load(locate_default_checker(), device, dtype)
+
+
+def _load(part: Part, device: torch.device | str, dtype: torch.dtype) -> SafetyChecker:
     model = skeleton(CheckerNetwork, part)
     fill(model, read_weights(part), part, device, dtype)
-    return SafetyChecker(model, CLIPImageProcessor.from_dict(read_json(source.configs / PREPROCESSOR)))
+    return SafetyChecker(
+        model, CLIPImageProcessor.from_dict(read_json(part.config.parents[1] / PREPROCESSOR))
+    )

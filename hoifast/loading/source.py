@@ -94,22 +94,23 @@ def locate(model: str | Path, *, safety_checker: bool = True, config: str | Path
     needs = Needs(weights=True, safety_checker=safety_checker)
     folder = _folder(place, needs)
     files = needs.files_in(folder)
-
-    def part(name: str) -> Part:
-        weights = (file for file in files if file.parent.name == name and file.suffix == ".safetensors")
-        return Part(folder / name / "config.json", tuple(weights))
-
-    unet, checker = part("unet"), part("safety_checker")
-    inpainting = _inpaints(folder, read_json(unet.config).get("in_channels", 4))
-    return Source(
-        folder,
-        folder,
-        inpainting,
-        unet,
-        part("vae"),
-        part("text_encoder"),
-        checker if checker.weights else None,
+    unet, vae, text, checker = (
+        _part(folder, name, files) for name in ("unet", "vae", "text_encoder", "safety_checker")
     )
+    inpainting = _inpaints(folder, read_json(unet.config).get("in_channels", 4))
+    return Source(folder, folder, inpainting, unet, vae, text, checker if checker.weights else None)
+
+
+def locate_default_checker() -> Part:
+    """The default model's safety checker, without its other weights."""
+    needs = Needs(weights=False, safety_checker=True)
+    folder = _folder(DEFAULT_MODEL, needs)
+    return _part(folder, "safety_checker", needs.files_in(folder))
+
+
+def _part(folder: Path, name: str, files: list[Path]) -> Part:
+    weights = (file for file in files if file.parent.name == name and file.suffix == ".safetensors")
+    return Part(folder / name / "config.json", tuple(weights))
 
 
 def _single_file(path: Path, config: str | Path | None) -> Source:

@@ -1,0 +1,39 @@
+"""The `hoifast` command. It only parses and calls, and imports torch only once the input is accepted."""
+
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import HoifastError, InputError
+from .doctor import doctor
+from .generate import generate, refine
+
+
+class Refusal(click.ClickException):
+    exit_code = 2
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """A known failure is one line on stderr. Bad input exits with 2, and anything else with 1."""
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            raise Refusal(error.format_message()) from None
+        except InputError as error:
+            raise Refusal(str(error)) from None
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of stdout has gone
+        except (HoifastError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="hoifast")
+def main() -> None:
+    """Generate and repair pictures of people interacting with things."""
+
+
+for command in generate, refine, doctor:
+    main.add_command(command)

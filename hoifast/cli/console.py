@@ -1,0 +1,82 @@
+"""Progress and messages, on stderr."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+from rich import progress
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from ..batching import Progress
+
+LOGGERS = ("hoifast", "hoifast_engines")
+
+
+class Display(logging.Handler):
+    """Shows the library's log, and on a terminal a bar for each image under way."""
+
+    def __init__(self, images: int) -> None:
+        super().__init__(logging.INFO)
+        self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.bars = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            disable=not self.console.is_terminal,
+        )
+        self.images, self.done = images, 0
+        self.overall = self.bars.add_task("loading", total=None)
+        self.rows: dict[int, progress.TaskID] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage())
+
+    def say(self, message: str, style: str | None = None) -> None:
+        self.console.print("".join(c if c.isprintable() else " " for c in message), style=style)
+
+    def advance(self, report: Progress) -> None:
+        if report.image not in self.rows:
+            self.rows[report.image] = self.bars.add_task("")
+            self._count()
+        name = f"image {report.image + 1}: {report.stage}" if self.images > 1 else report.stage
+        self.bars.update(self.rows[report.image], description=name, completed=report.step, total=report.steps)
+
+    def deliver(self, line: str) -> None:
+        """Prints the next image's line on stdout, clear of the bars."""
+        if self.done in self.rows:
+            self.bars.remove_task(self.rows.pop(self.done))
+        self.done += 1
+        self._count()
+        self.bars.stop()
+        click.echo(line, nl=bool(line))
+        self.bars.start()
+
+    def _count(self) -> None:
+        name = f"{self.done} of {self.images} done"
+        self.bars.update(
+            self.overall, description=name, completed=self.done, total=self.images, visible=self.images > 1
+        )
+
+
+@contextmanager
+def display(images: int) -> Iterator[Display]:
+    shown, loggers = Display(images), [logging.getLogger(name) for name in LOGGERS]
+    for logger in loggers:
+        logger.addHandler(shown)
+        logger.setLevel(logging.INFO)
+    try:
+        with shown.bars:
+            yield shown
+    finally:
+        for logger in loggers:
+            logger.removeHandler(shown)

@@ -1,0 +1,79 @@
+"""`hoifast doctor`."""
+
+import json
+import platform
+from dataclasses import fields
+from importlib import metadata
+from typing import Any, get_args
+
+import click
+
+from .. import __version__
+from ..request import EngineName
+
+LIBRARIES = ("torch", "torchvision", "triton", "diffusers", "transformers", "onnxruntime", "onnxruntime-gpu")
+
+
+def _version(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def examine(device_name: str) -> dict[str, dict[str, Any]]:
+    import torch
+
+    from hoifast_engines import selection
+    from hoifast_engines.errors import EngineError
+    from hoifast_engines.storage import cache_dir
+    from hoifast_kernels import extension
+    from hoifast_kernels.operations import REFERENCE
+
+    from ..pipeline import find_device
+
+    device = find_device(device_name)
+    automatic = selection.choose_backend("auto", device)
+    engines = {"auto": f"picks {automatic.name}"}
+    for name in get_args(EngineName)[1:]:
+        try:
+            selection.choose_backend(name, device)
+            engines[name] = "available"
+        except EngineError as error:
+            engines[name] = str(error)
+    machine = {"python": platform.python_version(), "platform": platform.platform(), "device": str(device)}
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        machine["gpu"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+        machine["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+    return {
+        "hoifast": {
+            "version": __version__,
+            "cache": str(cache_dir()),
+            "extension": extension.obstacle(device) or "the CUDA extension is built and runs",
+        },
+        "machine": machine,
+        "libraries": {library: _version(library) for library in LIBRARIES},
+        "engines": engines,
+        "operations": {
+            op.name: "reference"
+            if getattr(automatic.ops, op.name) is getattr(REFERENCE, op.name)
+            else "fused"
+            for op in fields(REFERENCE)
+        },
+    }
+
+
+@click.command()
+@click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps.")
+@click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
+def doctor(device: str, as_json: bool) -> None:
+    """Show what is installed, which engines can run, and which operations use their PyTorch reference."""
+    report = examine(device)
+    if as_json:
+        click.echo(json.dumps(report))
+        return
+    for section, rows in report.items():
+        click.secho(section, bold=True)
+        for name, value in rows.items():
+            click.echo(f"  {name:<16} {value}")

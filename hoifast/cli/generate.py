@@ -1,0 +1,151 @@
+"""`hoifast generate` and `hoifast refine`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from ..errors import HoifastError, InputError
+from ..request import InversionName, Request
+from . import options as shared
+
+if TYPE_CHECKING:
+    from ..pipeline import OnProgress, Pipeline
+    from ..result import Result
+
+RUN_OPTIONS = (*shared.MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
+MAX_IMAGES = 100_000
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option(
+    "--prompts", "prompts_file", metavar="FILE", help="A UTF-8 file with one prompt a line; - is stdin."
+)
+@click.option("-n", type=click.IntRange(1), default=1, show_default=True, help="Images for each prompt.")
+@click.option(
+    "--size", metavar="WxH", callback=shared.parse_size, help="Multiples of 8.  [default: the model's]"
+)
+@click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
+@shared.sampler_option
+@shared.request_options
+@shared.choice("--inversion", InversionName, "How a round recovers the last image's sampling run.")
+@click.option(
+    "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
+)
+@shared.model_options
+@shared.output_options
+def generate(
+    prompt: str | None,
+    prompts_file: str | None,
+    n: int,
+    size: tuple[int | None, int | None],
+    batch_size: int | None,
+    **options: Any,
+) -> None:
+    """Make a picture of PROMPT, then repair its weak joints and contacts."""
+    if (prompt is None) == (prompts_file is None):
+        raise InputError("give either a PROMPT or --prompts FILE")
+    prompts = [prompt or ""] if prompts_file is None else read_prompts(prompts_file)
+    if len(prompts) * n > MAX_IMAGES:
+        raise InputError(f"that is {len(prompts) * n:,} images, and the limit for one run is {MAX_IMAGES:,}")
+    run = shared.take(options, RUN_OPTIONS)
+    requests = Request.batch(prompts, n, width=size[0], height=size[1], **options)
+    _run(
+        lambda pipeline, progress: pipeline.stream(requests, batch_size=batch_size, progress=progress),
+        requests,
+        source=prompts_file,
+        photo=False,
+        **run,
+    )
+
+
+@click.command()
+@click.argument("image")
+@click.argument("prompt")
+@click.option("--seed", type=int, default=0, help="Only recorded: inversion draws no noise.")
+@shared.request_options
+@shared.choice("--inversion", Literal["direct", "null-text"], "null-text is the paper's, and far slower.")
+@shared.model_options
+@shared.output_options
+def refine(image: str, prompt: str, **options: Any) -> None:
+    """Repair the weak joints and contacts in IMAGE, which PROMPT describes."""
+    from ..images import read_image
+
+    run = shared.take(options, RUN_OPTIONS)
+    request, picture = Request(prompt, **options).for_refining(), read_image(Path(image).expanduser())
+    _run(
+        lambda pipeline, progress: [pipeline.refine(picture, request, progress=progress)],
+        [request],
+        source=image,
+        photo=True,
+        **run,
+    )
+
+
+def read_prompts(name: str) -> list[str]:
+    try:
+        with click.open_file(name, encoding="utf-8-sig") as lines:
+            prompts = [line.strip() for line in lines if line.strip()]
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        prompts = ["\0"]
+    if any("\0" in prompt for prompt in prompts):
+        raise InputError(f"{name} is not UTF-8 text: save it as UTF-8")
+    if not prompts:
+        raise InputError(f"{name} holds no prompts: write one on each line")
+    return prompts
+
+
+def _run(
+    work: Callable[[Pipeline, OnProgress], Iterable[Result]],
+    requests: list[Request],
+    *,
+    source: str | None,
+    photo: bool,
+    output: str,
+    keep_all: bool,
+    explain: bool,
+    as_json: bool,
+    **model: Any,
+) -> None:
+    from ..loading.source import Lora
+    from .console import display
+    from .output import Output, slug
+
+    model["loras"] = [Lora.parse(text) for text in model["loras"]]
+    files = Output(
+        output,
+        images=len(requests),
+        rounds=requests[0].rounds,
+        keep_all=keep_all,
+        explain=explain,
+        inputs=[source] if source else [],
+    )
+    withheld = 0
+    with display(len(requests)) as shown:
+        from ..pipeline import Pipeline
+
+        for result in work(Pipeline.load(**model), shown.advance):
+            if photo and source:
+                record = files.write(result, Path(source).stem[:50], "refined")
+            else:
+                record = files.write(result, slug(result.request.prompt), str(result.seed))
+            withheld += result.flagged
+            for line in result.warnings:
+                shown.say(line, "yellow")
+            shown.say(_summary(result))
+            shown.deliver(json.dumps(record) if as_json else record["path"] or "")
+    if withheld:
+        raise HoifastError(f"the safety checker withheld {withheld} of {len(requests)} images")
+
+
+def _summary(result: Result) -> str:
+    scores = " → ".join(f"{entry.score:.3f}" for entry in result.rounds if entry.score is not None)
+    kept = f", score {scores}, kept round {result.best_round}" if scores else ""
+    return f"Seed {result.seed}: {result.timings['total']:.2f} s{kept}."

@@ -1,0 +1,126 @@
+"""The options that several commands share."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args
+
+import click
+
+from ..presets import PresetName
+from ..request import DtypeName, EngineName, MethodName, Request, SamplerName
+
+F = TypeVar("F", bound=Callable[..., Any])
+MODEL_OPTIONS = (
+    "model",
+    "model_config",
+    "loras",
+    "engine",
+    "device",
+    "dtype",
+    "safety_checker",
+    "detector",
+    "pose_model",
+)
+
+
+def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def choice(name: str, names: Any, help: str) -> Callable[[F], F]:
+    """The first of `names` is the default."""
+    return click.option(
+        name, type=click.Choice(get_args(names)), default=get_args(names)[0], show_default=True, help=help
+    )
+
+
+def _default(field: str) -> dict[str, Any]:
+    return {"default": Request.model_fields[field].default, "show_default": True}
+
+
+def parse_size(
+    _context: click.Context, _option: click.Parameter, text: str | None
+) -> tuple[int | None, int | None]:
+    if text is None:
+        return None, None
+    if not (match := re.fullmatch(r"(\d{1,9})(?:[xX×](\d{1,9}))?", text.strip())):
+        raise click.BadParameter(f"{text!r} is no size: write WIDTHxHEIGHT, such as 512x768")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _parse_constants(
+    _context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, Any]:
+    constants = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} has no value: write NAME=VALUE, such as pose_scale=2")
+        try:
+            constants[name.replace("-", "_")] = json.loads(text)
+        except json.JSONDecodeError:
+            constants[name.replace("-", "_")] = text
+    return constants
+
+
+def take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Moves `names` out of `options`, leaving out those that were not given."""
+    return {name: value for name in names if (value := options.pop(name, None)) is not None}
+
+
+model_options: Callable[[Any], Any] = _together(
+    click.option(
+        "--model", metavar="ID|DIR|FILE|mini", help="The checkpoint.  [default: Stable Diffusion 1.5]"
+    ),
+    click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
+    click.option("--lora", "loras", metavar="PATH[:SCALE]", multiple=True, help="Merge a LoRA. Repeatable."),
+    choice("--engine", EngineName, "What runs the networks."),
+    click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),
+    choice("--dtype", DtypeName, "auto is fp16 on a GPU and fp32 on a CPU."),
+    click.option("--detector", metavar="FILE", help="Mask R-CNN weights, or an ONNX segmenter."),
+    click.option("--pose-model", metavar="FILE", help="A SimCC ONNX export, in place of RTMPose-m."),
+    click.option(
+        "--safety-checker/--no-safety-checker", default=True, help="Withhold flagged images.  [default: on]"
+    ),
+)
+
+request_options: Callable[[Any], Any] = _together(
+    click.option("--negative-prompt", default="", help="What to steer away from."),
+    click.option("--steps", type=int, **_default("steps"), help="Denoising steps."),
+    click.option(
+        "--guidance-scale", type=float, **_default("guidance_scale"), help="Classifier-free guidance."
+    ),
+    click.option(
+        "--rounds", type=int, help="The most guided rounds; 0 is none.  [default: 3; 1 for released]"
+    ),
+    click.option("--min-gain", type=float, **_default("min_gain"), help="Stop when the score gains less."),
+    choice("--preset", PresetName, "The paper's constants, or those of its authors' code."),
+    choice("--method", MethodName, "PIBG, one of its ablations, or the SAG baseline."),
+    click.option(
+        "--set",
+        "guidance",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_parse_constants,
+        help="Replace one of the preset's constants. Repeatable.",
+    ),
+)
+
+sampler_option: Callable[[Any], Any] = choice("--sampler", SamplerName, "The sampler.")
+
+output_options: Callable[[Any], Any] = _together(
+    click.option(
+        "-o", "--output", metavar="FILE|DIR", default=".", help="A .png file or a folder.  [default: .]"
+    ),
+    click.option("--keep-all", is_flag=True, help="Also write every round, as NAME.roundK.png."),
+    click.option(
+        "--explain", is_flag=True, help="Also write what was found and guided, as NAME.explain.png."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print one line of JSON an image, not its path."),
+)

@@ -1,0 +1,82 @@
+"""A loaded checkpoint as the methods see it: from prompts to runs, and between pictures and latents."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hoifast_engines.engine import Engine
+
+from ..errors import HoifastError
+from ..request import Request, SamplerName
+from .run import Run
+from .schedule import Schedule, make_schedule
+
+if TYPE_CHECKING:
+    from ..loading.text import TextEncoder
+
+
+def _timed_schedule(
+    engine: Engine, config: Mapping[str, Any], sampler: SamplerName, steps: int
+) -> tuple[Schedule, Tensor]:
+    schedule = make_schedule(config, sampler, steps)
+    return schedule, engine.conditioning.time(torch.from_numpy(schedule.timesteps).float())
+
+
+def _prompt(engine: Engine, text: TextEncoder, prompt: str) -> tuple[Tensor, Tensor]:
+    embedding = text.encode([prompt])[0]
+    return embedding, engine.conditioning.text(embedding)
+
+
+class Model:
+    """Use it inside the engine's `turn()`."""
+
+    def __init__(self, engine: Engine, text: TextEncoder, scheduler_config: Mapping[str, Any]) -> None:
+        self.engine, self.text = engine, text
+        # Neither cache refers back to the model, so dropping a pipeline frees its memory at once.
+        self.schedule = lru_cache(8)(partial(_timed_schedule, engine, scheduler_config))
+        self.prompt = lru_cache(8)(partial(_prompt, engine, text))  # (embedding, keys and values)
+
+    def run(self, request: Request, start: Tensor, fresh: Tensor | None = None) -> Run:
+        schedule, times = self.schedule(request.sampler, request.steps)
+        contexts = torch.stack([self.prompt(text)[1] for text in (request.negative_prompt, request.prompt)])
+        return Run(schedule, times, [contexts] * len(times), request.guidance_scale, start, fresh)
+
+    def run_from_noise(self, request: Request, width: int, height: int) -> Run:
+        """Noise is drawn on the CPU, in diffusers' layout and order, so a seed means the same everywhere."""
+        networks, generator = self.engine.networks, torch.Generator().manual_seed(request.seed)
+        schedule, times = self.schedule(request.sampler, request.steps)
+        shape = networks.latent_channels, height // networks.factor, width // networks.factor
+        draws = [
+            torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            for _ in range(1 + schedule.ancestral * len(times))
+        ]
+        noise = torch.stack(draws).to(self.engine.device).permute(0, 2, 3, 1).contiguous()
+        return self.run(request, schedule.start_scale * noise[0], noise[1:] if schedule.ancestral else None)
+
+    def decode(self, latent: Tensor) -> Image.Image:
+        pixels = _finite(self.engine.decoder(_finite(latent, "the U-Net")[None])[0][0], "the VAE")
+        return Image.fromarray(((pixels / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8).cpu().numpy())
+
+    def encode(self, image: Image.Image) -> Tensor:
+        """The mean of the VAE's posterior."""
+        return _finite(self.engine.encoder(self.upload(image)[None] / 127.5 - 1)[0][0], "the VAE")
+
+    def upload(self, image: Image.Image) -> Tensor:
+        """uint8 [H, W, 3] on the engine's device."""
+        return torch.from_numpy(np.array(image)).to(self.engine.device)
+
+
+def _finite(tensor: Tensor, source: str) -> Tensor:
+    if not tensor.isfinite().all():
+        raise HoifastError(
+            f"{source} gave NaN or infinity, so there is no image: try --dtype bf16 or fp32, or lower the "
+            "LoRA and guidance scales"
+        )
+    return tensor

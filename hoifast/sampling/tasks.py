@@ -1,0 +1,40 @@
+"""What a job can ask for.
+
+A job is a generator that states one image's algorithm. It yields the work that gains from batching, and
+`hoifast.batching` does that work together with other jobs'. Yielding a `Pass` runs it to its end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..request import Request
+from .run import Pass
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of each of these passes, as a batch of their own."""
+
+    passes: Sequence[Pass]
+
+
+@dataclass(frozen=True)
+class Look:
+    """Is answered with the `Scene` in a uint8 [3, H, W] picture."""
+
+    picture: Tensor
+    request: Request
+
+
+@dataclass(frozen=True)
+class Report:
+    """Progress in something other than a pass."""
+
+    stage: str
+    step: int
+    steps: int
+
+
+Task = Pass | Step | Look | Report
