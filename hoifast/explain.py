@@ -188,7 +188,7 @@ def _backdrop(image: Image.Image) -> Image.Image:
 
 def _on_tile(points: NDArray[np.floating], image: Image.Image, tile: Image.Image) -> list[Point]:
     centres = (points[:, :2] + 0.5) * tile.size / image.size - 0.5
-    return [tuple(point) for point in centres.clip(-10_000, 10_000).tolist()]  # Pillow draws in C integers
+    return [tuple(point) for point in centres.clip(-1e4, 1e4).round().tolist()]  # Pillow draws in C ints
 
 
 def _panel(tile: Image.Image, heading: str, detail: str, colour: Colour = INK) -> Image.Image:
@@ -204,7 +204,8 @@ def _panel(tile: Image.Image, heading: str, detail: str, colour: Colour = INK) -
 def _paragraph(text: str, width: int, size: int, colour: Colour, lines: int = 2) -> Image.Image:
     """`text` wrapped to `width`, and cut short after `lines` lines."""
     font = _font(size)
-    rest, wrapped = _printable(text), []
+    rest = _printable(text)
+    wrapped: list[str] = []
     while rest and len(wrapped) < lines:
         end = min(len(rest), 4 * width // size)
         while end > 1 and font.getlength(rest[:end]) > width - size:  # with room for the ellipsis
@@ -213,7 +214,7 @@ def _paragraph(text: str, width: int, size: int, colour: Colour, lines: int = 2)
         rest = rest[end:].lstrip()
     if rest:
         wrapped[-1] += "..."
-    height = round(1.3 * size)
+    height = OVERSAMPLING * round(1.3 * size / OVERSAMPLING)  # what follows stays on whole pixels
     extent = (int(max(map(font.getlength, wrapped), default=0)) + 2, height * len(wrapped))
     picture = Image.new("RGB", extent, PAPER)
     for number, line in enumerate(wrapped):

@@ -81,15 +81,17 @@ def named_labels(prompt: str, labels: Iterable[str]) -> list[set[str]]:
 
 def _mentions(tokens: Phrase, labels: set[str]) -> Iterator[tuple[int, int, bool, set[str]]]:
     """(start, end, whether plural, labels) of each known phrase, taking the longest at each word."""
+    labelled: dict[Phrase, set[str]] = {}
+    for label in filter(words, labels):
+        labelled.setdefault(words(label), set()).add(label)
     fits: dict[Phrase, set[str]] = {}
     for name, others in SYNONYMS.items():
         group = {words(each) for each in (name, *others)}
         # A detector may use a synonym as its label ("ball"). One that two classes share belongs to both.
-        members = {label for label in labels if words(label) in group}
+        members = {label for phrase in group for label in labelled.get(phrase, ())}
         for phrase in group:
             fits.setdefault(phrase, set()).update(members)
-    for phrase in filter(None, map(words, labels)):  # a label's own name means no other label
-        fits[phrase] = {label for label in labels if words(label) == phrase}
+    fits |= labelled  # a label's own name means no other label
     singular = {plural: phrase for phrase in fits for plural in _plurals(phrase)} | {p: p for p in fits}
 
     longest = max(map(len, singular))

@@ -62,7 +62,7 @@ class Segmenter:
 def clusters(mask: NDArray[np.bool_]) -> list[NDArray[np.bool_]]:
     """Splits one class's pixels into instances: specks go, and pieces near each other stay together."""
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-    mask = mask & (stats[:, cv2.CC_STAT_AREA] >= SPECK * mask.size)[pieces]
+    mask = mask & (stats[:, cv2.CC_STAT_AREA] >= SPECK * mask.size)[np.asarray(pieces, np.int32)]
     if not mask.any():
         return []
     distance = cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_5)
