@@ -18,7 +18,7 @@ BOXES = np.array([[280.79, 44.73, 499.49, 391.41], [100, 200, 600, 330], [500, -
 
 @needs_mmpose
 @needs_shared
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")  # all mmpose's
+@pytest.mark.usefixtures("recwarn")  # swallows mmpose's warnings, which override any filter
 def test_crops_and_joints_equal_mmposes(tmp_path):
     photo = np.array(Image.open(SHARED / "coco" / "000000000785.jpg"))
     model = random_rtmpose("t")
