@@ -65,7 +65,8 @@ class Request(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A changed copy. Constants that were not overridden follow a change of preset."""
         own = {name: value for name, value in self.guidance if value != getattr(PRESETS[self.preset], name)}
-        return type(self)(**dict(self) | {"guidance": own} | changes)
+        options: dict[str, Any] = dict(self) | {"guidance": own} | changes
+        return type(self)(**options)
 
     def for_refining(self) -> Self:
         """An outside picture has no run to replay, so its default is direct inversion."""

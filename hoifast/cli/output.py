@@ -37,7 +37,8 @@ class Output:
         self.tags = ["", *[".explain"] * explain, *(f".round{k}" for k in range(rounds + 1) if keep_all)]
         is_folder = output.endswith(("/", os.sep)) or path.is_dir()
         is_file = not is_folder and (path.exists() or path.suffix.lower() in Image.registered_extensions())
-        self.folder, self.file = (path.parent, path) if is_file else (path, None)
+        self.folder = path.parent if is_file else path
+        self.file = path if is_file else None
         self.named = is_file and images == 1
         if is_file:
             png.check_name(path)
@@ -51,7 +52,7 @@ class Output:
 
     def write(self, result: Result, stem: str, suffix: str) -> dict[str, Any]:
         """Returns the result's JSON, with its paths. Unless the user named it, it is `stem`-`suffix`.png."""
-        record = {"path": None, **result.to_json()}
+        record: dict[str, Any] = {"path": None, **result.to_json()}
         for entry in record["rounds"]:
             entry["path"] = None
         if result.flagged:

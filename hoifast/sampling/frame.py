@@ -1,6 +1,7 @@
 """The part of an outside picture that is refined, and the way back into that picture."""
 
 import math
+from typing import Any
 
 import cv2
 import numpy as np
@@ -22,7 +23,7 @@ class Frame:
         # A square where the photo allows one, and never so small that it would have to be enlarged.
         sides = np.minimum(max(math.ceil((1 + 2 * MARGIN) * (high - low).max()), native_size), limit)
         corner = np.clip(((low + high - sides) / 2).round().astype(int), 0, limit - sides)
-        left, top, right, bottom = (*corner.tolist(), *(corner + sides).tolist())
+        left, top, right, bottom = map(int, np.append(corner, corner + sides))
         self.photo, self.box = photo, (left, top, right, bottom)
         # Sizes come from a short list, so that engines of fixed shapes are reused.
         unit = math.lcm(8, factor) * max(1, native_size // 64)
@@ -46,7 +47,7 @@ class Frame:
         inside = cv2.resize(region.astype(np.uint8), self.size, interpolation=cv2.INTER_NEAREST_EXACT)
         # Where the crop ends inside the photo, that edge is feathered too.
         left, top, right, bottom = self.box
-        edges = np.s_[:, 0], np.s_[0], np.s_[:, -1], np.s_[-1]
+        edges: tuple[Any, ...] = np.s_[:, 0], np.s_[0], np.s_[:, -1], np.s_[-1]
         for edge, cut in zip(
             edges, (left, top, self.photo.width - right, self.photo.height - bottom), strict=True
         ):

@@ -59,7 +59,7 @@ class Refinement:
     def _improve(self, run: Run | None, frame: Frame | None) -> Job:
         """`run` reproduces the last image, if one is known. A `frame` places the work inside a photo."""
         model, request = self.model, self.request
-        region = np.False_
+        region = np.zeros((), bool)  # every latent cell that has been guided
         for number in range(1, request.rounds + 1):
             last = self.rounds[-1]
             if last.image is None or last.scene is None or last.score is None:

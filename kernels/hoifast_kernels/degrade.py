@@ -12,7 +12,7 @@ from torch import Tensor
 from . import coefficients
 from .language import cdiv, jit, power_of_two, tl
 
-BLOCK = 128
+BLOCK = 64
 
 
 def reference(

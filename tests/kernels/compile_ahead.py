@@ -1,0 +1,109 @@
+"""Compiles the Triton kernels for GPUs that are not there: `python -m tests.kernels.compile_ahead 80 90`.
+
+The real launchers run on tensors with no storage, against a driver that only names its target. So the block
+sizes and specialisations are those of a real launch. It prints one line of JSON a kernel. `--networks`
+compiles every launch of Stable Diffusion 1.5's U-Net and VAE instead of a sample.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from hoifast_kernels import geglu, operations
+from hoifast_kernels.coefficients import Coefficients
+
+META = torch.device("meta")
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def launch_sample(ops):
+    half = {"dtype": torch.float16}
+    for side, c1, c2 in (64, 640, 320), (32, 1280, 640), (8, 1280, 0), (512, 128, 0):
+        skip = empty(2, side, side, c2, **half) if c2 else None
+        vectors = empty(2, c1 + c2), empty(c1 + c2), empty(c1 + c2)
+        ops.group_norm(empty(2, side, side, c1, **half), skip, *vectors, 32, 1e-5, True)
+    ops.layer_norm(empty(2, 4096, 320, **half), empty(320), 1e-5)
+    for dtype in torch.float16, torch.bfloat16:
+        ops.geglu(empty(2, 4096, 320, dtype=dtype), empty(2560, 320, dtype=dtype), empty(2560, dtype=dtype))
+    ops.interleave(empty(2, 33, 33, 2560, **half))
+    single, pair, table = empty(1, 64, 64, 4), empty(1, 2, 64, 64, 4), empty(1, len(Coefficients._fields))
+    ops.degrade(single, pair, empty(1, 2, 64, 64, dtype=torch.bool), table, 4)
+    ops.guided_update(single, pair, table)
+    ops.guided_update(single, pair, table, pair, pair, single, single, single)
+
+
+def launch_networks(ops):
+    from diffusers import AutoencoderKL, UNet2DConditionModel
+
+    from hoifast_engines.engine import Networks
+    from tests.support.checkpoints import SD15
+
+    with META:
+        networks = Networks(
+            UNet2DConditionModel(**SD15["unet"]), AutoencoderKL(**SD15["vae"]), META, torch.float16
+        )
+    conditioning, latents = networks.unet.conditioning, empty(1, 64, 64, 4)
+    networks.unet(latents, conditioning.time(empty(1)), conditioning.text(empty(1, 2, 77, 768)), ops)
+    networks.encoder(*networks.decoder(latents, ops), ops)
+
+
+def compile_for(architecture, launch):
+    """Triton keeps its compiled kernels by device, so each architecture poses as a device of its own."""
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    kernels, run = {}, JITFunction.run
+
+    def compile_only(function, *args, warmup, **options):
+        kernel = run(function, *args, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    with (
+        patch.object(JITFunction, "run", compile_only),
+        patch.object(geglu, "has_tma", lambda _: architecture >= 90),
+    ):
+        launch(operations.fused(META))
+    return kernels.values()
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tma": "cp.async.bulk.tensor" in ptx,
+        "tensor_cores": "mma" in ptx,
+        "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+    }
+
+
+if __name__ == "__main__":
+    for architecture in map(int, filter(str.isdigit, sys.argv[1:])):
+        for kernel in compile_for(
+            architecture, launch_networks if "--networks" in sys.argv else launch_sample
+        ):
+            print(json.dumps({"architecture": architecture, **describe(kernel)}))

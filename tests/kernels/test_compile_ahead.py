@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # a block's limit on Ampere, Ada and Hopper
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_every_kernel_compiles_and_fits(architecture):
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.compile_ahead", str(architecture)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        text=True,
+    )
+    kernels = [json.loads(line) for line in printed.splitlines()]
+    names = {"_group_norm", "_layer_norm", "_geglu", "_interleave", "_degrade", "_guided_update"}
+    assert {kernel["name"] for kernel in kernels} == names
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
+        assert kernel["spilled"] == 0, kernel
+        assert not kernel["atomics"], kernel
+        assert kernel["tensor_cores"] == (kernel["name"] == "_geglu"), kernel
+        assert kernel["tma"] == (kernel["name"] == "_geglu" and architecture >= 90), kernel
