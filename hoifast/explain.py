@@ -40,9 +40,9 @@ BONES = (
 FACE_JOINTS = 5
 
 
-def explain(rounds: Sequence[Round], best_round: int, title: str) -> Image.Image:
-    """A row for each guided round, or one for the draft if there was none. `rounds[0]` is the draft."""
-    rows = [_row(rounds, index, best_round) for index in range(max(len(rounds) - 1, 1))]
+def explain(rounds: Sequence[Round], best_round: int, title: str, start: str = "Draft") -> Image.Image:
+    """A row for each guided round, or one for the draft if there was none. `start` names `rounds[0]`."""
+    rows = [_row(rounds, index, best_round, start) for index in range(max(len(rounds) - 1, 1))]
     width = max(row.width for row in rows)
     parts = [_paragraph(title, width, TITLE_SIZE, INK), *rows]
     if rounds[0].scene is not None:
@@ -50,11 +50,11 @@ def explain(rounds: Sequence[Round], best_round: int, title: str) -> Image.Image
     return _stack(parts, gap=2 * GUTTER, margin=MARGIN).reduce(OVERSAMPLING)
 
 
-def _row(rounds: Sequence[Round], index: int, best_round: int) -> Image.Image:
+def _row(rounds: Sequence[Round], index: int, best_round: int, start: str) -> Image.Image:
     """What was found in round `index`, and what the next round made of it."""
     seen, scene = _image(rounds[index]), rounds[index].scene
     # A returned image is marked once, where it first appears.
-    panels = [_result_panel(rounds, index, returned=index == best_round == 0)]
+    panels = [_result_panel(rounds, index, start, returned=index == best_round == 0)]
     if scene is not None:
         panels += [_skeleton_panel(seen, scene), _contact_panel(seen, scene)]
     if index + 1 < len(rounds):
@@ -62,15 +62,15 @@ def _row(rounds: Sequence[Round], index: int, best_round: int) -> Image.Image:
         if masks is not None:
             panels.append(_mask_panel(seen, masks[:, 0], box, "Pose mask", WEAK))
             panels.append(_mask_panel(seen, masks[:, 1], box, "Interaction mask", CONTACT))
-        panels.append(_result_panel(rounds, index + 1, returned=index + 1 == best_round))
+        panels.append(_result_panel(rounds, index + 1, start, returned=index + 1 == best_round))
     row = _stack(panels, gap=GUTTER, across=True)
     notes = ("This image was not looked at.",) if scene is None else scene.notes
     return _stack([row, *(_paragraph(note, row.width, TEXT_SIZE, INK) for note in notes)], gap=GUTTER // 2)
 
 
-def _result_panel(rounds: Sequence[Round], index: int, *, returned: bool) -> Image.Image:
+def _result_panel(rounds: Sequence[Round], index: int, start: str, *, returned: bool) -> Image.Image:
     tile, score = _tile(_image(rounds[index])), rounds[index].score
-    heading = f"Round {index}" if index else "Draft"
+    heading = f"Round {index}" if index else start
     detail = "flagged" if rounds[index].flagged else "" if score is None else f"score {score:.3f}"
     if not returned:
         return _panel(tile, heading, detail)
@@ -94,6 +94,12 @@ def _skeleton_panel(image: Image.Image, scene: Scene) -> Image.Image:
                     draw.line([points[end], middle], colours[end], 2 if colours[end] == UNSEEN else 5)
         for joint in sorted(np.flatnonzero(placed), key=lambda joint: colours[joint] == WEAK):  # weak on top
             _marker(draw, points[joint], colours[joint], 0.6 if joint < FACE_JOINTS else 1)
+    guided = set(map(tuple, scene.pose_points[:, :2]))
+    for joint in scene.part_joints[scene.part_joints[:, 2] > 0]:
+        colour = (
+            WEAK if tuple(joint[:2].astype(np.float32)) in guided else UNSEEN if joint[2] < low else SOUND
+        )
+        _marker(draw, _on_tile(joint[None], image, tile)[0], colour, 0.5)
     people = "1 person" if len(scene.people) == 1 else f"{len(scene.people)} people"
     return _panel(tile, "Joints", f"{people}, {len(scene.pose_points)} guided")
 

@@ -72,10 +72,12 @@ class Pipeline:
         safety_checker: bool = True,
         detector: Detector | str | Path | None = None,
         pose_model: PoseModel | str | Path | None = None,
+        hand_model: PoseModel | str | Path | None = None,
+        animal_model: PoseModel | str | Path | None = None,
     ) -> Self:
         """`model` is a hub name, a diffusers folder, a `.safetensors` file or "mini".
 
-        A LoRA is a `Lora` or "PATH[:SCALE]". The detector and the pose model load when first needed.
+        A LoRA is a `Lora` or "PATH[:SCALE]". The detector and the pose models load when first needed.
         """
         for name, value, allowed in ("engine", engine, EngineName), ("dtype", dtype, DtypeName):
             if value not in get_args(allowed):
@@ -86,7 +88,7 @@ class Pipeline:
             detector, pose_model = detector or MINI / "segmenter.onnx", pose_model or MINI / "pose.onnx"
         target = find_device(device)
         precision = selection.choose_dtype(dtype, target)
-        perceiver = Perceiver(target, detector, pose_model)
+        perceiver = Perceiver(target, detector, pose_model, hand_model, animal_model)
 
         notes: list[str] = []
         with _explained_failures():
@@ -164,7 +166,7 @@ class Pipeline:
         pixels = max((width * height for _, (width, height) in sized), default=1)
         fitting = max(1, min(16, BATCH_CELLS * self._model.engine.networks.factor**2 // pixels))
         jobs = (self._job(request, size, self._safety, score) for request, size in sized)
-        return self._run(jobs, any(request.rounds for request, _ in sized), batch_size or fitting, progress)
+        return self._run(jobs, [request for request, _ in sized], batch_size or fitting, progress)
 
     def refine(
         self,
@@ -178,7 +180,7 @@ class Pipeline:
         """Improves a picture of any size. Away from the guided regions it keeps its own pixels."""
         request, photo = _request(prompt, options).for_refining(), read_image(image)
         job = self._job(request, photo, self._photo_safety, score)
-        (result,) = self._run([job], request.rounds > 0, 1, progress)
+        (result,) = self._run([job], [request], 1, progress)
         return result
 
     @cached_property
@@ -199,14 +201,15 @@ class Pipeline:
     def _run(
         self,
         jobs: Iterable[Generator[Task, Any, Result]],
-        looks: bool,
+        requests: list[Request],
         size: int,
         progress: OnProgress | None,
     ) -> Iterator[Result]:
         with _explained_failures():
-            if looks:  # a detector that cannot be had should fail before the sampling, not after it
+            # A detector that cannot be had should fail before the sampling, not after it.
+            if parts := {part for request in requests if request.rounds for part in request.guidance.parts}:
                 with self._model.engine.turn():
-                    self._perceiver.load()
+                    self._perceiver.load(parts)
             yield from Batch[Result](self._model.engine, self._perceiver, progress).run(jobs, size)
 
     def _job(

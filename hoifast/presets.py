@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 PresetName = Literal["standard", "released"]
+PartName = Literal["body", "hands", "animal"]
 
 
 class Guidance(BaseModel):
@@ -14,6 +15,7 @@ class Guidance(BaseModel):
 
     # What is looked at.
     box_score: float = Field(default=0.5, ge=0, le=1)
+    parts: tuple[PartName, ...] = Field(default=("body",), min_length=1)  # whose joints make the pose map
     people: Literal["all", "first"] = "all"
     objects: Literal["named", "all"] = "named"
 
@@ -25,6 +27,7 @@ class Guidance(BaseModel):
 
     # Attention maps and their masks.
     confidence_band: tuple[float, float] = (0.4, 0.7)
+    hand_confidence: float = 0.7  # hands score low, so their band is everything up to this
     pose_variance: float = Field(default=2000.0, gt=0)
     interaction_variance: float = Field(default=1000.0, gt=0)
     threshold: float = Field(default=0.6, ge=0)

@@ -37,6 +37,7 @@ class Round:
             "score": self.score,
             "flagged": self.flagged,
             "joints": [] if self.scene is None else self.scene.joints.tolist(),
+            "part_joints": [] if self.scene is None else self.scene.part_joints.tolist(),
             "contacts": [] if self.scene is None else self.scene.contacts.tolist(),
         }
 
@@ -84,7 +85,8 @@ class Result:
         from .explain import explain
 
         self._image_of(self.best_round)
-        return explain([r for r in self.rounds if not r.flagged], self.best_round, self.request.prompt)
+        start = "Input" if self.origin.task == "refine" else "Draft"
+        return explain(self.rounds, self.best_round, self.request.prompt, start)
 
     def to_json(self) -> dict[str, Any]:
         return {

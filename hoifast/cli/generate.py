@@ -54,7 +54,7 @@ def generate(
     if len(prompts) * n > MAX_IMAGES:
         raise InputError(f"that is {len(prompts) * n:,} images, and the limit for one run is {MAX_IMAGES:,}")
     run = shared.take(options, RUN_OPTIONS)
-    requests = Request.batch(prompts, n, width=size[0], height=size[1], **options)
+    requests = Request.batch(prompts, n, width=size[0], height=size[1], **shared.request_fields(options))
     _run(
         lambda pipeline, progress: pipeline.stream(requests, batch_size=batch_size, progress=progress),
         requests,
@@ -77,7 +77,8 @@ def refine(image: str, prompt: str, **options: Any) -> None:
     from ..images import read_image
 
     run = shared.take(options, RUN_OPTIONS)
-    request, picture = Request(prompt, **options).for_refining(), read_image(Path(image).expanduser())
+    request = Request(prompt, **shared.request_fields(options)).for_refining()
+    picture = read_image(Path(image).expanduser())
     _run(
         lambda pipeline, progress: [pipeline.refine(picture, request, progress=progress)],
         [request],

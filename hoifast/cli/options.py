@@ -21,6 +21,8 @@ MODEL_OPTIONS = (
     "safety_checker",
     "detector",
     "pose_model",
+    "hand_model",
+    "animal_model",
 )
 
 
@@ -69,6 +71,13 @@ def _parse_constants(
     return constants
 
 
+def request_fields(options: dict[str, Any]) -> dict[str, Any]:
+    """`--parts` is one of the guidance constants."""
+    if (parts := options.pop("parts")) is not None:
+        options["guidance"]["parts"] = [part.strip() for part in parts.split(",")]
+    return options
+
+
 def take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Moves `names` out of `options`, leaving out those that were not given."""
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
@@ -85,6 +94,8 @@ model_options: Callable[[Any], Any] = _together(
     choice("--dtype", DtypeName, "auto is fp16 on a GPU and fp32 on a CPU."),
     click.option("--detector", metavar="FILE", help="Mask R-CNN weights, or an ONNX segmenter."),
     click.option("--pose-model", metavar="FILE", help="A SimCC ONNX export, in place of RTMPose-m."),
+    click.option("--hand-model", metavar="FILE", help="The same for --parts hands."),
+    click.option("--animal-model", metavar="FILE", help="The same for --parts animal."),
     click.option(
         "--safety-checker/--no-safety-checker", default=True, help="Withhold flagged images.  [default: on]"
     ),
@@ -102,6 +113,9 @@ request_options: Callable[[Any], Any] = _together(
     click.option("--min-gain", type=float, **_default("min_gain"), help="Stop when the score gains less."),
     choice("--preset", PresetName, "The paper's constants, or those of its authors' code."),
     choice("--method", MethodName, "PIBG, one of its ablations, or the SAG baseline."),
+    click.option(
+        "--parts", metavar="body,hands,animal", help="Whose joints guide the pose.  [default: body]"
+    ),
     click.option(
         "--set",
         "guidance",

@@ -17,6 +17,7 @@ class Instance:
     box: tuple[float, float, float, float]  # x1, y1, x2, y2
     mask: NDArray[np.bool_]  # [H, W]
     joints: NDArray[np.floating] | None = None  # [17, 3]: x, y, confidence; None leaves it to the pose model
+    hands: NDArray[np.floating] | None = None  # a person's [0 to 2, 21, 3]; None likewise
 
 
 class Detector(Protocol):

@@ -1,9 +1,10 @@
 """Looks at images: the detector, then the pose model, then the scene."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,17 +14,18 @@ from hoifast.errors import InputError
 from hoifast.perception.instances import Detector, Instance
 from hoifast.perception.maskrcnn import MaskRCNN
 from hoifast.perception.naming import is_person
-from hoifast.perception.pose import BODY_JOINTS, PoseModel
+from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
+from hoifast.perception.pose import PoseModel
 from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
-from hoifast.presets import Guidance
+from hoifast.presets import Guidance, PartName
 
 
 class Perceiver:
-    """Holds the detector and the pose model, and loads them when first needed. Threads may share one.
+    """Holds the detector and the pose models, and loads them when first needed. Threads may share one.
 
     `detector` is a `Detector`, an ONNX segmenter's file, a file of Mask R-CNN weights, or None for COCO's
-    Mask R-CNN. `pose_model` is a `PoseModel`, a SimCC ONNX file, or None for RTMPose-m.
+    Mask R-CNN. Each pose model is a `PoseModel`, a SimCC ONNX file, or None for RTMPose-m.
     """
 
     def __init__(
@@ -31,18 +33,25 @@ class Perceiver:
         device: torch.device | str,
         detector: Detector | str | Path | None = None,
         pose_model: PoseModel | str | Path | None = None,
+        hand_model: PoseModel | str | Path | None = None,
+        animal_model: PoseModel | str | Path | None = None,
     ) -> None:
         self.device = torch.device(device)
         self._detector = _file(detector, "--detector") if isinstance(detector, str | Path) else detector
-        self._pose = _file(pose_model, "--pose-model") if isinstance(pose_model, str | Path) else pose_model
+        self._poses = {
+            name: _file(model, part.option) if isinstance(model, str | Path) else model
+            for (name, part), model in zip(PARTS.items(), (pose_model, hand_model, animal_model), strict=True)
+        }
         self._callers_detector = callable(detector)
         self._loading = threading.Lock()
 
-    def load(self) -> None:
+    def load(self, parts: Iterable[PartName] = ()) -> None:
         """Loads the models now. A caller's detector may bring joints, so then the pose model waits."""
         if not self._callers_detector:
             self._loaded_detector()
-            self._loaded_pose()
+            self._loaded_pose("body")
+            for part in parts:
+                self._loaded_pose(part)
 
     def look(self, images: Tensor, prompts: Sequence[str], guidances: Sequence[Guidance]) -> list[Scene]:
         """One scene for each of `images`, uint8 RGB [N, 3, H, W], read with its own prompt and constants."""
@@ -57,27 +66,40 @@ class Perceiver:
             [instance for instance in instances if instance.score >= guidance.box_score]
             for instances, guidance in zip(found, guidances, strict=True)
         ]
-        self._fill_joints(images, kept)
+        for part in PARTS:  # bodies first: they show where the hands are
+            self._fill_joints(part, images, kept, guidances)
         return [
             describe(instances, size, prompt, guidance)
             for instances, prompt, guidance in zip(kept, prompts, guidances, strict=True)
         ]
 
-    def _fill_joints(self, images: Tensor, found: list[list[Instance]]) -> None:
-        """Replaces each person who has no joints with one who has, in one run of the pose model."""
-        places = [
-            (row, column)
+    def _fill_joints(
+        self, part: PartName, images: Tensor, found: list[list[Instance]], guidances: Sequence[Guidance]
+    ) -> None:
+        """Replaces each instance that lacks the joints of `part` with one that has them, in one run."""
+        field, has_part = (
+            "hands" if part == "hands" else "joints",
+            is_animal if part == "animal" else is_person,
+        )
+        boxes = {
+            (row, column): hand_boxes(np.asarray(instance.joints))
+            if part == "hands"
+            else np.array([instance.box])
             for row, instances in enumerate(found)
             for column, instance in enumerate(instances)
-            if is_person(instance.label) and instance.joints is None
-        ]
-        if not places:
+            if part in ("body", *guidances[row].parts)
+            and has_part(instance.label)
+            and getattr(instance, field) is None
+        }
+        rows = [row for (row, _), own in boxes.items() for _ in own]
+        if not rows:
             return
         pixels = images.permute(0, 2, 3, 1).contiguous().numpy(force=True)
-        boxes = [found[row][column].box for row, column in places]
-        poses = self._loaded_pose()([pixels[row] for row, _ in places], boxes)
-        for (row, column), joints in zip(places, poses, strict=True):
-            found[row][column] = replace(found[row][column], joints=joints)
+        poses = self._loaded_pose(part)([pixels[row] for row in rows], np.concatenate(list(boxes.values())))
+        for (row, column), own in boxes.items():
+            joints, poses = poses[: len(own)], poses[len(own) :]
+            filled: dict[str, Any] = {field: joints if part == "hands" else joints[0]}
+            found[row][column] = replace(found[row][column], **filled)
 
     def _loaded_detector(self) -> Detector:
         with self._loading:
@@ -87,11 +109,12 @@ class Perceiver:
                 self._detector = MaskRCNN(self.device, self._detector)
             return self._detector
 
-    def _loaded_pose(self) -> PoseModel:
+    def _loaded_pose(self, part: PartName) -> PoseModel:
         with self._loading:
-            if self._pose is None or isinstance(self._pose, Path):
-                self._pose = PoseModel.load(self._pose, self.device)
-            return self._pose
+            model = self._poses[part]
+            if model is None or isinstance(model, Path):
+                model = self._poses[part] = PoseModel.load(model, self.device, PARTS[part])
+            return model
 
 
 def _file(name: str | Path, option: str) -> Path:
@@ -125,6 +148,8 @@ def _fault(instance: Instance, size: tuple[int, int]) -> str | None:
         return f"a finite score and box (x1, y1, x2, y2), not {instance.score} and {instance.box}"
     if joints is not None and np.shape(joints) != (BODY_JOINTS, 3):
         return f"joints of shape ({BODY_JOINTS}, 3), not {np.shape(joints)}"
-    if joints is not None and not np.isfinite(np.asarray(joints)).all():
+    if instance.hands is not None and np.shape(instance.hands)[1:] != (PARTS["hands"].joints, 3):
+        return f"hands of shape (n, {PARTS['hands'].joints}, 3), not {np.shape(instance.hands)}"
+    if not all(np.isfinite(each).all() for each in (joints, instance.hands) if each is not None):
         return "finite joints; give one that is out of view a confidence of 0"
     return None

@@ -16,13 +16,9 @@ from torch import Tensor
 from hoifast.errors import HoifastError, InputError
 from hoifast.perception.downloads import fetch_once
 from hoifast.perception.onnx_network import OnnxNetwork
+from hoifast.perception.parts import PARTS, Part
 from hoifast_engines.storage import cache_dir
 
-BODY_URL = (
-    "https://download.openmmlab.com/mmpose/v1/projects/rtmposev1/onnx_sdk/"
-    "rtmpose-m_simcc-body7_pt-body7_420e-256x192-e48f03d0_20230504.zip"
-)
-BODY_JOINTS = 17  # COCO's, in its order
 BOX_PADDING = 1.25
 MEAN = torch.tensor([123.675, 116.28, 103.53]).view(3, 1, 1)  # RGB
 DEVIATION = torch.tensor([58.395, 57.12, 57.375]).view(3, 1, 1)
@@ -61,32 +57,34 @@ def decode(simcc_x: Tensor, simcc_y: Tensor, windows: NDArray[np.float64]) -> ND
 
 
 class PoseModel:
-    """Finds the joints of the people in given boxes. `size` is the network's input (H, W)."""
+    """Finds the joints in given boxes. `size` is the network's input (H, W)."""
 
     def __init__(self, network: PoseNetwork, size: tuple[int, int]) -> None:
         self.network = network
         self.size = size
 
     @classmethod
-    def load(cls, path: Path | None = None, device: torch.device | str = "cpu") -> Self:
-        """From an ONNX export of a body model; by default RTMPose-m, which is downloaded on first use."""
-        path = path or fetch_body_model()
+    def load(
+        cls, path: Path | None = None, device: torch.device | str = "cpu", part: Part = PARTS["body"]
+    ) -> Self:
+        """From an ONNX export; by default RTMPose-m, which is downloaded on first use."""
+        path = path or fetch_model(part)
         network = OnnxNetwork(path, device)
         height, width = network.size
         match network.output_shapes():
             case [(1, joints_x, across), (1, joints_y, down)] if (
-                joints_x == joints_y == BODY_JOINTS and across * height == down * width
+                joints_x == joints_y == part.joints and across * height == down * width
             ):
                 return cls(network, network.size)
             case shapes:
                 raise InputError(
-                    f"{path} is not a SimCC model of {BODY_JOINTS} joints: its outputs should be "
-                    f"[N, {BODY_JOINTS}, {2 * width}] and [N, {BODY_JOINTS}, {2 * height}], not {shapes}. "
-                    "Pass an RTMPose export to --pose-model."
+                    f"{path} is not a SimCC model of {part.joints} joints: its outputs should be "
+                    f"[N, {part.joints}, {2 * width}] and [N, {part.joints}, {2 * height}], not {shapes}. "
+                    f"Pass an RTMPose export to {part.option}."
                 )
 
     def __call__(self, images: Sequence[NDArray[np.uint8]], boxes: ArrayLike) -> NDArray[np.float64]:
-        """Joints [N, K, 3] of N people, in one run. Person i is in `boxes[i]` of the RGB `images[i]`."""
+        """Joints [N, K, 3] in one run. Subject i is in `boxes[i]` of the RGB `images[i]`."""
         windows = crop_windows(boxes, self.size)
         crops = [crop(image, window, self.size) for image, window in zip(images, windows, strict=True)]
         simcc_x, simcc_y = self.network(torch.stack(crops))
@@ -96,9 +94,9 @@ class PoseModel:
         return joints
 
 
-def fetch_body_model(url: str = BODY_URL) -> Path:
-    path = cache_dir() / "pose" / f"{PurePosixPath(url).stem}.onnx"
-    return fetch_once(url, path, _onnx_in_zip, option="--pose-model")
+def fetch_model(part: Part) -> Path:
+    path = cache_dir() / "pose" / f"{PurePosixPath(part.url).stem}.onnx"
+    return fetch_once(part.url, path, _onnx_in_zip, option=part.option)
 
 
 def _onnx_in_zip(download: bytes) -> bytes:

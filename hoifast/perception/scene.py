@@ -1,7 +1,7 @@
 """From the instances in a picture to what guides the next one: weak joints, contacts and the score."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hoifast.perception.contacts import Points, closest_contacts, contour_points, outer_contours
 from hoifast.perception.instances import Instance
 from hoifast.perception.naming import is_person, named_labels
+from hoifast.perception.parts import is_animal
 from hoifast.presets import Guidance
 
 REFERENCE_SIDE = 512  # the constants of `Guidance` are lengths in an image of this side
@@ -22,6 +23,7 @@ class Scene:
     people: tuple[Instance, ...]  # all of them, with joints, best score first
     objects: tuple[Instance, ...]  # those that contacts are measured to
     joints: Points  # [J, 3]: x, y, confidence, of all the people
+    part_joints: Points  # the same of hands and animals, where `guidance.parts` asks for them
     contours: list[Points]  # closed polygons [n, 2] around the objects
     contacts: Points  # [K, 3]: x, y, distance; each pair is two rows, its joint and then its contour point
     score: float  # the mean confidence of `joints`, or 0 with none
@@ -38,9 +40,11 @@ def describe(instances: Sequence[Instance], size: tuple[int, int], prompt: str, 
     guides = people[:1] if guidance.people == "first" else people
     joints = _joints(people)
 
-    low, high = guidance.confidence_band
-    weak = _joints(guides)
-    weak = weak[(low <= weak[:, 2]) & (weak[:, 2] <= high)]
+    animals = _joints([each for each in ranked if "animal" in guidance.parts and is_animal(each.label)])
+    hands = _rows(person.hands for person in guides if "hands" in guidance.parts)
+    weak = _pose_points(
+        _rows([_joints(guides if "body" in guidance.parts else []), animals]), hands, guidance
+    )
 
     # With no contacts to go by, the best score decides: `min` keeps the first of equals.
     choices = [_Choice.of(objects, guides, guidance) for objects in _candidates(ranked, prompt, guidance)]
@@ -52,11 +56,12 @@ def describe(instances: Sequence[Instance], size: tuple[int, int], prompt: str, 
         people=tuple(people),
         objects=choice.objects,
         joints=joints,
+        part_joints=_rows([hands, animals]),
         contours=choice.contours,
         contacts=contacts,
         score=float(joints[:, 2].mean()) if people else 0.0,
         notes=_notes(people, weak, choice, guidance),
-        pose_points=_weighted(weak, weak[:, 2] ** -2),
+        pose_points=weak,
         interaction_points=_weighted(contacts, np.maximum(contacts[:, 2] / r, 1) ** -guidance.contact_power),
         guidance=guidance,
     )
@@ -98,16 +103,31 @@ def _candidates(ranked: Sequence[Instance], prompt: str, guidance: Guidance) -> 
 
 
 def _joints(people: Sequence[Instance]) -> Points:
-    return np.concatenate([np.empty((0, 3)), *(np.asarray(person.joints) for person in people)])
+    return _rows(person.joints for person in people)
+
+
+def _rows(arrays: Iterable[NDArray[np.floating] | None]) -> Points:
+    return np.concatenate([np.empty((0, 3)), *(np.reshape(a, (-1, 3)) for a in arrays if a is not None)])
+
+
+def _pose_points(joints: Points, hands: Points, guidance: Guidance) -> NDArray[np.float32]:
+    """Weak joints weigh confidence⁻², and those of hands 1. With no positive peak a joint has no place."""
+    low, high = guidance.confidence_band
+    joints = joints[(low <= joints[:, 2]) & (joints[:, 2] <= high)]
+    hands = hands[(hands[:, 2] > 0) & (hands[:, 2] <= guidance.hand_confidence)]
+    return np.concatenate([_weighted(joints, joints[:, 2] ** -2), _weighted(hands, np.ones(len(hands)))])
 
 
 def _weighted(points: Points, weights: Points) -> NDArray[np.float32]:
     return np.column_stack([points[:, :2], weights]).astype(np.float32)
 
 
-def _notes(people: Sequence[Instance], weak: Points, choice: _Choice, guidance: Guidance) -> tuple[str, ...]:
+def _notes(
+    people: Sequence[Instance], weak: NDArray[np.float32], choice: _Choice, guidance: Guidance
+) -> tuple[str, ...]:
     if not people:
-        return ("No person was found, so pose and interaction guidance are skipped.",)
+        skipped = "interaction guidance is" if len(weak) else "pose and interaction guidance are"
+        return (f"No person was found, so {skipped} skipped.",)
     notes = []
     if not len(weak):
         low, high = guidance.confidence_band

@@ -9,7 +9,8 @@ import pytest
 
 from hoifast.errors import HoifastError
 from hoifast.perception.maskrcnn import fetch_weights
-from hoifast.perception.pose import fetch_body_model
+from hoifast.perception.parts import Part
+from hoifast.perception.pose import fetch_model
 
 MODEL = bytes(range(256)) * 40
 
@@ -49,6 +50,10 @@ def server(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def fetch_body_model(url):
+    return fetch_model(Part(17, url, "--pose-model"))
 
 
 def test_the_pose_model_is_fetched_once_however_many_ask(server, tmp_path):

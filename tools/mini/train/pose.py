@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hoifast.perception.pose import BODY_JOINTS, crop, crop_windows
+from hoifast.perception.parts import BODY_JOINTS
+from hoifast.perception.pose import crop, crop_windows
 
 from .backbone import STRIDE, WIDTHS, Backbone
 from .loop import Run, fit, seeded

@@ -1,0 +1,47 @@
+"""The things that have a pose: bodies, hands and animals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hoifast.perception.naming import words
+from hoifast.presets import PartName
+
+_EXPORTS = "https://download.openmmlab.com/mmpose/v1/projects/rtmposev1/onnx_sdk/rtmpose-m_simcc-{}.zip"
+
+
+@dataclass(frozen=True)
+class Part:
+    joints: int
+    url: str  # of its RTMPose-m export
+    option: str  # through which a user gives another model
+
+
+BODY_JOINTS = 17  # COCO's, in its order. AP-10K gives an animal as many
+PARTS: dict[PartName, Part] = {
+    "body": Part(
+        BODY_JOINTS, _EXPORTS.format("body7_pt-body7_420e-256x192-e48f03d0_20230504"), "--pose-model"
+    ),
+    "hands": Part(21, _EXPORTS.format("hand5_pt-aic-coco_210e-256x256-74fb594_20230320"), "--hand-model"),
+    "animal": Part(17, _EXPORTS.format("ap10k_pt-aic-coco_210e-256x256-7a041aa1_20230206"), "--animal-model"),
+}
+
+# COCO's mammals. The animal model was trained on mammals, so it has no joints for a bird.
+ANIMALS = {"bear", "cat", "cow", "dog", "elephant", "giraffe", "horse", "sheep", "zebra"}
+ELBOWS, WRISTS = [7, 8], [9, 10]
+ARM_CONFIDENCE = 0.3  # under this an arm is out of view, and has no hand to look for
+
+
+def is_animal(label: str) -> bool:
+    return " ".join(words(label)) in ANIMALS
+
+
+def hand_boxes(joints: NDArray[np.floating]) -> NDArray[np.floating]:
+    """[0 to 2, 4]: a square 1.2 forearms wide, a third of a forearm beyond each wrist that is in view."""
+    elbows, wrists = joints[ELBOWS], joints[WRISTS]
+    forearms = wrists[:, :2] - elbows[:, :2]
+    centres, reach = wrists[:, :2] + forearms / 3, 0.6 * np.linalg.norm(forearms, axis=1, keepdims=True)
+    return np.hstack([centres - reach, centres + reach])[
+        np.minimum(elbows[:, 2], wrists[:, 2]) > ARM_CONFIDENCE
+    ]
