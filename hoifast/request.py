@@ -81,7 +81,7 @@ class Request(BaseModel):
     def _apply_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
         """None means the default, and the defaults of `guidance` and `rounds` follow the other fields."""
         options = {name: value for name, value in given.items() if value is not None}
-        preset = PRESETS.get(options.get("preset", "standard"), Guidance())
+        preset = next((each for name, each in PRESETS.items() if name == options.get("preset")), Guidance())
         changes = options.get("guidance", {})
         if isinstance(changes, Guidance):
             changes = changes.model_dump(exclude_unset=True)

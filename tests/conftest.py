@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -10,6 +11,35 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("quick")
+
+pytest_plugins = ["tests.support.pipelines"]
+
+BENCHMARKS = Path(__file__).parent / "benchmarks"
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("benchmark").addoption
+    add("--benchmark", action="store_true", help="Run hoifast's benchmarks, and nothing else.")
+    add("--benchmark-full-size", action="store_true", help="Time the full-size U-Net and VAE on a CPU too.")
+    add("--benchmark-models", type=Path, metavar="DIR", help="Keep the random models here, and reuse them.")
+    add("--benchmark-pose-model", type=Path, metavar="FILE", help="An ONNX RTMPose-m, if mmpose is missing.")
+
+
+def pytest_configure(config):
+    if config.getoption("benchmark") and not config.getoption("benchmark_verbose"):
+        config.option.benchmark_quiet = True  # the benchmarks print one table of their own
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("benchmark") and not collection_path.is_relative_to(BENCHMARKS)) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        return bool(item.get_closest_marker("benchmark")) == config.getoption("benchmark")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 def pytest_runtest_setup(item):

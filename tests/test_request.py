@@ -1,0 +1,64 @@
+import pytest
+
+from hoifast import Guidance, InputError, Request
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"width": 2056}, "width .* 2048, not 2056"),
+        ({"height": 500}, "height .* multiple of 8, not 500"),
+        ({"width": 0}, "width .* 8, not 0"),
+        ({"steps": 201}, "steps .* 200, not 201"),
+        ({"prompt": "x" * 10_001}, "prompt has 10,001 characters, and the limit is 10,000"),
+        ({"prompt": None}, "prompt is needed"),
+        ({"prompt": "\udce9"}, "prompt should be a valid string"),
+        ({"seed": -1}, "seed"),
+        ({"guidance_scale": float("nan")}, "guidance_scale .* finite"),
+        ({"sampler": "plms"}, "sampler should be 'ddim', .* not 'plms'"),
+        ({"preset": "best"}, "preset should be"),
+        ({"preset": ["standard"]}, "preset should be"),
+        ({"stepz": 3}, "no option 'stepz'"),
+        ({"guidance": 7.5}, "guidance should be"),
+        ({"guidance": {"blur_size": 4}}, "guidance.blur_size should be odd"),
+        ({"guidance": {"parts": ["feet"]}}, "'hands' or 'animal', not 'feet'"),
+        ({"guidance": {"confidence_band": (0.7, 0.4)}}, "low <= high"),
+        ({"preset": "released", "rounds": 2}, "runs one round"),
+        ({"method": "sag", "rounds": 1}, "no rounds"),
+        ({"inversion": "direct", "sampler": "euler"}, "needs the ddim sampler"),
+    ],
+)
+def test_a_bad_value_is_refused_in_one_line(options, says):
+    with pytest.raises(InputError, match=says) as refusal:
+        Request(**{"prompt": "a person"} | options)
+    assert "\n" not in str(refusal.value)
+
+
+def test_the_default_number_of_rounds_follows_the_preset_and_the_method():
+    assert [Request("", **options).rounds for options in ({}, {"preset": "released"}, {"method": "sag"})] == [
+        3,
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("given", [{"blur_sigma": 2}, Guidance(blur_sigma=2)], ids=["dict", "Guidance"])
+def test_given_constants_replace_only_themselves(given):
+    guidance = Request("", preset="released", guidance=given).guidance
+    assert (guidance.blur_sigma, guidance.pose_scale, guidance.contact_pairs) == (2, 3, 3)
+
+
+def test_a_change_of_preset_brings_its_constants():
+    changed = Request("", rounds=1, guidance={"blur_sigma": 2}).replace(preset="released")
+    assert (changed.guidance.blur_sigma, changed.guidance.pose_scale) == (2, 3)
+
+
+def test_image_k_of_a_batch_uses_seed_plus_k():
+    assert [(r.prompt, r.seed) for r in Request.batch(["a", "b"], 2, seed=5)] == [
+        ("a", 5),
+        ("a", 6),
+        ("b", 7),
+        ("b", 8),
+    ]
+    first, second = Request.batch(["a"], 2)
+    assert second.seed == first.seed + 1
