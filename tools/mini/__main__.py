@@ -1,4 +1,4 @@
-"""python -m tools.mini render | train | export | study"""
+"""python -m tools.mini render | train | export | study | audit"""
 
 import time
 from pathlib import Path
@@ -7,8 +7,12 @@ import click
 import cv2
 import torch
 
+from hoifast.loading.source import MINI
+
+from .audit import audit
 from .render.datasets import write_dataset
 from .render.scene import SIZE, render
+from .study import measure, report
 from .train.export import export
 from .train.loop import Paused, Run
 from .train.stages import STAGES
@@ -17,6 +21,13 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(0, min_open=True)
 _work = click.option("--work", type=_FOLDER, default="runs/mini", help="Holds checkpoints and cached scenes.")
 _device = click.option("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+_first_seed = click.option("--seed", type=click.IntRange(0), default=0, help="Image k uses seed + k.")
+_model = click.option(
+    "--model",
+    type=click.Path(True, file_okay=False, path_type=Path),
+    default=MINI,
+    show_default="hoifast/mini",
+)
 
 
 @click.group(context_settings={"show_default": True})
@@ -28,7 +39,7 @@ def main() -> None:
 @main.command("render")
 @click.argument("folder", type=_FOLDER)
 @click.option("--count", type=click.IntRange(1), default=100)
-@click.option("--seed", type=click.IntRange(0), default=0, help="Scene k uses seed + k.")
+@_first_seed
 @click.option("--size", type=click.IntRange(32, 2048), default=SIZE)
 def render_command(folder: Path, count: int, seed: int, size: int) -> None:
     """Writes a data set in COCO's and HICO-DET's formats."""
@@ -69,6 +80,25 @@ def export_command(folder: Path, work: Path) -> None:
         export(Run(work, torch.device("cpu")), folder)
     except FileNotFoundError as error:
         raise click.ClickException(str(error)) from error
+
+
+@main.command("study")
+@_model
+@_device
+@click.option("--count", type=click.IntRange(2), default=240)
+@_first_seed
+def study_command(model: Path, device: str, count: int, seed: int) -> None:
+    """Measures the drafts, and the change that each preset's guidance makes."""
+    click.echo(report(measure(model, range(seed, seed + count), device)))
+
+
+@main.command("audit")
+@_model
+@click.option("--count", type=click.IntRange(2), default=1000)
+@_first_seed
+def audit_command(model: Path, count: int, seed: int) -> None:
+    """Measures the pose model and the segmenter against the renderer's labels."""
+    click.echo(audit(model, range(seed, seed + count)))
 
 
 if __name__ == "__main__":

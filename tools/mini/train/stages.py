@@ -10,10 +10,10 @@ from .vae import train_decoder, train_vae
 
 # Every later stage needs `vae`, and `inpaint` needs `generate`. The rest can run side by side.
 STAGES: dict[str, tuple[Callable[[Run, int], None], int]] = {
-    "vae": (train_vae, 9000),
-    "decoder": (train_decoder, 9000),
-    "pose": (train_pose, 6000),
-    "segmenter": (train_segmenter, 4000),
-    "generate": (train_generate, 11000),
-    "inpaint": (train_inpaint, 2000),
+    "vae": (train_vae, 5500),
+    "decoder": (train_decoder, 5000),
+    "pose": (train_pose, 5000),
+    "segmenter": (train_segmenter, 3000),
+    "generate": (train_generate, 8000),
+    "inpaint": (train_inpaint, 1200),
 }
