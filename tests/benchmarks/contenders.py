@@ -1,0 +1,66 @@
+"""The models behind the cases' names. One is loaded at a time, so each has the device to itself."""
+
+import gc
+from typing import get_args
+
+import pytest
+import torch
+
+from hoifast import Pipeline
+from hoifast.perception.perceiver import Perceiver
+from hoifast.request import EngineName
+from hoifast_engines.errors import EngineError
+from hoifast_engines.selection import choose_backend
+from tests.support.compare import DEVICE
+
+from .detectors import StockMaskRCNN, counted
+from .stock import StockNetworks
+from .workload import HALF
+
+ENGINES = ["triton", "trt", "onnx", "torch"]
+# Cases with one model run together, in this order, so that each model is loaded and compiled once.
+MODELS = {engine: engine for engine in ENGINES} | {
+    "released": "fp32",
+    "eager": "eager",
+    "null-text": "eager",
+    "compiled": "compiled",
+    "released-compiled": "compiled",
+    "tuned-compiled": "compiled",
+}
+
+
+class Contenders:
+    def __init__(self, workload):
+        self.workload = workload
+        self._name = self._loaded = None
+
+    def __getitem__(self, case):
+        """A `Pipeline` for an engine, and diffusers' networks with a `Perceiver` for a peer."""
+        if MODELS[case] != self._name:
+            self._name = self._loaded = None
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._loaded = self._pipeline(case) if case in ENGINES else self._stock(MODELS[case])
+            self._name = MODELS[case]
+        return self._loaded
+
+    def _pipeline(self, engine):
+        """Skips an engine that cannot run here. One that can, and then fails its proof, is a failure."""
+        if engine not in get_args(EngineName):
+            pytest.skip(f"there is no {engine} engine")
+        try:
+            choose_backend(engine, DEVICE)
+        except EngineError as error:
+            pytest.skip(str(error))
+        workload = self.workload
+        pipeline = Pipeline.load(workload.checkpoint, engine=engine, device=DEVICE, **counted(workload))
+        assert pipeline.engine == engine
+        assert pipeline._safety is not None
+        return pipeline
+
+    def _stock(self, name):
+        dtype = torch.float32 if name == "fp32" else HALF
+        networks = StockNetworks(self.workload.checkpoint, DEVICE, dtype, compiled=name == "compiled")
+        assert networks.pipeline.unet.dtype == networks.pipeline.safety_checker.dtype == dtype
+        return networks, Perceiver(DEVICE, **counted(self.workload, StockMaskRCNN))

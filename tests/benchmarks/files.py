@@ -1,0 +1,49 @@
+"""Writes the random-weight models that the benchmarks load. A file that is already there is kept."""
+
+import torch
+from safetensors.torch import save_file
+from torchvision.models.detection import maskrcnn_resnet50_fpn_v2
+
+from hoifast.perception.maskrcnn import LABELS
+from tests.support.checkpoints import SD15, TINY, clip, random_pipeline
+
+# For 128×128 images. It has few blocks because torch.compile takes seconds for each on a CPU.
+SMALL = TINY | {
+    "unet": {
+        "sample_size": 16,
+        "block_out_channels": [64, 128],
+        "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
+        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"],
+        "layers_per_block": 1,
+        "attention_head_dim": 4,
+        "cross_attention_dim": 64,
+    },
+    "vae": TINY["vae"] | {"sample_size": 128, "block_out_channels": [16, 32, 32, 64]},
+    "text": clip(64, 2, 2),
+}
+
+
+def once(path, write):
+    if not path.exists():
+        unfinished = path.with_name(f"unfinished-{path.name}")
+        write(unfinished)
+        unfinished.rename(path)
+    return path
+
+
+def write_checkpoint(path, full):
+    pipeline = random_pipeline(SD15 if full else SMALL, safety="passes")
+    for network in pipeline.unet, pipeline.vae, pipeline.text_encoder, pipeline.safety_checker:
+        torch.nn.Module.half(network)  # diffusers' own `half` warns
+    pipeline.save_pretrained(path)
+
+
+def write_detector(path):
+    """A Mask R-CNN that takes every proposal for a person, so that every picture yields detections."""
+    torch.manual_seed(0)
+    model = maskrcnn_resnet50_fpn_v2(weights=None, weights_backbone=None).requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.weight.fill_(0.5)  # at 1 the features grow until every box is degenerate
+    model.roi_heads.box_predictor.cls_score.bias[LABELS.index("person")] = 8
+    save_file(model.state_dict(), path)
