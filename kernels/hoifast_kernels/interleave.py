@@ -20,7 +20,7 @@ def reference(phases: Tensor) -> Tensor:
     rows = [
         torch.stack([parts[2 * a + b][:, a : a + height, b : b + width] for b in (0, 1)], 3) for a in (0, 1)
     ]
-    return torch.stack(rows, 2).reshape(len(phases), 2 * height, 2 * width, -1)
+    return torch.stack(rows, 2).reshape(phases.shape[0], 2 * height, 2 * width, -1)
 
 
 @jit

@@ -18,9 +18,9 @@ Tap = Callable[[Tensor, Tensor, int], None]
 
 def fan_out(x: Tensor, rows: int) -> Tensor:
     """Repeats each row for every prompt of its latent, unless that is already done."""
-    if len(x) == rows:
+    if x.shape[0] == rows:
         return x
-    return x[:, None].expand(-1, rows // len(x), *x.shape[1:]).contiguous().flatten(0, 1)
+    return x[:, None].expand(-1, rows // x.shape[0], *x.shape[1:]).contiguous().flatten(0, 1)
 
 
 class Branch(nn.Module):
@@ -69,7 +69,7 @@ class Transformer(nn.Module):
         h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.own.outer)
 
         # No prompt has been read until the first block gets here, so a latent's prompts share that work.
-        h, x = fan_out(h, len(context)), fan_out(x, len(context))
+        h, x = fan_out(h, context.shape[0]), fan_out(x, context.shape[0])
         query, key, value = self.cross.projected(ops, h), context[..., self.keys], context[..., self.values]
         h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.cross.outer)
 

@@ -67,7 +67,7 @@ class Stage(nn.Module):
         contexts: Tensor,
         tap: Tap | None = None,
     ) -> Tensor:
-        x = self.resnet(ops, x, skip, times[:: len(times) // len(x)])
+        x = self.resnet(ops, x, skip, times.unflatten(0, (x.shape[0], -1))[:, 0])
         return x if self.transformer is None else self.transformer(ops, x, contexts, tap)
 
 
@@ -110,7 +110,7 @@ class UNet(nn.Module):
     ) -> tuple[Tensor]:  # [N, K, h, w, 4], fp32
         x = self.entry(ops, latents.to(contexts.dtype))
         contexts = contexts.flatten(0, 1)
-        times = fan_out(times, len(contexts))
+        times = fan_out(times, contexts.shape[0])
         skips = [x]
         for layer in self.down:
             x = layer(ops, x, None, times, contexts) if isinstance(layer, Stage) else layer(ops, x)
@@ -119,10 +119,10 @@ class UNet(nn.Module):
             x = layer(ops, x, None, times, contexts, middle_tap)
         for layer in self.up:
             if isinstance(layer, Stage):
-                x = layer(ops, x, fan_out(skips.pop(), len(x)), times, contexts)
+                x = layer(ops, x, fan_out(skips.pop(), x.shape[0]), times, contexts)
             else:
                 x = layer(ops, x, skips[-1].shape[1:3])
-        return (self.head(ops, x).unflatten(0, (len(latents), -1)),)
+        return (self.head(ops, x).unflatten(0, (latents.shape[0], -1)),)
 
 
 class SalientUNet(nn.Module):
