@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 from hoifast_engines import selection
+from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Networks
 from hoifast_engines.errors import EngineError, UnsupportedArchitecture
 
@@ -86,13 +87,13 @@ class Pipeline:
         adapters = [lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in loras]
         if model == "mini":
             detector, pose_model = detector or MINI / "segmenter.onnx", pose_model or MINI / "pose.onnx"
-        target = find_device(device)
+        target = find_device(device, engine)
         precision = selection.choose_dtype(dtype, target)
         perceiver = Perceiver(target, detector, pose_model, hand_model, animal_model)
 
         notes: list[str] = []
         with _explained_failures():
-            backend = selection.choose_backend(engine, target)
+            backend = selection.choose_backend(engine, target, precision)
             source = locate(model, safety_checker=safety_checker, config=model_config)
             if source.inpainting:
                 raise InputError(f"{model} is an inpainting checkpoint: give a text-to-image one")
@@ -100,15 +101,19 @@ class Pipeline:
             from .loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
             from .loading.text import TextEncoder
 
+            label = source.path.name if model != "mini" and Path(model).expanduser().exists() else str(model)
+            weights = Weights(
+                " + ".join([label, *(f"{lora.path.name}:{lora.scale:g}" for lora in adapters)]),
+                [(source.files, 1), *((lora.files, lora.scale) for lora in adapters)],
+            )
             checkpoint = load_checkpoint(source, adapters)
-            networks = Networks(checkpoint.unet, checkpoint.vae, target, precision)
+            networks = Networks(checkpoint.unet, checkpoint.vae, target, precision, weights)
             prepared = selection.prepare(networks, backend, named=engine != "auto", warn=notes.append)
+            perceiver.adopt = prepared.backend.adopt
             with prepared.turn():
                 text = TextEncoder(checkpoint.tokenizer, checkpoint.text_encoder, target, precision)
             origin = Origin(
-                model=source.path.name
-                if model != "mini" and Path(model).expanduser().exists()
-                else str(model),
+                model=label,
                 loras=tuple((lora.path.name, lora.scale) for lora in adapters),
                 engine=prepared.name,
                 dtype=next(name for name, value in selection.DTYPES.items() if value == precision),
@@ -133,6 +138,15 @@ class Pipeline:
     @property
     def device(self) -> torch.device:
         return self._model.engine.device
+
+    def build_engines(self, sizes: Iterable[tuple[int, int]] = (), *, pose: bool = True) -> None:
+        """Builds now what first use would, for images of each (width, height); by default the model's own."""
+        checked = [self._sized(Request("", width=width, height=height))[1] for width, height in sizes]
+        with _explained_failures():
+            selection.build(self._model.engine, checked)
+            if pose:
+                with self._model.engine.turn():
+                    self._perceiver.load()
 
     def generate(
         self,
@@ -236,9 +250,9 @@ class Pipeline:
         )
 
 
-def find_device(name: str | torch.device) -> torch.device:
+def find_device(name: str | torch.device, engine: str = "auto") -> torch.device:
     try:
-        return selection.choose_device(name)
+        return selection.choose_device("cpu" if (engine, name) == ("onnx", "auto") else name)
     except ValueError as error:
         raise InputError(str(error)) from None
 

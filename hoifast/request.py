@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from .errors import InputError
 from .presets import PRESETS, Guidance, PresetName
 
-EngineName = Literal["auto", "torch", "triton"]
+EngineName = Literal["auto", "torch", "triton", "trt", "onnx"]
 DtypeName = Literal["auto", "fp16", "bf16", "fp32"]
 SamplerName = Literal["ddim", "ddpm", "euler", "euler-a", "dpm++2m", "dpm++2m-karras"]
 MethodName = Literal["pibg", "pose", "boundary", "blur", "sag"]

@@ -1,7 +1,8 @@
 """The back ends that run the inference form with PyTorch's or with fused operations."""
 
+from abc import ABC, abstractmethod
 from functools import partial
-from typing import Protocol
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -13,21 +14,29 @@ from hoifast_kernels.operations import Operations
 from .cuda_graphs import GraphRecorder
 from .errors import EngineError
 from .networks.vae import Decoder, Encoder
-from .runners import Runner, StaticRunner, eager
+from .runners import Network, Runner, StaticRunner, eager
+from .usage import Usage
 
 
-class Backend(Protocol):
+class Backend(ABC):
     name: str
     ops: Operations  # for the guidance between network calls
+    compiles = False  # if so, its graphs hold the weights, and PyTorch's copy stays on the host
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
 
-    def runner(self, network: nn.Module) -> Runner: ...
+    @abstractmethod
+    def runner(self, network: nn.Module, usage: Usage) -> Runner: ...
+
+    def adopt(self, path: Path, network: Network, shape: tuple[int, ...], rows: int | None) -> Network:
+        """May replace `network`, which runs the ONNX file `path` on fp32 [rows or any, *shape]."""
+        return network
 
 
-class TorchBackend:
+class TorchBackend(Backend):
     name = "torch"
     ops = operations.REFERENCE
 
-    def runner(self, network: nn.Module) -> Runner:
+    def runner(self, network: nn.Module, usage: Usage) -> Runner:
         return eager(network)
 
 
@@ -40,7 +49,7 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None if HAS_TRITON else "Triton is not installed"
 
 
-class TritonBackend:
+class TritonBackend(Backend):
     name = "triton"
     BUCKETS = (1, 2, 4, 8, 16)
     GRAPHS = 16
@@ -50,7 +59,7 @@ class TritonBackend:
             raise EngineError(f"the triton engine cannot run: {obstacle}. Use --engine torch")
         self.ops = operations.fused(device)
 
-    def runner(self, network: nn.Module) -> Runner:
+    def runner(self, network: nn.Module, usage: Usage) -> Runner:
         run = partial(network, ops=self.ops)
         if isinstance(network, Decoder | Encoder):
             return eager(run)  # few and long kernels: a graph would only hold on to their large maps

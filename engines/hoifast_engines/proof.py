@@ -1,57 +1,132 @@
 """Before an engine is used, it is compared with `torch` on the user's own model and device."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from hoifast_kernels.coefficients import Coefficients
 
-from .engine import Engine
+from . import cache
 from .errors import EngineError
+from .runners import Network, Outputs, Runner
+from .usage import Profile, Usage
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 # Relative L2 error. Both sides round (in fp32, to TF32), and a wrong kernel is off by far more.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+Errors = dict[str, float]
 
 
-def _probe(engine: Engine) -> Iterator[tuple[str, Tensor]]:
-    networks, ops = engine.networks, engine.ops
-    generator = torch.Generator().manual_seed(0)
+def _random(device: torch.device, *shape: int, seed: int = 0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(engine.device)
 
-    size, factor = networks.native_size, networks.factor
-    cells = size // factor
+def _error(actual: Tensor, expected: Tensor) -> float:
+    expected = expected.float().cpu()
+    return float((actual.float().cpu() - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def _judge(engine: str, errors: Errors, dtype: torch.dtype) -> Errors:
+    limit = TOLERANCE[dtype]
+    if wrong := [f"{part} by {error:.1e}" for part, error in errors.items() if not error <= limit]:
+        raise EngineError(
+            f"the {engine} engine differs from the torch engine on this model and device "
+            f"({', '.join(wrong)}; the limit is {limit:.0e}). Use --engine torch or another --dtype"
+        )
+    return errors
+
+
+def probes(engine: Engine, size: tuple[int, int] | None = None) -> dict[str, tuple[Tensor, ...]]:
+    """One row of inputs for each of an engine's runners, for an image of (width, height)."""
+    networks, device = engine.networks, engine.device
+    width, height = size or (networks.native_size,) * 2
+    cells = height // networks.factor, width // networks.factor
     times = engine.conditioning.time(torch.tensor([500.0]))
-    contexts = engine.conditioning.text(random(1, 2, 77, networks.text_width))
-    yield "U-Net", engine.unet(random(1, cells, cells, networks.input_channels), times, contexts)[0]
-    latents = random(1, cells, cells, networks.latent_channels)
-    yield "VAE", engine.decoder(latents)[0]
+    contexts = engine.conditioning.text(_random(device, 1, 2, 77, networks.text_width, seed=1))
+    return {
+        "unet": (_random(device, 1, *cells, networks.input_channels), times, contexts),
+        "decoder": (_random(device, 1, *cells, networks.latent_channels),),
+        "encoder": (_random(device, 1, height, width, 3).tanh(),),
+    }
 
-    points = (random(2, 3, 3).sigmoid() * size).round()
+
+def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tensor]]:
+    ops, device, inputs = engine.ops, engine.device, probes(engine)
+    size, factor, (latents,) = engine.networks.native_size, engine.networks.factor, inputs["decoder"]
+    if with_networks:
+        yield "U-Net", engine.unet(*inputs["unet"])[0]
+        yield "VAE", engine.decoder(latents)[0]
+
+    points = (_random(device, 2, 3, 3).sigmoid() * size).round()
     variances, thresholds = points.new_full((2,), size**2 / 100), points.new_full((2, 1), 0.3)
     masks = ops.attention_masks(points, variances, thresholds, size, size, factor).transpose(0, 1)
     yield "attention masks", masks.float()
-    outputs, table = random(1, 2, *latents.shape[1:]), 1 + random(1, len(Coefficients._fields)).abs()
+    outputs = _random(device, 1, 2, *latents.shape[1:], seed=2)
+    table = 1 + _random(device, 1, len(Coefficients._fields)).abs()
     degraded = ops.degrade(latents, outputs, masks, table, 4)
     yield "degraded latents", degraded
     yield "guided update", ops.guided_update(latents, outputs, table, degraded, outputs.flip(1))[0]
 
 
-def prove(engine: Engine, reference: Engine) -> dict[str, float]:
-    """Returns each part's error, or raises with the figures."""
+def prove(engine: Engine, reference: Engine) -> Errors:
+    """Returns each part's error, or raises with the figures. A pass is remembered in the cache.
+
+    Compiled networks are left out: each has a `GraphProof`, so that none is built only to be compared.
+    """
+    facts = engine.facts("kernels")
+    if (entry := cache.find(facts)) and (verdict := entry.recall("verdict")):
+        return verdict
+    with_networks = not engine.backend.compiles
     with reference.turn():
-        expected = {part: value.cpu() for part, value in _probe(reference)}
+        expected = {part: value.cpu() for part, value in _results(reference, with_networks=with_networks)}
     with engine.turn():
-        errors = {
-            part: float((value.cpu() - expected[part]).norm() / expected[part].norm())
-            for part, value in _probe(engine)
-        }
-    limit = TOLERANCE[engine.networks.dtype]
-    if wrong := [f"{part} by {error:.1e}" for part, error in errors.items() if not error <= limit]:
-        raise EngineError(
-            f"the {engine.name} engine differs from the torch engine on this model and device "
-            f"({', '.join(wrong)}; the limit is {limit:.0e}). Use --engine torch or another --dtype"
-        )
+        results = _results(engine, with_networks=with_networks)
+        errors = {part: _error(value, expected[part]) for part, value in results}
+    _judge(engine.name, errors, engine.networks.dtype)
+    with suppress(EngineError):  # with a cache that cannot be written, it is proven at every start
+        cache.obtain(facts, engine.networks.weights.label).remember("verdict", errors)
     return errors
+
+
+class GraphProof:
+    """What a compiled graph should give in each of its profiles, on inputs near those of a real call."""
+
+    def __init__(self, reference: Network, usage: Usage, examples: Sequence[Tensor]) -> None:
+        self.usage, self.title, self.profiles = usage, usage.title(examples), usage.profiles(examples)
+        largest = self.profiles[-1]
+        # Noise makes every row and prompt different, so that a graph which mixes them up fails.
+        self.inputs = [
+            ((row[:1] if index in usage.prompted else row) + 0.25 * _random(row.device, *shape)).to(row.dtype)
+            for index, (row, shape) in enumerate(zip(examples, largest, strict=True))
+        ]
+        self.expected: dict[Profile, Outputs] = {}  # by the shapes of a row
+        for profile in self.profiles:
+            if profile[0][0] == largest[0][0]:
+                rows = zip(*(tensor.split(1) for tensor in self._inputs(profile)), strict=True)
+                parts = zip(*(reference(*row) for row in rows), strict=True)
+                self.expected[_of_a_row(profile)] = tuple(torch.cat(part).cpu() for part in parts)
+
+    def check(self, runner: Runner, engine: str) -> Errors:
+        errors = {}
+        for profile in reversed(self.profiles):  # the largest first, so that scratch memory grows once
+            rows = profile[0][0]
+            pairs = zip(runner(*self._inputs(profile)), self.expected[_of_a_row(profile)], strict=True)
+            batch = "x".join(map(str, [rows, *(profile[index][1] for index in self.usage.prompted[:1])]))
+            each = torch.tensor([_error(actual, expected[:rows]) for actual, expected in pairs])
+            errors[f"{self.title}, batch {batch},"] = float(each.max())  # unlike Python's, it keeps a NaN
+        return _judge(engine, errors, self.usage.dtype)
+
+    def _inputs(self, profile: Profile) -> list[Tensor]:
+        return [tensor[tuple(map(slice, shape))] for tensor, shape in zip(self.inputs, profile, strict=True)]
+
+
+def _of_a_row(profile: Profile) -> Profile:
+    return tuple(shape[1:] for shape in profile)

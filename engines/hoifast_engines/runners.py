@@ -9,6 +9,7 @@ from torch import Tensor
 
 Rows = Sequence[Tensor] | Tensor
 Outputs = tuple[Tensor, ...]
+Network = Callable[..., Outputs]
 Plan = Callable[[], Outputs]  # runs on the buffers it was made for; the next run may overwrite its outputs
 
 
@@ -17,7 +18,7 @@ class Runner(Protocol):
         """Each input has one tensor a row. Each output is [rows, ...] and the caller's to keep."""
 
 
-def eager(network: Callable[..., Outputs]) -> Runner:
+def eager(network: Network) -> Runner:
     def run(*inputs: Rows) -> Outputs:
         return network(*(rows if isinstance(rows, Tensor) else torch.stack(list(rows)) for rows in inputs))
 
@@ -25,9 +26,9 @@ def eager(network: Callable[..., Outputs]) -> Runner:
 
 
 def split_into_buckets(rows: int, buckets: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Yields (rows taken, bucket). A bucket is padded only if it is three quarters full."""
+    """Yields (rows taken, bucket). Any but the smallest is padded only if it is three quarters full."""
     while rows:
-        bucket = max(size for size in buckets if 3 * size <= 4 * rows)
+        bucket = max((size for size in buckets if 3 * size <= 4 * rows), default=min(buckets))
         yield min(rows, bucket), bucket
         rows -= min(rows, bucket)
 

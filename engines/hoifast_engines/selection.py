@@ -1,13 +1,20 @@
 """Turns the names that a user gives into a device, a precision and a proven engine."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
 
+from . import timing
 from .backends import Backend, TorchBackend, TritonBackend, triton_obstacle
 from .engine import Engine, Networks
 from .errors import EngineError
-from .proof import prove
+from .onnx_runtime import OnnxBackend
+from .proof import probes, prove
+from .trt.backend import TrtBackend
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -32,15 +39,31 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return DTYPES[name]
 
 
-def choose_backend(name: str, device: torch.device) -> Backend:
+def choose_backend(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Backend:
     """Quick, so that an engine that cannot run is refused before any model loads."""
-    if name == "triton" or (name == "auto" and triton_obstacle(device) is None):
-        return TritonBackend(device)
-    return TorchBackend()
+    backend: Backend = TorchBackend()
+    if name == "trt":
+        backend = TrtBackend.on(device)
+    elif name == "onnx":
+        backend = OnnxBackend(device)
+    elif name == "triton" or (name == "auto" and triton_obstacle(device) is None):
+        backend = TritonBackend(device)
+    if dtype not in backend.dtypes:
+        usable = " or ".join(label for label, each in DTYPES.items() if each in backend.dtypes)
+        raise EngineError(f"the {backend.name} engine cannot run in {dtype}. Use --dtype {usable}")
+    return backend
 
 
 def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
-    """An engine that was `named` works or fails. One that `auto` picked gives way to `torch`, and says so."""
+    """An engine that was `named` works or fails. Otherwise `backend` gives way to `trt` if that is faster."""
+    engine = _proven(networks, backend, named=named, warn=warn)
+    if named or networks.device.type != "cuda":
+        return engine
+    return timed_faster(engine) or engine
+
+
+def _proven(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
+    """One that `auto` picked, and that fails its comparison, gives way to `torch` and says so."""
     reference = Engine(networks, TorchBackend())
     if backend.name == reference.name:
         return reference
@@ -53,3 +76,34 @@ def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable
         warn(f"using the torch engine, because {error}")
         return reference
     return engine
+
+
+def timed_faster(rival: Engine) -> Engine | None:
+    """The `trt` engine, if it beat `rival` and its graphs are still there. It will build nothing."""
+    if (library := timing.winner(rival)) is None:
+        return None
+    with suppress(EngineError):  # such as a TensorRT that has been uninstalled since
+        backend = TrtBackend.on(rival.device)
+        if backend.library != library:
+            return None
+        backend.stand_in = rival.backend
+        engine = _proven(rival.networks, backend, named=True, warn=log.warning)
+        with engine.turn():
+            ready = all(getattr(engine, name).is_ready(*inputs) for name, inputs in probes(engine).items())
+        if ready:
+            log.info("Taking the trt engine, which is built and was timed faster than %s.", rival.name)
+            return engine
+    return None
+
+
+def build(engine: Engine, sizes: Iterable[tuple[int, int]]) -> None:
+    """Builds and proves the graphs for these (width, height). `trt` is then timed, for `auto` to go by."""
+    native = (engine.networks.native_size,) * 2
+    sizes = list(sizes) or [native]
+    with engine.turn():
+        for size in sizes:
+            for name, inputs in probes(engine, size).items():
+                getattr(engine, name)(*inputs)
+    if isinstance(engine.backend, TrtBackend) and native in sizes:
+        networks, usual = engine.networks.held_on(engine.device), choose_backend("auto", engine.device)
+        timing.race(engine, _proven(networks, usual, named=False, warn=log.warning), engine.backend.library)

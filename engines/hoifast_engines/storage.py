@@ -13,6 +13,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get("HOIFAST_CACHE") or platformdirs.user_cache_dir("hoifast"))
 
 
+def engines_dir() -> Path:
+    return cache_dir() / "engines"
+
+
 @contextmanager
 def whole_file(path: Path, *, replace: bool = True) -> Iterator[Path]:
     """Yields a scratch path to write. Its content appears at `path` whole, or not at all.

@@ -7,6 +7,7 @@ import click
 from .. import __version__
 from ..errors import HoifastError, InputError
 from .doctor import doctor
+from .engines import engines
 from .generate import generate, refine
 
 
@@ -35,5 +36,5 @@ def main() -> None:
     """Generate and repair pictures of people interacting with things."""
 
 
-for command in generate, refine, doctor:
+for command in generate, refine, engines, doctor:
     main.add_command(command)

@@ -3,7 +3,6 @@
 import json
 import platform
 from dataclasses import fields
-from importlib import metadata
 from typing import Any, get_args
 
 import click
@@ -11,20 +10,26 @@ import click
 from .. import __version__
 from ..request import EngineName
 
-LIBRARIES = ("torch", "torchvision", "triton", "diffusers", "transformers", "onnxruntime", "onnxruntime-gpu")
-
-
-def _version(library: str) -> str:
-    try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+LIBRARIES = (
+    "torch",
+    "torchvision",
+    "triton",
+    "diffusers",
+    "transformers",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "onnxscript",
+    "tensorrt",
+    "tensorrt-rtx",
+)
 
 
 def examine(device_name: str) -> dict[str, dict[str, Any]]:
     import torch
 
-    from hoifast_engines import selection
+    from hoifast_engines import cache, selection
+    from hoifast_engines.compiled import CompiledBackend
+    from hoifast_engines.digests import version
     from hoifast_engines.errors import EngineError
     from hoifast_engines.storage import cache_dir
     from hoifast_kernels import extension
@@ -35,10 +40,14 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
     device = find_device(device_name)
     automatic = selection.choose_backend("auto", device)
     engines = {"auto": f"picks {automatic.name}"}
+    if device.type == "cuda":
+        engines["auto"] += ", or trt for a model that `hoifast engines build` timed faster on it"
     for name in get_args(EngineName)[1:]:
         try:
-            selection.choose_backend(name, device)
-            engines[name] = "available"
+            backend = selection.choose_backend(name, find_device(device_name, name))
+            engines[name] = (
+                f"available, on {backend.library}" if isinstance(backend, CompiledBackend) else "available"
+            )
         except EngineError as error:
             engines[name] = str(error)
     machine = {"python": platform.python_version(), "platform": platform.platform(), "device": str(device)}
@@ -50,10 +59,11 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
         "hoifast": {
             "version": __version__,
             "cache": str(cache_dir()),
+            "engine cache": f"{sum(entry.size for entry in cache.entries()) / 1e9:.1f} GB",
             "extension": extension.obstacle(device) or "the CUDA extension is built and runs",
         },
         "machine": machine,
-        "libraries": {library: _version(library) for library in LIBRARIES},
+        "libraries": {library: version(library) for library in LIBRARIES},
         "engines": engines,
         "operations": {
             op.name: "reference"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hoifast.errors import InputError
+from hoifast_engines.onnx_runtime import open_session
 
 
 class OnnxNetwork:
@@ -20,13 +21,8 @@ class OnnxNetwork:
             index = torch.cuda.current_device() if device.index is None else device.index
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": index}))
 
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # failures arrive as exceptions
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Idle workers would otherwise spin on the cores that torch needs next.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+            self._session = open_session(path, providers)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             cause = " ".join(str(error).split())
             raise InputError(f"{path} is not an ONNX model that can run here: {cause}") from error
@@ -34,7 +30,7 @@ class OnnxNetwork:
         match [(node.type, *node.shape) for node in self._session.get_inputs()]:
             case [("tensor(float)", batch, 3, int(height), int(width))]:
                 self.size = (height, width)
-                self._batch = batch if isinstance(batch, int) else None
+                self.batch = batch if isinstance(batch, int) else None
             case inputs:
                 raise InputError(
                     f"{path} should take one float32 input [N, 3, H, W] with fixed H and W, not {inputs}."
@@ -43,7 +39,7 @@ class OnnxNetwork:
 
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
         name = self._session.get_inputs()[0].name
-        batch = self._batch or len(images)
+        batch = self.batch or len(images)
         padded = np.pad(images.numpy(force=True), [(0, -len(images) % batch), (0, 0), (0, 0), (0, 0)])
         runs = [self._session.run(None, {name: chunk}) for chunk in np.split(padded, len(padded) // batch)]
         return tuple(

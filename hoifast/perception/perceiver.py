@@ -15,7 +15,7 @@ from hoifast.perception.instances import Detector, Instance
 from hoifast.perception.maskrcnn import MaskRCNN
 from hoifast.perception.naming import is_person
 from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
-from hoifast.perception.pose import PoseModel
+from hoifast.perception.pose import Adopt, PoseModel
 from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
 from hoifast.presets import Guidance, PartName
@@ -44,6 +44,7 @@ class Perceiver:
         }
         self._callers_detector = callable(detector)
         self._loading = threading.Lock()
+        self.adopt: Adopt | None = None  # an engine's offer to run the pose models
 
     def load(self, parts: Iterable[PartName] = ()) -> None:
         """Loads the models now. A caller's detector may bring joints, so then the pose model waits."""
@@ -113,7 +114,7 @@ class Perceiver:
         with self._loading:
             model = self._poses[part]
             if model is None or isinstance(model, Path):
-                model = self._poses[part] = PoseModel.load(model, self.device, PARTS[part])
+                model = self._poses[part] = PoseModel.load(model, self.device, PARTS[part], self.adopt)
             return model
 
 

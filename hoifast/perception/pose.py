@@ -25,6 +25,8 @@ DEVIATION = torch.tensor([58.395, 57.12, 57.375]).view(3, 1, 1)
 
 # Crops, float32 [N, 3, H, W] on the host -> simcc_x [N, K, bins across], simcc_y [N, K, bins down].
 PoseNetwork = Callable[[Tensor], tuple[Tensor, ...]]
+# Given a file, its network, a crop's shape and its fixed N if any, returns a network that may be faster.
+Adopt = Callable[[Path, PoseNetwork, tuple[int, ...], int | None], PoseNetwork]
 
 
 def crop_windows(boxes: ArrayLike, size: tuple[int, int]) -> NDArray[np.float64]:
@@ -65,7 +67,11 @@ class PoseModel:
 
     @classmethod
     def load(
-        cls, path: Path | None = None, device: torch.device | str = "cpu", part: Part = PARTS["body"]
+        cls,
+        path: Path | None = None,
+        device: torch.device | str = "cpu",
+        part: Part = PARTS["body"],
+        adopt: Adopt | None = None,
     ) -> Self:
         """From an ONNX export; by default RTMPose-m, which is downloaded on first use."""
         path = path or fetch_model(part)
@@ -75,7 +81,8 @@ class PoseModel:
             case [(1, joints_x, across), (1, joints_y, down)] if (
                 joints_x == joints_y == part.joints and across * height == down * width
             ):
-                return cls(network, network.size)
+                run = adopt(path, network, (3, height, width), network.batch) if adopt else network
+                return cls(run, network.size)
             case shapes:
                 raise InputError(
                     f"{path} is not a SimCC model of {part.joints} joints: its outputs should be "

@@ -1,0 +1,49 @@
+"""`auto` takes TensorRT only on evidence: a guided step that was timed faster on this model and GPU."""
+
+import logging
+import statistics
+import time
+
+import torch
+
+from . import cache
+from .engine import Engine
+from .proof import probes
+
+log = logging.getLogger(__name__)
+
+WARM_UPS, REPEATS = 3, 20
+
+
+def step_seconds(engine: Engine) -> float:
+    """The median time of a guided step's U-Net calls: a guidance pair, then two degraded latents."""
+    samples = []
+    with engine.turn():
+        pair = latents, times, contexts = probes(engine)["unet"]
+        degraded = [*latents] * 2, [*times] * 2, [contexts[0, :1]] * 2
+        for _ in range(WARM_UPS + REPEATS):
+            began = time.perf_counter()
+            engine.unet(*pair)
+            engine.unet(*degraded)
+            torch.get_device_module(engine.device).synchronize(engine.device)
+            samples.append(time.perf_counter() - began)
+    return statistics.median(samples[WARM_UPS:])
+
+
+def race(engine: Engine, rival: Engine, library: str) -> None:
+    """Times both, and keeps the result under the rival's name, which is where `auto` looks."""
+    seconds, against = step_seconds(engine), step_seconds(rival)
+    result = {"library": library, "seconds": seconds, "against": against}
+    cache.obtain(rival.facts("timing"), rival.networks.weights.label).remember("timing", result)
+    log.info(
+        "A guided step takes %.2f ms on %s and %.2f ms on %s, so --engine auto takes %s.",
+        *(1e3 * seconds, engine.name, 1e3 * against, rival.name),
+        engine.name if seconds < against else rival.name,
+    )
+
+
+def winner(rival: Engine) -> str | None:
+    """The library whose engine was timed faster than `rival`, if one was."""
+    entry = cache.find(rival.facts("timing"))
+    result = entry and entry.recall("timing")
+    return result["library"] if result and result["seconds"] < result["against"] else None

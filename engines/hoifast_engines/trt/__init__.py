@@ -1,0 +1,1 @@
+"""All that is particular to TensorRT 10, TensorRT 11 and TensorRT-RTX."""

@@ -1,0 +1,91 @@
+"""Runs a built engine on PyTorch's buffers and stream."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda_graphs import GraphRecorder
+from ..runners import Outputs, Plan
+from ..usage import Profile
+from .builder import NAMES, PLAN
+from .library import Library
+
+DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16}
+
+
+class Scratch:
+    """One block for the activations of all engines, which take turns on one stream. It only grows."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.block = torch.empty(0, dtype=torch.uint8, device=device)
+
+    def reserve(self, size: int) -> None:
+        if size > len(self.block):
+            self.block = self.block.new_empty(size)  # aligned to 512 bytes, and TensorRT asks for 256
+
+
+class TrtProgram:
+    def __init__(self, library: Library, folder: Path, profiles: list[Profile], scratch: Scratch) -> None:
+        self.library, self.profiles, self.scratch = library, profiles, scratch
+        self.inputs, self.outputs = json.loads((folder / NAMES).read_text())
+        api = library.api
+        self.runtime = api.Runtime(library.logger)
+        plan = (folder / PLAN).read_bytes()
+        self.engine = library.need(self.runtime.deserialize_cuda_engine(plan), "load an engine")
+        self.setting = api.ExecutionContextAllocationStrategy.USER_MANAGED
+        if library.rtx:
+            # It compiles kernels on the device. Left lazy, a CUDA graph would record their slow stand-ins.
+            config = self.engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(self.setting)
+            eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+            self.kernels = config.create_runtime_cache()  # shared by the profiles
+            config.set_runtime_cache(self.kernels)
+            self.setting = config
+
+    def __call__(self, buffers: list[Tensor]) -> Plan:
+        return TrtPlan(self, buffers)
+
+
+class TrtPlan:
+    """One profile. It has a context to itself, because a CUDA graph records that context's state."""
+
+    def __init__(self, program: TrtProgram, buffers: list[Tensor]) -> None:
+        self.program, engine, need = program, program.engine, program.library.need
+        index = program.profiles.index(tuple(tuple(buffer.shape) for buffer in buffers))
+        context = self.context = need(engine.create_execution_context(program.setting), "make a context")
+        need(context.set_optimization_profile_async(index, _stream()), "select a profile")
+        for name, buffer in zip(program.inputs, buffers, strict=True):
+            need(context.set_input_shape(name, tuple(buffer.shape)), f"take the shape of {name}")
+        self.outputs = tuple(
+            buffers[0].new_empty(
+                tuple(context.get_tensor_shape(name)), dtype=DTYPES[engine.get_tensor_dtype(name).name]
+            )
+            for name in program.outputs
+        )
+        for name, tensor in zip([*program.inputs, *program.outputs], [*buffers, *self.outputs], strict=True):
+            need(context.set_tensor_address(name, tensor.data_ptr()), f"take the address of {name}")
+        program.scratch.reserve(engine.get_device_memory_size_for_profile_v2(index))
+        self.recorded: tuple[int, Plan] | None = None  # the scratch block's size then, and the replay
+
+    def __call__(self) -> Outputs:
+        library, block = self.program.library, self.program.scratch.block
+        if self.recorded is None or self.recorded[0] != len(block):  # a block that grew has moved
+            self.context.set_device_memory(block.data_ptr(), len(block))
+            enqueue = partial(_enqueue, library, self.context, self.outputs)
+            capturable = not library.rtx or self.context.is_stream_capturable(_stream())
+            self.recorded = len(block), GraphRecorder()(enqueue) if capturable else enqueue
+        return self.recorded[1]()
+
+
+def _stream() -> int:
+    return torch.cuda.current_stream().cuda_stream
+
+
+def _enqueue(library: Library, context: Any, outputs: Outputs) -> Outputs:
+    library.need(context.execute_async_v3(_stream()), "run an engine")
+    return outputs
