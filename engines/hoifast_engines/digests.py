@@ -41,7 +41,7 @@ def file_digest(path: Path) -> str:
         return _hash(path)
     stamp = _stamp(path)
     memo = engines_dir() / ".digests" / digest_of(stamp)
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         return memo.read_text()
     # Two writes in one tick of the file system's clock have one stamp, so let that tick end first.
     changed = stamp[-1]

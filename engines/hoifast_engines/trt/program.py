@@ -30,22 +30,23 @@ class Scratch:
 
 class TrtProgram:
     def __init__(self, library: Library, folder: Path, profiles: list[Profile], scratch: Scratch) -> None:
-        self.library, self.profiles, self.scratch = library, profiles, scratch
-        self.inputs, self.outputs = json.loads((folder / NAMES).read_text())
         api = library.api
-        self.runtime = api.Runtime(library.logger)
-        plan = (folder / PLAN).read_bytes()
-        self.engine = library.need(self.runtime.deserialize_cuda_engine(plan), "load an engine")
-        self.setting = api.ExecutionContextAllocationStrategy.USER_MANAGED
+        runtime = api.Runtime(library.logger)
+        engine = library.need(runtime.deserialize_cuda_engine((folder / PLAN).read_bytes()), "load an engine")
+        setting, kernels = api.ExecutionContextAllocationStrategy.USER_MANAGED, None
         if library.rtx:
             # It compiles kernels on the device. Left lazy, a CUDA graph would record their slow stand-ins.
-            config = self.engine.create_runtime_config()
-            config.set_execution_context_allocation_strategy(self.setting)
+            config = engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(setting)
             eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = eager
-            self.kernels = config.create_runtime_cache()  # shared by the profiles
-            config.set_runtime_cache(self.kernels)
-            self.setting = config
+            kernels = config.create_runtime_cache()  # shared by the profiles
+            config.set_runtime_cache(kernels)
+            setting = config
+        # Attributes are released in this order, and TensorRT's objects must go before what they came from.
+        self.setting, self.kernels, self.engine, self.runtime = setting, kernels, engine, runtime
+        self.library, self.profiles, self.scratch = library, profiles, scratch
+        self.inputs, self.outputs = json.loads((folder / NAMES).read_text())
 
     def __call__(self, buffers: list[Tensor]) -> Plan:
         return TrtPlan(self, buffers)
@@ -55,9 +56,9 @@ class TrtPlan:
     """One profile. It has a context to itself, because a CUDA graph records that context's state."""
 
     def __init__(self, program: TrtProgram, buffers: list[Tensor]) -> None:
-        self.program, engine, need = program, program.engine, program.library.need
+        engine, need = program.engine, program.library.need
         index = program.profiles.index(tuple(tuple(buffer.shape) for buffer in buffers))
-        context = self.context = need(engine.create_execution_context(program.setting), "make a context")
+        context = need(engine.create_execution_context(program.setting), "make a context")
         need(context.set_optimization_profile_async(index, _stream()), "select a profile")
         for name, buffer in zip(program.inputs, buffers, strict=True):
             need(context.set_input_shape(name, tuple(buffer.shape)), f"take the shape of {name}")
@@ -71,6 +72,7 @@ class TrtPlan:
             need(context.set_tensor_address(name, tensor.data_ptr()), f"take the address of {name}")
         program.scratch.reserve(engine.get_device_memory_size_for_profile_v2(index))
         self.recorded: tuple[int, Plan] | None = None  # the scratch block's size then, and the replay
+        self.context, self.program = context, program  # in this order, as above
 
     def __call__(self) -> Outputs:
         library, block = self.program.library, self.program.scratch.block

@@ -1,0 +1,177 @@
+"""The `onnx` engine, and with it all that it shares with `trt`."""
+
+import json
+import logging
+import subprocess
+import sys
+import warnings
+
+import onnx
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+
+from hoifast import Request
+from hoifast.cli import main
+from hoifast_engines import cache, compiled
+from hoifast_engines.digests import Weights
+from hoifast_engines.errors import EngineError
+from hoifast_engines.export import export
+from hoifast_engines.onnx_runtime import OnnxBackend
+from hoifast_engines.usage import Usage
+from tests.engines.toys import CPU, Mixer, mixer_inputs, mixer_usage, weights_in
+from tests.support.compare import pixel_gap, relative_error
+from tests.support.pipelines import PROMPT, load
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+def test_images_equal_the_torch_engines(small_folder, exports, decoded):
+    def work(engine):
+        pipe = load(small_folder, engine=engine, safety_checker=False)
+        results = pipe.generate_many(Request.batch([PROMPT, "a cup", ""], seed=1, steps=4, rounds=1))
+        results.append(pipe.refine(photo, PROMPT, steps=3, rounds=1))
+        latents, decoded[:] = list(decoded), []
+        return results, latents
+
+    photo = Image.effect_mandelbrot((16, 16), (-2, -1, 1, 1), 50).convert("RGB")
+    (expected, expected_latents), (results, latents) = work("torch"), work("onnx")
+    assert len(latents) == len(expected_latents) > len(results)  # guided rounds ran
+    *generated, refined = map(relative_error, latents, expected_latents)
+    assert max(generated) < 2e-5
+    assert refined < 2e-3  # inverting a random U-Net magnifies rounding a hundredfold
+    assert max(pixel_gap(a.image, b.image) for a, b in zip(results, expected, strict=True)) <= 1
+    assert {result.to_json()["engine"] for result in results} == {"onnx"}
+    assert exports == ["U-Net", "VAE decoder", "VAE encoder"]
+
+
+def test_commands_build_list_and_clear_and_a_warm_start_only_loads(small_folder, exports, tmp_path):
+    def run(*arguments):
+        result = CliRunner().invoke(main, ["engines", *arguments], catch_exceptions=False)
+        assert result.exit_code == 0, result.stderr
+        return result
+
+    model = ["--model", str(small_folder), "--engine", "onnx"]
+    assert "Building the onnx engine of the U-Net at 16x16, once." in run("build", *model, "--no-pose").stderr
+    records = {
+        record["network"]: record for record in map(json.loads, run("list", "--json").stdout.splitlines())
+    }
+    assert set(records) == {"kernels", *(f"{name} at 16x16" for name in exports)}
+    assert 0 < max(records["U-Net at 16x16"]["verdict"].values()) < 1e-4
+    assert run("list").stdout.count(" proven ") == 4
+
+    script = """
+import sys
+from hoifast import Request
+from hoifast.cli import main
+from hoifast_engines import digests, proof
+
+digests.software()
+digests._hash = proof.GraphProof.check = None
+main(sys.argv[1:], standalone_mode=False)
+assert "onnxscript" not in sys.modules
+"""
+    options = ["generate", PROMPT, *model, "--rounds", "0", "--steps", "2", "-o", tmp_path / "warm.png"]
+    warm = subprocess.run([sys.executable, "-c", script, *options], capture_output=True, text=True)
+    assert warm.returncode == 0, warm.stderr
+    assert "Building" not in warm.stderr and (tmp_path / "warm.png").is_file()
+
+    assert "Deleted 4 entries" in run("clear").stderr
+    assert run("list").stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["--engine", "triton"], 2, "nothing to build"),
+        (["--engine", "onnx", "--size", "4096"], 2, "2048"),
+        (["--device", "cpu"], 1, "pip install 'hoifast[trt]'"),
+    ],
+)
+def test_build_refuses_in_one_line(arguments, code, message):
+    result = CliRunner().invoke(main, ["engines", "build", *arguments])
+    (line,) = result.stderr.splitlines()
+    assert result.exit_code == code and message in line
+
+
+def test_a_pipelines_graphs_are_keyed_on_its_loras(small_folder, tmp_path):
+    def key(seed=None, scale=1):
+        loras = []
+        if seed is not None:
+            layer = "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_q"
+            down, up = torch.full((1, 32), 1.0 + seed), torch.ones(32, 1)
+            save_file(
+                {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, tmp_path / "a.safetensors"
+            )
+            loras = [f"{tmp_path / 'a.safetensors'}:{scale}"]
+        return load(small_folder, engine="onnx", loras=loras)._model.engine.unet.usage.weights.digest
+
+    keys = [key(), key(0), key(1), key(0, 0.5)]
+    assert len(set(keys)) == 4 and key(0) == keys[1]
+
+
+def test_other_weights_sizes_and_libraries_never_get_a_stale_graph(exports, tmp_path, monkeypatch):
+    def check(seed, tokens=3):
+        """Returns how many graphs have been built so far."""
+        usage = mixer_usage(weights_in(tmp_path / "model", bytes([seed])))
+        inputs = mixer_inputs(5, 2, tokens)
+        torch.testing.assert_close(OnnxBackend(CPU).runner(Mixer(seed), usage)(*inputs), Mixer(seed)(*inputs))
+        return len(exports)
+
+    assert [check(0), check(1), check(0), check(0, tokens=4)] == [1, 2, 2, 3]
+    monkeypatch.setattr(OnnxBackend, "library", "ONNX Runtime 99")
+    assert check(0) == 4
+    (cache.entries()[0].folder / "graph.onnx").write_bytes(b"cut off")
+    assert check(0) == 5
+
+
+def test_a_wrong_graph_is_refused_every_time_but_built_once(exports, tmp_path, monkeypatch):
+    write = compiled.export
+    monkeypatch.setattr(compiled, "export", lambda network, *rest: write(Mixer(seed=1), *rest))
+    usage = mixer_usage(weights_in(tmp_path / "model", b"0"))
+    for _ in range(2):
+        with pytest.raises(EngineError, match=r"onnx engine differs.*mixer, batch 2x2, by \d"):
+            OnnxBackend(CPU).runner(Mixer(), usage)(*mixer_inputs(1, 1))
+    assert len(exports) == 1
+
+
+@pytest.mark.parametrize(("room", "sizes"), [(0, [4]), (10**9, [3, 4])])
+def test_graphs_for_other_sizes_stay_loaded_while_there_is_room(exports, room, sizes):
+    backend = OnnxBackend(CPU)
+    backend.resident_bytes = room
+    runner = backend.runner(Mixer(), mixer_usage(Weights()))
+    for tokens in 3, 4:
+        runner(*mixer_inputs(1, 1, tokens))
+    assert [shapes[0][1] for shapes in runner.loaded] == sizes
+
+
+class Attention(nn.Module):
+    def forward(self, x, ops=None):
+        return (ops.attention(x, x, x, 1),)
+
+
+def test_wide_attention_keeps_its_logits_in_fp32(tmp_path):
+    usage = Usage("attention", Weights(), torch.float16, wide_attention=True)
+    export(Attention(), usage, [torch.zeros(5, 8, dtype=torch.float16)], tmp_path / "graph.onnx")
+    graph = onnx.load(tmp_path / "graph.onnx").graph
+    types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
+    (softmax,) = (node for node in graph.node if node.op_type == "Softmax")
+    assert (types[softmax.input[0]], types[graph.output[0].name]) == (
+        onnx.TensorProto.FLOAT,
+        onnx.TensorProto.FLOAT16,
+    )
+
+
+def test_export_is_silent_and_leaves_the_process_as_it_was(tmp_path, capfd):
+    def state():
+        levels = [logging.getLogger(name).level for name in ("", "torch.onnx", "onnxscript")]
+        flags = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.is_grad_enabled()
+        return levels, flags, list(warnings.filters), torch.get_rng_state().tolist()
+
+    before = state()
+    export(Mixer(), mixer_usage(Weights()), [rows[0] for rows in mixer_inputs(1, 1)], tmp_path / "graph.onnx")
+    assert state() == before
+    assert capfd.readouterr() == ("", "")
