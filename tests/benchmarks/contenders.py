@@ -1,14 +1,12 @@
 """The models behind the cases' names. One is loaded at a time, so each has the device to itself."""
 
 import gc
-from typing import get_args
 
 import pytest
 import torch
 
 from hoifast import Pipeline
 from hoifast.perception.perceiver import Perceiver
-from hoifast.request import EngineName
 from hoifast_engines.errors import EngineError
 from hoifast_engines.selection import choose_backend
 from tests.support.compare import DEVICE
@@ -47,10 +45,8 @@ class Contenders:
 
     def _pipeline(self, engine):
         """Skips an engine that cannot run here. One that can, and then fails its proof, is a failure."""
-        if engine not in get_args(EngineName):
-            pytest.skip(f"there is no {engine} engine")
         try:
-            choose_backend(engine, DEVICE)
+            choose_backend(engine, DEVICE, HALF)
         except EngineError as error:
             pytest.skip(str(error))
         workload = self.workload
