@@ -13,8 +13,9 @@ from hoifast_engines.engine import Engine
 from .errors import HoifastError
 from .perception.perceiver import Perceiver
 from .sampling.loop import advance
+from .sampling.null_text import Tuning, tune
 from .sampling.run import Pass
-from .sampling.tasks import Look, Report, Step, Task
+from .sampling.tasks import Look, Step, Task
 
 T = TypeVar("T")
 
@@ -74,9 +75,6 @@ class Batch(Generic[T]):
                 case Step():
                     advance(self.engine, task.passes)
                     self._resume(index)
-                case Report():
-                    self.reports.append(Progress(index, task.stage, task.step, task.steps))
-                    self._resume(index)
         for alike in looks.values():
             self._look(alike)
         for together in passes.values():
@@ -92,6 +90,8 @@ class Batch(Generic[T]):
             self._resume(index, scene)
 
     def _step(self, passes: dict[int, Pass]) -> None:
+        if tunings := [p for p in passes.values() if isinstance(p, Tuning)]:
+            tune(self.engine, tunings)
         advance(self.engine, list(passes.values()))
         for index, p in passes.items():
             self.reports.append(Progress(index, p.label, p.step, p.steps))

@@ -23,6 +23,8 @@ MIXED = [
     Request(PROMPT, seed=5, steps=6, rounds=1, guidance={"blur_size": 3, "blur_sigma": 2, "pose_scale": 30}),
     Request(PROMPT, seed=6, steps=4, method="sag"),
     Request(PROMPT, seed=7, steps=3, rounds=1, inversion="direct"),
+    Request(PROMPT, seed=8, steps=3, rounds=1, inversion="null-text"),
+    Request("a cat", seed=9, steps=2, rounds=1, inversion="null-text", guidance_scale=2),
 ]
 
 
@@ -38,7 +40,7 @@ def alone(pipe):
     return [pipe.generate(request) for request in MIXED]
 
 
-@pytest.mark.parametrize("batch_size", [2, 7])
+@pytest.mark.parametrize("batch_size", [2, 9])
 def test_a_batch_gives_each_request_what_it_would_get_alone(pipe, alone, batch_size):
     reports = []
     assert_alike(pipe.generate_many(MIXED, batch_size=batch_size, progress=reports.append), alone)

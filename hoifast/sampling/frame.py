@@ -52,7 +52,7 @@ class Frame:
             edges, (left, top, self.photo.width - right, self.photo.height - bottom), strict=True
         ):
             inside[edge] &= cut == 0
-        # The outermost pixels have depth 1 or √2. Leaving them at zero keeps interpolation from spilling over.
+        # The outermost pixels have depth 1 or √2. At zero, they keep interpolation from spilling over.
         depth = cv2.distanceTransform(inside, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
         opacity = Image.fromarray(
             ((depth - 1.5).clip(0, self.feather) / self.feather * 255).round().astype(np.uint8)

@@ -28,13 +28,4 @@ class Look:
     request: Request
 
 
-@dataclass(frozen=True)
-class Report:
-    """Progress in something other than a pass."""
-
-    stage: str
-    step: int
-    steps: int
-
-
-Task = Pass | Step | Look | Report
+Task = Pass | Step | Look
