@@ -135,7 +135,7 @@ def test_a_pose_model_runs_under_trt_and_follows_its_file(gpu, tmp_path, batch):
 
 
 @needs_mmpose
-@pytest.mark.filterwarnings("ignore::UserWarning")  # mmpose's
+@pytest.mark.usefixtures("recwarn")  # mmpose warns, and resets any filter
 def test_rtmpose_builds_for_a_pipeline(gpu, small_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(TrtBackend, "IMPORTED_BUCKETS", (1, 2))
     pose = export_rtmpose(tmp_path / "rtmpose.onnx", random_rtmpose("t"))
