@@ -88,8 +88,14 @@ def prove(engine: Engine, reference: Engine) -> Errors:
     with reference.turn():
         expected = {part: value.cpu() for part, value in _results(reference, with_networks=with_networks)}
     with engine.turn():
-        results = _results(engine, with_networks=with_networks)
-        errors = {part: _error(value, expected[part]) for part, value in results}
+        try:
+            results = _results(engine, with_networks=with_networks)
+            errors = {part: _error(value, expected[part]) for part, value in results}
+        except Exception as error:  # Triton, the C compiler that it calls, and cuDNN share no narrower base
+            cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+            raise EngineError(
+                f"the {engine.name} engine failed here ({cause}). Use --engine torch"
+            ) from error
     _judge(engine.name, errors, engine.networks.dtype)
     with suppress(EngineError):  # with a cache that cannot be written, it is proven at every start
         cache.obtain(facts, engine.networks.weights.label).remember("verdict", errors)

@@ -1,0 +1,103 @@
+"""The `triton` engine. Without a GPU the first two tests run, interpreted and with no CUDA graph."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from diffusers import UNet2DConditionModel
+
+from hoifast import HoifastError, Request
+from hoifast.sampling import loop
+from hoifast_engines import backends
+from hoifast_engines.networks.lowering import Lowering
+from hoifast_engines.networks.unet import UNet
+from hoifast_kernels import operations
+from tests.support.checkpoints import SD15, quickly_random
+from tests.support.compare import DEVICE, psnr, random, relative_error
+from tests.support.pipelines import PROMPT, load
+
+pytest.importorskip("triton")
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def anywhere(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path))  # so that no earlier verdict stands in
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(backends, "triton_obstacle", lambda device: None)
+        monkeypatch.setattr(backends, "GraphRecorder", lambda: lambda plan: plan)
+    elif obstacle := backends.triton_obstacle(DEVICE):
+        pytest.skip(obstacle)
+
+
+def on_triton(folder, **options):
+    return load(folder, engine="triton", device=DEVICE, **options)
+
+
+def assert_close(results, expected, decibels):
+    for result, other in zip(results, expected, strict=True):
+        for entry, twin in zip(result.rounds, other.rounds, strict=True):
+            assert psnr(entry.image, twin.image) > decibels
+
+
+def test_it_proves_itself_and_gives_the_torch_engines_images(tiny_folder, pipe):
+    request = Request(PROMPT, seed=0, steps=1, rounds=1, width=16, height=24, method="blur")
+    result = on_triton(tiny_folder, dtype="fp32").generate(request)
+    assert (result.engine, len(result.rounds)) == ("triton", 2)
+    assert_close([result], [pipe.generate(request)], 60)
+
+
+def test_a_kernel_that_cannot_be_compiled_is_one_line(tiny_folder, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.\nPlease specify one")
+
+    monkeypatch.setattr(operations, "fused", lambda device: replace(operations.REFERENCE, group_norm=fail))
+    with pytest.raises(HoifastError, match=r"triton engine failed here .*C compiler. Please.*--engine torch"):
+        on_triton(tiny_folder)
+
+
+@gpu
+@pytest.mark.parametrize(("dtype", "decibels"), [("fp32", 55), ("fp16", 35)])
+def test_mixed_batches_through_padded_and_evicted_graphs(tiny_folder, pipe, monkeypatch, dtype, decibels):
+    monkeypatch.setattr(backends.TritonBackend, "GRAPHS", 3)
+    requests = [
+        *Request.batch([PROMPT], 3, seed=0, steps=4, rounds=2, min_gain=-1),
+        Request(PROMPT, seed=3, steps=3, rounds=1, width=136, height=104, sampler="euler-a"),
+        Request(PROMPT, seed=4, steps=5, preset="released", sampler="dpm++2m"),
+        Request(PROMPT, seed=5, steps=2, rounds=1, inversion="direct"),
+    ]
+    fast = on_triton(tiny_folder, dtype=dtype)
+    assert_close(fast.generate_many(requests), pipe.generate_many(requests), decibels)
+    assert len(fast._model.engine.unet.plans) == 3
+
+
+@gpu
+def test_a_seed_gives_the_same_bytes_and_no_step_waits_for_the_device(tiny_folder, monkeypatch):
+    def without_waiting(engine, passes):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            loop.advance(engine, passes)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    fast, request = on_triton(tiny_folder), Request(PROMPT, seed=0, steps=10, rounds=2, min_gain=-1)
+    first = fast.generate(request)  # records the graphs, which does wait
+    monkeypatch.setattr("hoifast.batching.advance", without_waiting)
+    second = fast.generate(request)
+    assert [entry.image.tobytes() for entry in first.rounds] == [
+        entry.image.tobytes() for entry in second.rounds
+    ]
+
+
+@gpu
+@pytest.mark.parametrize("size", [(64, 64), (97, 65)], ids=str)
+def test_at_full_size_the_error_is_at_most_twice_that_of_diffusers_in_fp16(size):
+    source = quickly_random(UNet2DConditionModel, SD15["unet"]).to(DEVICE)
+    unet = UNet(Lowering(DEVICE, torch.float16), source)
+    x, text, t = random(1, 4, *size), random(2, 77, 768), torch.tensor([500.0], device=DEVICE)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = source(x.repeat(2, 1, 1, 1), t, text).sample
+    rounded = source.half()(x.repeat(2, 1, 1, 1).half(), t, text.half()).sample
+    conditions = unet.conditioning.time(t), unet.conditioning.text(text[None])
+    (actual,) = unet(x.permute(0, 2, 3, 1).contiguous(), *conditions, operations.fused(DEVICE))
+    assert relative_error(actual[0].permute(0, 3, 1, 2), exact) <= 2 * relative_error(rounded, exact)
