@@ -17,6 +17,7 @@ from hoifast_engines import selection
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Networks
 from hoifast_engines.errors import EngineError, UnsupportedArchitecture
+from hoifast_engines.usage import BATCH_CELLS
 
 from .batching import Batch, Progress
 from .errors import HoifastError, InputError
@@ -36,8 +37,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 OnProgress = Callable[[Progress], None]
-
-BATCH_CELLS = 8 * 64 * 64  # latent cells in a default batch: eight 512×512 images fill a large GPU
 
 
 class Pipeline:

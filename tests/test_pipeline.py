@@ -68,6 +68,13 @@ def test_a_seed_gives_the_same_bytes_and_no_seed_a_new_one(pipe, tiny_folder):
     ]
 
 
+def test_the_callers_torch_modes_stay_outside(tiny_folder, alone):
+    pipe = load(tiny_folder)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert_alike([pipe.generate(MIXED[7])], alone[7:8])
+    assert_alike([pipe.generate(MIXED[7])], alone[7:8])
+
+
 def test_progress_counts_every_step_of_every_pass(pipe):
     reports = []
     pipe.generate(PROMPT, steps=2, rounds=1, progress=reports.append)

@@ -45,6 +45,9 @@ class CompiledBackend(Backend):
     @abstractmethod
     def load(self, folder: Path, profiles: list[Profile]) -> Program: ...
 
+    def release_scratch(self) -> None:
+        """Gives back the working memory that its plans share. They take what they need again."""
+
     def runner(self, network: nn.Module, usage: Usage) -> "Graphs":
         usage = replace(usage, buckets=tuple(n for n in usage.buckets if n <= self.largest_bucket))
 
@@ -88,7 +91,7 @@ class Graphs:
         return entry is not None and entry.recall("verdict") is not None
 
     def _facts(self, examples: Sequence[Tensor]) -> cache.Facts:
-        backend, usage = self.backend, self.usage
+        backend, usage = self.backend, self.usage.at_size_of(examples)
         return facts(
             backend.name,
             usage.weights,
@@ -100,7 +103,7 @@ class Graphs:
         )
 
     def _open(self, examples: Sequence[Tensor]) -> tuple[Runner, int]:
-        backend, usage = self.backend, self.usage
+        backend, usage = self.backend, self.usage.at_size_of(examples)
         title, profiles = usage.title(examples), usage.profiles(examples)
         if backend.stand_in is not None and not self.is_ready(*([row] for row in examples)):
             log.info("The %s has no %s engine, and auto builds none: it runs without.", title, backend.name)
@@ -119,6 +122,8 @@ class Graphs:
         runner = StaticRunner(backend.load(entry.folder, profiles), usage.buckets, len(profiles))
         if proof is not None:
             entry.remember("verdict", proof.check(runner, backend.name))
+            runner.plans.clear()  # the comparison ran the largest batches, which may never come again
+            backend.release_scratch()
         return runner, entry.size
 
     def _make_room(self, size: int) -> None:

@@ -10,13 +10,16 @@ class GraphRecorder:
 
     def __init__(self) -> None:
         self.pool: tuple[int, int] | None = None
+        self.stream: torch.cuda.Stream | None = None
 
     def __call__(self, plan: Plan) -> Plan:
-        """Call it on the engine's own stream: the default stream cannot be captured."""
-        plan()  # compiles, autotunes and allocates workspaces, none of which may happen during capture
+        plan()  # compiles and autotunes, which may not happen during capture
+        # Nothing runs on this stream outside a capture, so its cuBLAS workspace lies in the graphs' pool.
+        # Elsewhere it would be freed, under the other graphs, when torch destroys one of them. The priority
+        # only keeps it apart from the streams that torch deals out to engines.
+        self.stream = self.stream or torch.cuda.Stream(priority=-1)
         graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.current_stream()
-        with torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
             outputs = plan()
         self.pool = graph.pool()
 

@@ -80,7 +80,9 @@ class Engine:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """One thread at a time, on the engine's own device and stream, without gradients."""
-        with self._lock, torch.no_grad(), ExitStack() as stack:
+        # The caller's modes stay outside: buffers that are made here serve later callers too.
+        plain = torch.autocast(self.device.type, enabled=False)
+        with self._lock, torch.inference_mode(False), torch.no_grad(), plain, ExitStack() as stack:
             if self._stream is not None:
                 stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(torch.cuda.stream(self._stream))

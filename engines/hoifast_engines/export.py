@@ -20,12 +20,18 @@ from .runners import Outputs
 from .usage import Usage
 
 OPSET = 20
+WIDE_LOGITS = 4096**2  # at a time, for each head of each row
 _exporting = threading.Lock()  # the exporter's state, like the warning filters, is the process's
 
 
 def _wide_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    """PyTorch's kernels keep the logits in fp32. A graph has to say so."""
-    return REFERENCE.attention(query.float(), key.float(), value.float(), heads).to(query.dtype)
+    """PyTorch's kernels keep the logits in fp32. A graph has to say so, and then stores them: so in parts."""
+    if heads > 1 and query.shape[1] * key.shape[1] > WIDE_LOGITS:  # TensorRT would merge a few parts again
+        by_head = zip(*(x.chunk(heads, -1) for x in (query, key, value)), strict=True)
+        return torch.cat([_wide_attention(q, k, v, 1) for q, k, v in by_head], -1)
+    key, value = key.float(), value.float()
+    parts = query.float().split(max(1, WIDE_LOGITS // key.shape[1]), 1)
+    return torch.cat([REFERENCE.attention(part, key, value, heads) for part in parts], 1).to(query.dtype)
 
 
 class _WithOperations(nn.Module):

@@ -66,9 +66,11 @@ def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tens
         yield "VAE", engine.decoder(latents)[0]
 
     points = (_random(device, 2, 3, 3).sigmoid() * size).round()
-    variances, thresholds = points.new_full((2,), size**2 / 100), points.new_full((2, 1), 0.3)
-    masks = ops.attention_masks(points, variances, thresholds, size, size, factor).transpose(0, 1)
-    yield "attention masks", masks.float()
+    variances, thresholds = points.new_full((2,), size**2 / 100), torch.linspace(0, 1, 1000).expand(2, -1)
+    # Over many thresholds a cell's masks add up to its map, so one that rounding flips does not count.
+    masks = ops.attention_masks(points, variances, thresholds.to(device), size, size, factor)
+    yield "attention masks", masks.sum(1)
+    masks = _random(device, 1, 2, *latents.shape[1:3]) > 0
     outputs = _random(device, 1, 2, *latents.shape[1:], seed=2)
     table = 1 + _random(device, 1, len(Coefficients._fields)).abs()
     degraded = ops.degrade(latents, outputs, masks, table, 4)

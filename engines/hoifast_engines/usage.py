@@ -2,8 +2,8 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .digests import Weights, software
 
 Profile = tuple[tuple[int, ...], ...]  # one shape for each input
 PROMPTS = (1, 2)  # for each latent: a lone prompt, or a guidance pair
+BATCH_CELLS = 8 * 64 * 64  # latent cells in a batch: eight 512×512 images fill a large GPU
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Usage:
     prompted: tuple[int, ...] = ()  # the inputs that are [rows, prompts, ...]
     pixels: int | None = None  # to a cell of the first input, if that is [rows, h, w, channels]
     wide_attention: bool = False  # its logits may overflow fp16
+
+    def at_size_of(self, examples: Sequence[Tensor]) -> Self:
+        """Without the batches that are too large there. Two rows stay: an image's degraded latents."""
+        cells = 1 if self.pixels is None else examples[0].shape[:2].numel()
+        return replace(self, buckets=tuple(n for n in self.buckets if n <= 2 or n * cells <= BATCH_CELLS))
 
     def shapes(self, examples: Sequence[Tensor], rows: int, prompts: int) -> Profile:
         """`examples` has one row of each input."""

@@ -52,7 +52,7 @@ def load_checkpoint(source: Source, loras: Sequence[Lora] = ()) -> Checkpoint:
             context = TextEncoder(tokenizer, text, "cpu", torch.float32).encode([""])
             schedule["prediction_type"] = single_file.probe_prediction(source.path, unet, context)
         if schedule["prediction_type"] == "v_prediction":
-            unet.register_to_config(sample_size=unet.config.sample_size * 768 // 512)
+            unet.register_to_config(sample_size=unet.config.sample_size * 768 // 512, upcast_attention=True)
 
     for lora in loras:
         merge_lora(lora, unet, text)

@@ -16,6 +16,8 @@ def obstacle(device: torch.device) -> str | None:
         module = load()
     except ModuleNotFoundError:
         return "the CUDA extension is not built: install hoifast again with nvcc on the PATH"
+    except ImportError as error:
+        return f"the CUDA extension does not load: {error}"
     if device.type != "cuda":
         return "the CUDA extension is built, but needs an NVIDIA GPU"
     error = module.probe(device.index)

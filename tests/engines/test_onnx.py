@@ -20,7 +20,7 @@ from hoifast_engines import cache, compiled
 from hoifast_engines.digests import Weights
 from hoifast_engines.errors import EngineError
 from hoifast_engines.export import export
-from hoifast_engines.onnx_runtime import OnnxBackend
+from hoifast_engines.onnx_runtime import OnnxBackend, open_session
 from hoifast_engines.usage import Usage
 from tests.engines.toys import CPU, Mixer, mixer_inputs, mixer_usage, weights_in
 from tests.support.compare import pixel_gap, relative_error
@@ -150,7 +150,23 @@ def test_graphs_for_other_sizes_stay_loaded_while_there_is_room(exports, room, s
 
 class Attention(nn.Module):
     def forward(self, x, ops=None):
-        return (ops.attention(x, x, x, 1),)
+        return (ops.attention(x, x, x, 2),)
+
+
+def test_wide_attention_in_parts_is_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr("hoifast_engines.export.WIDE_LOGITS", 10)
+    x, usage = torch.randn(1, 5, 8), Usage("attention", Weights(), torch.float32, wide_attention=True)
+    export(Attention(), usage, [x[0]], path := tmp_path / "graph.onnx")
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Softmax") == 2 * 3
+    (actual,) = open_session(path).run(None, {"inputs_0": x.numpy()})
+    expected = torch.cat([(head @ head.mT / 2).softmax(-1) @ head for head in x.chunk(2, -1)], -1)
+    torch.testing.assert_close(torch.from_numpy(actual), expected)
+
+
+@pytest.mark.parametrize(("side", "buckets"), [(64, (1, 2, 4, 8)), (80, (1, 2, 4)), (256, (1, 2))])
+def test_large_images_are_compiled_for_small_batches(side, buckets):
+    usage = Usage("U-Net", Weights(), torch.float16, (1, 2, 4, 8), pixels=8)
+    assert usage.at_size_of([torch.empty(side, side, 4)]).buckets == buckets
 
 
 def test_wide_attention_keeps_its_logits_in_fp32(tmp_path):

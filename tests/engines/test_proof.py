@@ -40,10 +40,13 @@ def test_a_wrong_engine_is_refused_every_time_with_the_figures(networks, factor,
             proven(networks, Skewed(factor))
 
 
-def test_a_wrong_guidance_kernel_is_refused(networks):
+@pytest.mark.parametrize(
+    ("name", "part"), [("degrade", "degraded latents"), ("attention_masks", "attention masks")]
+)
+def test_a_wrong_guidance_kernel_is_refused(networks, name, part):
     backend = Skewed()
-    backend.ops = replace(REFERENCE, degrade=lambda *inputs: REFERENCE.degrade(*inputs).flip(2))
-    with pytest.raises(EngineError, match=r"\(degraded latents by"):
+    backend.ops = replace(REFERENCE, **{name: lambda *inputs: getattr(REFERENCE, name)(*inputs).flip(2)})
+    with pytest.raises(EngineError, match=rf"\({part} by"):
         proven(networks, backend)
 
 

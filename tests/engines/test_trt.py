@@ -117,6 +117,15 @@ def test_engines_share_one_scratch_block_and_follow_it_when_it_grows(gpu, rtx, c
     assert gpu.captures == captures and bool(captures) == capturable
 
 
+def test_the_comparison_leaves_no_large_batch_behind(gpu):
+    backend = TrtBackend.on(CPU)
+    runner = backend.runner(Mixer(), mixer_usage(Weights()))
+    runner(*mixer_inputs(1, 1))
+    alone = len(backend.scratch.block)
+    runner(*mixer_inputs(2, 2))
+    assert 0 < alone < len(backend.scratch.block)
+
+
 def test_a_failed_launch_is_an_error(gpu):
     gpu.works = False
     with pytest.raises(EngineError, match="could not run an engine"):

@@ -80,6 +80,7 @@ def test_the_prediction_type_is_settled(
     assert checkpoint.scheduler_config["prediction_type"] == prediction
     assert checkpoint.scheduler_config.get("rescale_betas_zero_snr", False) == ("ztsnr" in keys)
     assert checkpoint.unet.config.sample_size == size
+    assert checkpoint.unet.config.upcast_attention == (size > 8)  # the 768 px model's logits overflow fp16
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])

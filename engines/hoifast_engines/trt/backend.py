@@ -47,6 +47,9 @@ class TrtBackend(CompiledBackend):
         torch.cuda.empty_cache()
         return TrtProgram(self.trt, folder, profiles, self.scratch)
 
+    def release_scratch(self) -> None:
+        self.scratch.block = self.scratch.block.new_empty(0)
+
     def adopt(self, path: Path, network: Network, shape: tuple[int, ...], rows: int | None) -> Network:
         weights = Weights(path.name, [(_files_of(path), 1)])
         usage = Usage("pose model", weights, torch.float32, (rows,) if rows else self.IMPORTED_BUCKETS)

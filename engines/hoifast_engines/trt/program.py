@@ -18,14 +18,15 @@ DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16}
 
 
 class Scratch:
-    """One block for the activations of all engines, which take turns on one stream. It only grows."""
+    """One block for the activations of all engines, which take turns on one stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.block = torch.empty(0, dtype=torch.uint8, device=device)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int) -> Tensor:
         if size > len(self.block):
             self.block = self.block.new_empty(size)  # aligned to 512 bytes, and TensorRT asks for 256
+        return self.block
 
 
 class TrtProgram:
@@ -70,17 +71,17 @@ class TrtPlan:
         )
         for name, tensor in zip([*program.inputs, *program.outputs], [*buffers, *self.outputs], strict=True):
             need(context.set_tensor_address(name, tensor.data_ptr()), f"take the address of {name}")
-        program.scratch.reserve(engine.get_device_memory_size_for_profile_v2(index))
-        self.recorded: tuple[int, Plan] | None = None  # the scratch block's size then, and the replay
+        self.needs: int = engine.get_device_memory_size_for_profile_v2(index)
+        self.recorded: tuple[int, Plan] | None = None  # the scratch block's address then, and the replay
         self.context, self.program = context, program  # in this order, as above
 
     def __call__(self) -> Outputs:
-        library, block = self.program.library, self.program.scratch.block
-        if self.recorded is None or self.recorded[0] != len(block):  # a block that grew has moved
+        library, block = self.program.library, self.program.scratch.reserve(self.needs)
+        if self.recorded is None or self.recorded[0] != block.data_ptr():
             self.context.set_device_memory(block.data_ptr(), len(block))
             enqueue = partial(_enqueue, library, self.context, self.outputs)
             capturable = not library.rtx or self.context.is_stream_capturable(_stream())
-            self.recorded = len(block), GraphRecorder()(enqueue) if capturable else enqueue
+            self.recorded = block.data_ptr(), GraphRecorder()(enqueue) if capturable else enqueue
         return self.recorded[1]()
 
 
