@@ -1,4 +1,4 @@
-"""python -m tools.mini render | train | export | study | audit"""
+"""python -m tools.mini render | train | export | study | probe | audit"""
 
 import time
 from pathlib import Path
@@ -10,6 +10,7 @@ import torch
 from hoifast.loading.source import MINI
 
 from .audit import audit
+from .probe import probe
 from .render.datasets import write_dataset
 from .render.scene import SIZE, render
 from .study import measure, report
@@ -90,6 +91,16 @@ def export_command(folder: Path, work: Path) -> None:
 def study_command(model: Path, device: str, count: int, seed: int) -> None:
     """Measures the drafts, and the change that each preset's guidance makes."""
     click.echo(report(measure(model, range(seed, seed + count), device)))
+
+
+@main.command("probe")
+@_model
+@_device
+@click.option("--count", type=click.IntRange(2), default=96)
+@_first_seed
+def probe_command(model: Path, device: str, count: int, seed: int) -> None:
+    """Measures how the standard preset's effect varies with its strength and its masks."""
+    click.echo(probe(model, range(seed, seed + count), device))
 
 
 @main.command("audit")

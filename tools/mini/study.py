@@ -71,15 +71,23 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def measure(model: Path, seeds: range, device: str, steps: int = 50) -> dict[str, list[Reading]]:
-    """One reading a seed for each arm. The seeds take the interactions in turn, in both wordings."""
+def load_pipeline(model: Path, device: str) -> Pipeline:
     detector, pose_model = model / "segmenter.onnx", model / "pose.onnx"
-    pipe = Pipeline.load(model / "generate", device=device, detector=detector, pose_model=pose_model)
+    return Pipeline.load(model / "generate", device=device, detector=detector, pose_model=pose_model)
+
+
+def plan(seeds: range) -> tuple[list[Interaction], list[Request]]:
+    """The seeds take the interactions in turn, in both wordings, for one round at the default settings."""
     asked = [INTERACTIONS[seed % len(INTERACTIONS)] for seed in seeds]
-    requests = [
-        Request(interaction.captions[seed // len(INTERACTIONS) % 2], seed=seed, steps=steps, rounds=1)
+    return asked, [
+        Request(interaction.captions[seed // len(INTERACTIONS) % 2], seed=seed, rounds=1)
         for seed, interaction in zip(seeds, asked, strict=True)
     ]
+
+
+def measure(model: Path, seeds: range, device: str) -> dict[str, list[Reading]]:
+    """One reading a seed for each arm."""
+    pipe, (asked, requests) = load_pipeline(model, device), plan(seeds)
     standard, released, control = (
         pipe.generate_many([request.replace(**changes) for request in requests])
         for changes in ({}, {"preset": "released"}, {"guidance_scale": CONTROL_SCALE, "rounds": 0})

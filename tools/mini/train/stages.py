@@ -11,9 +11,9 @@ from .vae import train_decoder, train_vae
 # Every later stage needs `vae`, and `inpaint` needs `generate`. The rest can run side by side.
 STAGES: dict[str, tuple[Callable[[Run, int], None], int]] = {
     "vae": (train_vae, 5500),
-    "decoder": (train_decoder, 5000),
-    "pose": (train_pose, 5000),
+    "decoder": (train_decoder, 7000),
+    "pose": (train_pose, 4000),
     "segmenter": (train_segmenter, 3000),
-    "generate": (train_generate, 8000),
+    "generate": (train_generate, 6400),
     "inpaint": (train_inpaint, 1200),
 }

@@ -1,0 +1,95 @@
+"""How well does each inversion reproduce a picture, and what do the rounds gain?"""
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hoifast import Pipeline, Request
+from hoifast.batching import Batch
+from hoifast.request import InversionName
+from hoifast.sampling.inversion import invert
+from hoifast.sampling.model import Model
+from hoifast.sampling.run import Pass, Run
+from hoifast.sampling.tasks import Task
+
+from .render.interactions import INTERACTIONS
+from .render.scene import render
+from .study import mean_interval, table
+
+BATCH = 16
+
+
+def psnr(first: Image.Image, second: Image.Image) -> float:
+    """In dB; infinite for equal pictures."""
+    error = np.mean((np.asarray(first, float) - np.asarray(second)) ** 2)
+    return 10 * np.log10(255**2 / error) if error else np.inf
+
+
+def _reproduce(model: Model, photo: Image.Image, request: Request) -> Generator[Task, Any, dict[str, float]]:
+    """Each way's PSNR, with no PIBG and before any compositing."""
+
+    def sample(run: Run) -> Generator[Task, Any, Image.Image]:
+        yield (walk := Pass(run))
+        return model.decode(walk.latent)
+
+    latent = model.encode(photo)
+    round_trip = model.decode(latent)
+    direct = yield from invert(model, request.replace(inversion="direct"), latent)
+    null_text = yield from invert(model, request.replace(inversion="null-text"), latent)
+    runs = {"direct": direct, "null-text": null_text, "plain DDIM": replace(direct, fresh=None)}
+    scores = {}
+    for name, run in runs.items():
+        scores[name] = psnr((yield from sample(run)), round_trip)
+    return scores
+
+
+def reproductions(pipe: Pipeline, seeds: range, steps: int = 50) -> dict[str, list[float]]:
+    """The inversions, of rendered scenes, against the VAE's round trip. Replay, against its draft."""
+    asked = [INTERACTIONS[seed % len(INTERACTIONS)] for seed in seeds]
+    requests = [
+        Request(what.captions[0], seed=seed, steps=steps) for seed, what in zip(seeds, asked, strict=True)
+    ]
+    photos = [Image.fromarray(render(seed, what).image) for seed, what in zip(seeds, asked, strict=True)]
+    jobs = (_reproduce(pipe._model, photo, request) for photo, request in zip(photos, requests, strict=True))
+    rows = list(Batch[dict[str, float]](pipe._model.engine, pipe._perceiver, None).run(jobs, BATCH))
+
+    # Masks of ones, so that the round runs whatever the draft shows.
+    off = {"rounds": 1, "method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}}
+    replays = [
+        [entry.image for entry in pipe.generate(request.replace(**off)).rounds] for request in requests
+    ]
+    return {"replay": [psnr(first, second) for first, second in replays if first and second]} | {
+        name: [row[name] for row in rows] for name in rows[0]
+    }
+
+
+def scores_by_round(
+    pipe: Pipeline, seeds: range, inversion: InversionName, steps: int = 50
+) -> list[list[float]]:
+    """For each seed, the draft's score and that of each round that ran under the default stopping rule."""
+    prompts = [INTERACTIONS[seed % len(INTERACTIONS)].captions[0] for seed in seeds]
+    requests = Request.batch(prompts, seed=seeds.start, steps=steps, inversion=inversion)
+    return [[entry.score or 0.0 for entry in result.rounds] for result in pipe.stream(requests)]
+
+
+def report_reproductions(psnrs: dict[str, list[float]]) -> str:
+    rows = [
+        [name, f"{np.median(each):.1f}", f"{min(each):.1f}", f"{np.isinf(each).sum()} of {len(each)}"]
+        for name, each in psnrs.items()
+    ]
+    return table(["Recovered by", "Median PSNR, dB", "Worst", "Identical"], rows)
+
+
+def report_rounds(name: str, scores: Sequence[Sequence[float]]) -> str:
+    rows: list[list[object]] = [["Draft", len(scores), f"{np.mean([each[0] for each in scores]):.4f}", ""]]
+    for k in range(1, max(map(len, scores))):
+        ran = np.array([each[k - 1 : k + 1] for each in scores if len(each) > k])
+        rows.append(
+            [f"Round {k}", len(ran), f"{ran[:, 1].mean():.4f}", mean_interval(ran[:, 1] - ran[:, 0], 4)]
+        )
+    gains = [max(each) - each[0] for each in scores]
+    rows.append(["Returned", len(scores), f"{np.mean(list(map(max, scores))):.4f}", mean_interval(gains, 4)])
+    return table([name, "Images", "Mean score", "Change"], rows)
