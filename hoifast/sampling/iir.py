@@ -5,9 +5,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -59,7 +60,7 @@ class Refinement:
     def _improve(self, run: Run | None, frame: Frame | None) -> Job:
         """`run` reproduces the last image, if one is known. A `frame` places the work inside a photo."""
         model, request = self.model, self.request
-        region = np.zeros((), bool)  # every latent cell that has been guided
+        region = torch.tensor(False)  # every latent cell that has been guided
         for number in range(1, request.rounds + 1):
             last = self.rounds[-1]
             if last.image is None or last.scene is None or last.score is None:
@@ -77,6 +78,11 @@ class Refinement:
             if run is None or request.inversion == "null-text":
                 with self._timed("inversion"):
                     run = yield from invert(model, request, model.encode(canvas))
+            if frame is not None:
+                # Only the region goes back into the photo, so it has to grow in the photo's surroundings.
+                # An inverted run is unstable: left free, the rest may turn into another picture.
+                region = guide.masks.any(1).any(0) | region
+                run = replace(run, free=region[..., None])
             with self._timed("guidance"):
                 guided = Pass(run, guide, label=f"round {number}")
                 yield guided
@@ -84,8 +90,7 @@ class Refinement:
 
             masks, sampled = guide.masks.cpu().numpy(), image
             if frame is not None:
-                region = region | masks.any((0, 1))
-                image = frame.lay_back(sampled, region)
+                image = frame.lay_back(sampled, region.cpu().numpy())
             yield from self._record(image, sampled, masks=masks, box=frame and frame.box)
             score = self.rounds[-1].score
             if score is None or score - last.score < request.min_gain:
@@ -93,8 +98,10 @@ class Refinement:
 
     def _record(self, image: Image.Image, sampled: Image.Image, **guided_by: Any) -> Job:
         """Checks `sampled`, which is the image or the crop that went into it, then looks and scores."""
-        with self._timed("safety"):
-            flagged = self.safety is not None and self.safety(self._picture(sampled)[None])[0]
+        flagged = False
+        if self.safety is not None:
+            with self._timed("safety"):
+                (flagged,) = self.safety(self._picture(sampled)[None])
         if flagged:
             which = f"round {len(self.rounds)}" if self.rounds else "this image"
             self.notes.append(f"The safety checker flagged {which}, so it is withheld.")

@@ -25,7 +25,7 @@ def invert(model: Model, request: Request, latent: Tensor) -> Generator[Task, No
     )
     yield upward
     path = upward.latents[::-1]  # path[i] is where step i should start, and path[-1] is the latent
-    run = replace(run, start=path[0])
+    run = replace(run, start=path[0], path=path[1:])
     if request.inversion == "null-text":
         tuning = Tuning(run, model.prompt(request.negative_prompt)[0], path[1:])
         yield tuning

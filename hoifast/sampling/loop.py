@@ -57,7 +57,10 @@ def advance(engine: Engine, passes: Sequence[Pass]) -> None:
         fresh=_stack([None if p.run.fresh is None else p.run.fresh[p.step] for p in passes]),
     )
     for row, p in enumerate(passes):
-        p.latents.append(following[row])
+        latent = following[row]
+        if p.run.path is not None and p.run.free is not None:
+            latent = torch.where(p.run.free, latent, p.run.path[p.step])
+        p.latents.append(latent)
         p.terms.append(terms[row])
         p.clean = clean[row]
         p.step += 1

@@ -25,6 +25,8 @@ class Run:
         None  # [steps, h, w, C]: an ancestral sampler's noise, or direct inversion's offsets
     )
     kept: Sequence[Tensor] | None = None  # a step: the guidance of earlier rounds
+    path: Sequence[Tensor] | None = None  # of an inverted image: the latent after each step
+    free: Tensor | None = None  # [h, w, 1], bool: if given, all other cells are held to `path`
 
 
 @dataclass(frozen=True, eq=False)

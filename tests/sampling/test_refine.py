@@ -17,7 +17,8 @@ from tests.support.compare import pixel_gap, relative_error
 from tests.support.pipelines import PROMPT, load
 from tests.support.scenes import fixed_instances, rectangle
 
-UNGUIDED = {"guidance": {"pose_scale": 0, "interaction_scale": 0}, "rounds": 1}
+# Masks of ones leave every cell free, so nothing but the inversion holds the picture.
+UNGUIDED = {"method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}, "rounds": 1}
 
 
 def noise_photo(width, height, seed=0):
@@ -74,6 +75,14 @@ def test_a_photo_keeps_its_size_and_its_pixels_outside_the_masks(pipe, size):
         changed = (np.asarray(entry.image) != np.asarray(photo)).any(-1)
         assert changed.any()
         assert not changed[~np.asarray(allowed)].any()
+
+
+@pytest.mark.parametrize("inversion", ["direct", "null-text"])
+def test_only_the_guided_cells_leave_the_photo(pipe, stock, decoded, inversion):
+    photo = noise_photo(64, 64)
+    result = pipe.refine(photo, PROMPT, steps=3, rounds=1, inversion=inversion)
+    moved = (decoded[0] - encoded(stock, photo)).abs().amax(1)[0].numpy() > 1e-4
+    assert (moved == result.rounds[1].masks.any((0, 1))).all()
 
 
 def test_the_composite_is_what_is_scored(pipe):
