@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -52,14 +53,15 @@ class Display(logging.Handler):
         self.bars.update(self.rows[report.image], description=name, completed=report.step, total=report.steps)
 
     def deliver(self, line: str) -> None:
-        """Prints the next image's line on stdout, clear of the bars."""
+        """Prints the next image's line on stdout, if it has one."""
         if self.done in self.rows:
             self.bars.remove_task(self.rows.pop(self.done))
         self.done += 1
         self._count()
-        self.bars.stop()
-        click.echo(line, nl=bool(line))
-        self.bars.start()
+        if line and sys.stdout.isatty() and self.console.is_terminal:
+            self.console.print(line)  # the same screen, where the bars would draw over it
+        elif line:
+            click.echo(line)
 
     def _count(self) -> None:
         name = f"{self.done} of {self.images} done"

@@ -74,7 +74,7 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
     }
 
 
-@click.command()
+@click.command(short_help="Show what is installed, and what can run here.")
 @click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps.")
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 def doctor(device: str, as_json: bool) -> None:

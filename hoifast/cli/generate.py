@@ -21,7 +21,7 @@ RUN_OPTIONS = (*shared.MODEL_OPTIONS, "output", "keep_all", "explain", "as_json"
 MAX_IMAGES = 100_000
 
 
-@click.command()
+@click.command(short_help="Make a picture, and repair its weak joints and contacts.")
 @click.argument("prompt", required=False)
 @click.option(
     "--prompts", "prompts_file", metavar="FILE", help="A UTF-8 file with one prompt a line; - is stdin."
@@ -64,7 +64,7 @@ def generate(
     )
 
 
-@click.command()
+@click.command(short_help="Repair a picture that you already have.")
 @click.argument("image")
 @click.argument("prompt")
 @click.option("--seed", type=int, default=0, help="Only recorded: inversion draws no noise.")
