@@ -53,7 +53,6 @@ def _group_norm(
     out: tl.tensor,
     partial: tl.tensor,  # [B, chunks, GROUPS, 2]: sums and sums of squares
     pixels: tl.int32,
-    chunk_pixels: tl.int32,
     shift_stride: tl.int32,
     eps: tl.float32,
     C1: tl.constexpr,
@@ -62,6 +61,7 @@ def _group_norm(
     SILU: tl.constexpr,
     SUM: tl.constexpr,
     APPLY: tl.constexpr,
+    CHUNK: tl.constexpr,  # pixels; a multiple of BLOCK_PIXELS
     BLOCK_PIXELS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
@@ -73,9 +73,7 @@ def _group_norm(
     group = tl.program_id(0) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
     lane = tl.arange(0, BLOCK_WIDTH)[None, None, :]
     channel = group[None, :, None] * WIDTH + lane
-    rows = tl.arange(0, BLOCK_PIXELS)[:, None, None]
-    first = chunk * chunk_pixels
-    last = tl.minimum(first + chunk_pixels, pixels)
+    rows = chunk * CHUNK + tl.arange(0, BLOCK_PIXELS)[:, None, None]
     offset = tl.load(shift + image * shift_stride + channel, lane < WIDTH, 0.0)
     x += image * pixels * C1
     skip += image * pixels * C2
@@ -84,8 +82,8 @@ def _group_norm(
     if SUM:
         sums = tl.zeros([BLOCK_PIXELS, BLOCK_GROUPS, BLOCK_WIDTH], tl.float32)
         squares = tl.zeros([BLOCK_PIXELS, BLOCK_GROUPS, BLOCK_WIDTH], tl.float32)
-        for start in range(first, last, BLOCK_PIXELS):
-            inside = (start + rows < last) & (lane < WIDTH)
+        for start in range(0, CHUNK, BLOCK_PIXELS):
+            inside = (start + rows < pixels) & (lane < WIDTH)
             tile = tl.where(inside, _load(x, skip, start + rows, channel, inside, C1, C2) + offset, 0.0)
             sums += tile
             squares += tile * tile
@@ -102,8 +100,8 @@ def _group_norm(
         variance = tl.maximum(total_squares / pixels / WIDTH - mean * mean, 0.0)
         gain = tl.load(weight + channel, lane < WIDTH, 0.0) * tl.rsqrt(variance + eps)[None, :, None]
         level = tl.load(bias + channel, lane < WIDTH, 0.0) + (offset - mean[None, :, None]) * gain
-        for start in range(first, last, BLOCK_PIXELS):
-            inside = (start + rows < last) & (lane < WIDTH)
+        for start in range(0, CHUNK, BLOCK_PIXELS):
+            inside = (start + rows < pixels) & (lane < WIDTH)
             y = _load(x, skip, start + rows, channel, inside, C1, C2) * gain + level
             if SILU:
                 y *= tl.sigmoid(y)
@@ -132,13 +130,13 @@ def fused(
     c2 = 0 if skip is None else skip.shape[-1]
     pixels, block_width = height * width, power_of_two((c1 + c2) // groups)
     if pixels <= ONE_LAUNCH_PIXELS:
-        phases, block_groups, chunk_pixels = [(True, True)], 1, pixels
-        block_pixels, warps = min(8192 // block_width, max(64, power_of_two(pixels))), 16
+        phases, block_groups, chunk_pixels = [(True, True)], 1, max(64, power_of_two(pixels))
+        block_pixels, warps = min(8192 // block_width, chunk_pixels), 16
     else:
         # Neighbouring groups share a program, so that it reads whole memory sectors.
         phases, block_groups = [(True, False), (False, True)], min(groups & -groups, cdiv(128, block_width))
         block_pixels, warps = 4096 // (block_groups * block_width), 8
-        chunk_pixels = max(128, power_of_two(cdiv(pixels, 256)))
+        chunk_pixels = max(128, block_pixels, power_of_two(cdiv(pixels, 256)))
     chunks = cdiv(pixels, chunk_pixels)
     out = x.new_empty(batch, height, width, c1 + c2)
     partial = x.new_empty(batch, chunks, groups, 2, dtype=torch.float32)
@@ -152,7 +150,6 @@ def fused(
             out,
             partial,
             pixels,
-            chunk_pixels,
             shift.stride(0) if len(shift) > 1 else 0,
             eps,
             C1=c1,
@@ -161,6 +158,7 @@ def fused(
             SILU=silu and applying,
             SUM=summing,
             APPLY=applying,
+            CHUNK=chunk_pixels,
             BLOCK_PIXELS=block_pixels,
             BLOCK_GROUPS=block_groups,
             BLOCK_WIDTH=block_width,
