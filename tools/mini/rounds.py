@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hoifast import Pipeline, Request
+from hoifast import Pipeline, Request, Result
 from hoifast.batching import Batch
 from hoifast.request import InversionName
 from hoifast.sampling.inversion import invert
@@ -15,11 +15,12 @@ from hoifast.sampling.model import Model
 from hoifast.sampling.run import Pass, Run
 from hoifast.sampling.tasks import Task
 
-from .render.interactions import INTERACTIONS
+from .render.defects import spoil
 from .render.scene import render
-from .study import mean_interval, table
+from .study import mean_interval, plan, table
 
 BATCH = 16
+DAMAGED = 0.6  # a joint's soundness
 
 
 def psnr(first: Image.Image, second: Image.Image) -> float:
@@ -46,18 +47,15 @@ def _reproduce(model: Model, photo: Image.Image, request: Request) -> Generator[
     return scores
 
 
-def reproductions(pipe: Pipeline, seeds: range, steps: int = 50) -> dict[str, list[float]]:
+def reproductions(pipe: Pipeline, seeds: range) -> dict[str, list[float]]:
     """The inversions, of rendered scenes, against the VAE's round trip. Replay, against its draft."""
-    asked = [INTERACTIONS[seed % len(INTERACTIONS)] for seed in seeds]
-    requests = [
-        Request(what.captions[0], seed=seed, steps=steps) for seed, what in zip(seeds, asked, strict=True)
-    ]
+    asked, requests = plan(seeds)
     photos = [Image.fromarray(render(seed, what).image) for seed, what in zip(seeds, asked, strict=True)]
     jobs = (_reproduce(pipe._model, photo, request) for photo, request in zip(photos, requests, strict=True))
     rows = list(Batch[dict[str, float]](pipe._model.engine, pipe._perceiver, None).run(jobs, BATCH))
 
     # Masks of ones, so that the round runs whatever the draft shows.
-    off = {"rounds": 1, "method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}}
+    off = {"method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}}
     replays = [
         [entry.image for entry in pipe.generate(request.replace(**off)).rounds] for request in requests
     ]
@@ -66,13 +64,22 @@ def reproductions(pipe: Pipeline, seeds: range, steps: int = 50) -> dict[str, li
     }
 
 
-def scores_by_round(
-    pipe: Pipeline, seeds: range, inversion: InversionName, steps: int = 50
-) -> list[list[float]]:
+def scores_by_round(pipe: Pipeline, seeds: range, inversion: InversionName) -> list[list[float]]:
     """For each seed, the draft's score and that of each round that ran under the default stopping rule."""
-    prompts = [INTERACTIONS[seed % len(INTERACTIONS)].captions[0] for seed in seeds]
-    requests = Request.batch(prompts, seed=seeds.start, steps=steps, inversion=inversion)
-    return [[entry.score or 0.0 for entry in result.rounds] for result in pipe.stream(requests)]
+    requests = [request.replace(rounds=None, inversion=inversion) for request in plan(seeds)[1]]
+    return list(map(_scores, pipe.stream(requests)))
+
+
+def scores_of_refining(pipe: Pipeline, seeds: range) -> list[list[float]]:
+    """The same for `refine`, on the scenes among these spoilt ones that have a damaged limb."""
+    scenes = [spoilt.scene for spoilt in map(spoil, seeds) if spoilt.soundness.min() < DAMAGED]
+    return [
+        _scores(pipe.refine(Image.fromarray(scene.image), scene.interaction.captions[0])) for scene in scenes
+    ]
+
+
+def _scores(result: Result) -> list[float]:
+    return [entry.score or 0.0 for entry in result.rounds]
 
 
 def report_reproductions(psnrs: dict[str, list[float]]) -> str:
@@ -84,7 +91,7 @@ def report_reproductions(psnrs: dict[str, list[float]]) -> str:
 
 
 def report_rounds(name: str, scores: Sequence[Sequence[float]]) -> str:
-    rows: list[list[object]] = [["Draft", len(scores), f"{np.mean([each[0] for each in scores]):.4f}", ""]]
+    rows: list[list[object]] = [["Start", len(scores), f"{np.mean([each[0] for each in scores]):.4f}", ""]]
     for k in range(1, max(map(len, scores))):
         ran = np.array([each[k - 1 : k + 1] for each in scores if len(each) > k])
         rows.append(

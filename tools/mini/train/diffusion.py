@@ -29,7 +29,7 @@ def build_scheduler() -> DDIMScheduler:
     )
 
 
-class _RecordingAttention:
+class RecordingAttention:
     """Plain attention that keeps its cross-attention maps. At these sizes it also beats the fused kernel."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Denoiser(nn.Module):
             attention_head_dim=2,  # diffusers reads this as the number of heads
             norm_num_groups=8,
         )
-        self._attention = _RecordingAttention()
+        self._attention = RecordingAttention()
         self.unet.set_attn_processor(self._attention)
 
     def forward(self, inputs: Tensor, timesteps: Tensor, ids: Tensor) -> tuple[Tensor, list[Tensor]]:

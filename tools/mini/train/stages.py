@@ -15,5 +15,5 @@ STAGES: dict[str, tuple[Callable[[Run, int], None], int]] = {
     "pose": (train_pose, 4000),
     "segmenter": (train_segmenter, 3000),
     "generate": (train_generate, 6400),
-    "inpaint": (train_inpaint, 1200),
+    "inpaint": (train_inpaint, 1500),
 }
