@@ -1,4 +1,4 @@
-"""python -m tools.mini render | train | export | study | probe | audit"""
+"""python -m tools.mini render | train | export | study | probe | audit | rounds"""
 
 import time
 from pathlib import Path
@@ -13,7 +13,8 @@ from .audit import audit
 from .probe import probe
 from .render.datasets import write_dataset
 from .render.scene import SIZE, render
-from .study import measure, report
+from .rounds import report_rounds
+from .study import load_pipeline, measure, report
 from .train.export import export
 from .train.loop import Paused, Run
 from .train.stages import STAGES
@@ -101,6 +102,16 @@ def study_command(model: Path, device: str, count: int, seed: int) -> None:
 def probe_command(model: Path, device: str, count: int, seed: int) -> None:
     """Measures how the standard preset's effect varies with its strength and its masks."""
     click.echo(probe(model, range(seed, seed + count), device))
+
+
+@main.command("rounds")
+@_model
+@_device
+@click.option("--count", type=click.IntRange(2), default=200)
+@_first_seed
+def rounds_command(model: Path, device: str, count: int, seed: int) -> None:
+    """Measures how well each inversion reproduces a picture, and the score by round."""
+    click.echo(report_rounds(load_pipeline(model, device), range(seed, seed + count)))
 
 
 @main.command("audit")

@@ -82,7 +82,7 @@ def _scores(result: Result) -> list[float]:
     return [entry.score or 0.0 for entry in result.rounds]
 
 
-def report_reproductions(psnrs: dict[str, list[float]]) -> str:
+def _psnr_table(psnrs: dict[str, list[float]]) -> str:
     rows = [
         [name, f"{np.median(each):.1f}", f"{min(each):.1f}", f"{np.isinf(each).sum()} of {len(each)}"]
         for name, each in psnrs.items()
@@ -90,7 +90,7 @@ def report_reproductions(psnrs: dict[str, list[float]]) -> str:
     return table(["Recovered by", "Median PSNR, dB", "Worst", "Identical"], rows)
 
 
-def report_rounds(name: str, scores: Sequence[Sequence[float]]) -> str:
+def _score_table(name: str, scores: Sequence[Sequence[float]]) -> str:
     rows: list[list[object]] = [["Start", len(scores), f"{np.mean([each[0] for each in scores]):.4f}", ""]]
     for k in range(1, max(map(len, scores))):
         ran = np.array([each[k - 1 : k + 1] for each in scores if len(each) > k])
@@ -100,3 +100,13 @@ def report_rounds(name: str, scores: Sequence[Sequence[float]]) -> str:
     gains = [max(each) - each[0] for each in scores]
     rows.append(["Returned", len(scores), f"{np.mean(list(map(max, scores))):.4f}", mean_interval(gains, 4)])
     return table([name, "Images", "Mean score", "Change"], rows)
+
+
+def report_rounds(pipe: Pipeline, seeds: range) -> str:
+    tables = [
+        _psnr_table(reproductions(pipe, seeds[:BATCH])),
+        _score_table("`generate`, replay", scores_by_round(pipe, seeds, "replay")),
+        _score_table("`generate`, null-text", scores_by_round(pipe, seeds, "null-text")),
+        _score_table("`refine`, direct", scores_of_refining(pipe, seeds)),
+    ]
+    return "\n\n".join(tables)

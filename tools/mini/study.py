@@ -73,7 +73,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def load_pipeline(model: Path, device: str) -> Pipeline:
     detector, pose_model = model / "segmenter.onnx", model / "pose.onnx"
-    return Pipeline.load(model / "generate", device=device, detector=detector, pose_model=pose_model)
+    return Pipeline.load(
+        model / "generate", device=device, detector=detector, pose_model=pose_model, safety_checker=False
+    )
 
 
 def plan(seeds: range) -> tuple[list[Interaction], list[Request]]:
