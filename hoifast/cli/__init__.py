@@ -1,5 +1,6 @@
 """The `hoifast` command. It only parses and calls, and imports torch only once the input is accepted."""
 
+import os
 from typing import Any
 
 import click
@@ -34,6 +35,8 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="hoifast")
 def main() -> None:
     """Generate and repair pictures of people interacting with things."""
+    # Set before torch loads. On a busy machine, threads that spin as they wait slow a run many times over.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 for command in generate, refine, engines, doctor:
