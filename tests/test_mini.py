@@ -60,7 +60,8 @@ def test_refining_a_sound_picture_does_not_spoil_it(mini):
     assert psnr(refined, photo) > 35
 
 
-def test_the_first_command_needs_no_network(tmp_path, monkeypatch):
+@pytest.mark.parametrize("engine", ["torch", "onnx"])
+def test_the_first_command_needs_no_network(tmp_path, monkeypatch, engine):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it reached for the network"))
     arguments = [
         "generate",
@@ -74,7 +75,9 @@ def test_the_first_command_needs_no_network(tmp_path, monkeypatch):
         "-o",
         str(tmp_path),
     ]
-    record = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)
+    record = json.loads(
+        CliRunner().invoke(main, [*arguments, "--engine", engine], catch_exceptions=False).stdout
+    )
     assert Image.open(record["path"]).size == (128, 128)
     assert Image.open(record["explain_path"]).width > 1000
     assert len(record["rounds"][0]["joints"]) == 17

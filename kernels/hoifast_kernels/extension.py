@@ -20,5 +20,5 @@ def obstacle(device: torch.device) -> str | None:
         return f"the CUDA extension does not load: {error}"
     if device.type != "cuda":
         return "the CUDA extension is built, but needs an NVIDIA GPU"
-    error = module.probe(device.index)
-    return f"the CUDA extension cannot run here: {error}" if error else None
+    cause = module.probe(device.index)
+    return f"the CUDA extension cannot run here: {cause}" if cause else None
