@@ -75,7 +75,7 @@ class Denoiser(nn.Module):
 def _attention_loss(maps: list[Tensor], names_object: Tensor, objects: Tensor) -> Tensor:
     """Draws the attention on the object's tokens onto the object.
 
-    Stable Diffusion learns this unasked and GeCHO relies on it; with six captions, nothing else would
+    Stable Diffusion learns this unasked; with six captions, nothing else would
     make one token stand for one thing.
     """
     losses = []
