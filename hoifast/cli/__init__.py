@@ -35,8 +35,9 @@ class Commands(click.Group):
 @click.version_option(__version__, prog_name="hoifast")
 def main() -> None:
     """Generate and repair pictures of people interacting with things."""
-    # Set before torch loads. On a busy machine, threads that spin as they wait slow a run many times over.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Set before torch loads. OpenMP's long spin slows a run many times over on a busy machine, and none at
+    # all halves the speed of small networks on an idle one.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 for command in generate, refine, engines, doctor:
