@@ -29,7 +29,6 @@ def engines() -> None:
 @shared.model_options
 def build(sizes: list[tuple[int, int]], pose: bool, **options: Any) -> None:
     """Build a model's engines ahead of their first use. Here --engine auto means trt."""
-    from ..loading.source import Lora
     from .console import display
 
     model = shared.take(options | {"safety_checker": False}, shared.MODEL_OPTIONS)
@@ -39,7 +38,6 @@ def build(sizes: list[tuple[int, int]], pose: bool, **options: Any) -> None:
         raise InputError(f"the {model['engine']} engine has nothing to build: use --engine trt or onnx")
     for width, height in sizes:
         Request("", width=width, height=height)
-    model["loras"] = [Lora.parse(text) for text in model["loras"]]
     with display(1) as shown:
         from ..pipeline import Pipeline
 

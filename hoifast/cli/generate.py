@@ -115,11 +115,9 @@ def _run(
     as_json: bool,
     **model: Any,
 ) -> None:
-    from ..loading.source import Lora
     from .console import display
     from .output import Output, slug
 
-    model["loras"] = [Lora.parse(text) for text in model["loras"]]
     files = Output(
         output,
         images=len(requests),

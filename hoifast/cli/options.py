@@ -71,6 +71,12 @@ def _parse_constants(
     return constants
 
 
+def _parse_loras(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
+    from ..loading.source import Lora
+
+    return [Lora.parse(text) for text in texts]
+
+
 def request_fields(options: dict[str, Any]) -> dict[str, Any]:
     """`--parts` is one of the guidance constants."""
     if (parts := options.pop("parts")) is not None:
@@ -88,7 +94,14 @@ model_options: Callable[[Any], Any] = _together(
         "--model", metavar="ID|DIR|FILE|mini", help="The checkpoint.  [default: Stable Diffusion 1.5]"
     ),
     click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
-    click.option("--lora", "loras", metavar="PATH[:SCALE]", multiple=True, help="Merge a LoRA. Repeatable."),
+    click.option(
+        "--lora",
+        "loras",
+        metavar="PATH[:SCALE]",
+        multiple=True,
+        callback=_parse_loras,
+        help="Merge a LoRA. Repeatable.",
+    ),
     choice("--engine", EngineName, "What runs the networks."),
     click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),
     choice("--dtype", DtypeName, "auto is fp16 on a GPU and fp32 on a CPU."),

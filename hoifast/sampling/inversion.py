@@ -27,7 +27,7 @@ def invert(model: Model, request: Request, latent: Tensor) -> Generator[Task, No
     path = upward.latents[::-1]  # path[i] is where step i should start, and path[-1] is the latent
     run = replace(run, start=path[0], path=path[1:])
     if request.inversion == "null-text":
-        tuning = Tuning(run, model.prompt(request.negative_prompt)[0], path[1:])
+        tuning = Tuning(run, model.prompt(request.negative_prompt)[0])
         yield tuning
         return tuning.run
     return (yield from _direct(run, path))

@@ -17,12 +17,13 @@ BATCH_CELLS = 64 * 64  # the backward pass keeps every activation, so a batch is
 
 
 class Tuning(Pass):
-    """A pass that `tune` prepares before each step. At the end its run reproduces `targets[-1]`."""
+    """A pass that `tune` prepares before each step. At the end its run follows `run.path`."""
 
-    def __init__(self, run: Run, embedding: Tensor, targets: Sequence[Tensor]) -> None:
+    def __init__(self, run: Run, embedding: Tensor) -> None:
+        assert run.path is not None
         self.contexts = list(run.contexts)
         super().__init__(replace(run, contexts=self.contexts), label="null-text")
-        self.embedding, self.targets = embedding.float().clone(), targets
+        self.embedding, self.targets = embedding.float().clone(), run.path
 
     @property
     def progress(self) -> float:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hoifast_engines.engine import Engine
 
+from ..perception.scene import REFERENCE_SIDE
 from ..presets import Guidance
 from ..request import MethodName, Request
 from .run import Guide, Run
@@ -23,7 +24,9 @@ def attention_masks(
     points = np.zeros((2, max(1, *map(len, maps)), 3))
     for padded, found in zip(points, maps, strict=True):
         padded[: len(found)] = found
-    variances = np.array([guidance.pose_variance, guidance.interaction_variance]) * height * width / 512**2
+    variances = (
+        np.array([guidance.pose_variance, guidance.interaction_variance]) * height * width / REFERENCE_SIDE**2
+    )
     thresholds = guidance.threshold * (
         1 + guidance.threshold_swing * np.cos(np.pi * schedule.timesteps / 2000)
     )
