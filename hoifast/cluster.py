@@ -1,0 +1,166 @@
+"""The Ray side of `workers.spread`: one actor a worker, which Ray restarts if it dies."""
+
+import logging
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+from unittest import mock
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from .errors import HoifastError, InputError
+from .workers import AHEAD, AT_ONCE, R, T
+
+log = logging.getLogger(__name__)
+
+RETRIES = 3  # of a chunk whose worker died
+PATIENCE = 120.0  # seconds with no result, after which idle workers take over the others' chunks
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+
+
+@contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    """A new Ray that listens on loopback and talks to nothing else. `options` are `ray.init`'s.
+
+    Left alone, Ray finds its address by the route to a public DNS server and listens on every interface.
+    Its API server asks the cloud providers' metadata addresses where it runs, even with usage statistics and
+    the dashboard off, and no option keeps it from starting. Finding a TPU makes Ray ask them too.
+    """
+    private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # on Linux as well
+    with (
+        mock.patch.dict(os.environ, private),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read from there on import
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        try:
+            ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET | options)
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        if ray.is_initialized():
+            pass  # the caller's own connection, which stays open
+        elif address == "local":
+            stack.enter_context(local_ray(object_store_memory=2**29))  # by default it claims 30% of memory
+        else:
+            try:
+                ray.init(address, **_QUIET)
+            except (ConnectionError, ValueError) as error:
+                raise InputError(
+                    f"there is no Ray cluster at {address} ({_first_line(error)}): give its head's "
+                    "HOST:PORT, or --ray alone for a local one"
+                ) from None
+            stack.callback(ray.shutdown)
+        yield
+
+
+class Worker:
+    """The model loads in the first call. Failing in `__init__` would lose the error and restart the actor."""
+
+    def __init__(self, make_worker: Callable[[], Callable[[Any], Any]]) -> None:
+        self.make_worker, self.lock = make_worker, threading.Lock()
+        self.worker: Callable[[Any], Any] | None = None
+
+    def run(self, chunk: Any) -> Any:
+        with self.lock:
+            if self.worker is None:
+                self.worker = self.make_worker()
+        return self.worker(chunk)
+
+
+def shares(nodes: list[dict[str, float]], workers: int | None) -> tuple[int, dict[str, float]]:
+    """How many workers to start on machines with these resources, and what each one reserves.
+
+    By default there is one a GPU, or one a machine where there are no GPUs. Ray gives each as many threads
+    as it has CPUs.
+    """
+    nodes = [node for node in nodes if node.get("GPU")] or [node for node in nodes if node.get("CPU")]
+    if not nodes:
+        raise InputError("the Ray cluster has no CPU or GPU to work on: add a worker machine to it")
+    places = [int(node.get("GPU") or 1) for node in nodes]
+    count = workers or sum(places)
+    sharing = math.ceil(count / sum(places))
+    cpus = min(node.get("CPU", 0) / (each * sharing) for node, each in zip(nodes, places, strict=True))
+    gpus = 1 / sharing if nodes[0].get("GPU") else 0
+    return count, {"num_cpus": _reservable(cpus), "num_gpus": _reservable(gpus)}
+
+
+def _reservable(amount: float) -> float:
+    return math.floor(amount) or math.floor(amount * 100) / 100
+
+
+@dataclass
+class _Slot:
+    chunk: Any
+    result: Any = None  # a reference to it, once it is there
+
+
+def on_cluster(
+    make_worker: Callable[[], Callable[[T], R]], chunks: Iterable[T], address: str, workers: int | None
+) -> Generator[R, None, None]:
+    chunks = iter(chunks)
+    if not (first := list(islice(chunks, 1))):
+        return
+    with _connected(address):
+        count, share = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], workers)
+        log.info("Starting %d Ray worker%s.", count, "s" * (count > 1))
+        kind: Any = ray.remote(max_restarts=-1, max_task_retries=RETRIES, max_concurrency=AT_ONCE, **share)
+        actors = [kind(Worker).remote(make_worker) for _ in range(count)]
+        try:
+            yield from _in_order(actors, chain(first, chunks))
+        except RayTaskError as error:
+            raise error.cause from error
+        except RayError as error:
+            raise HoifastError(
+                f"a Ray worker died {RETRIES + 1} times on the same work ({_first_line(error)}): if memory "
+                "ran out, use fewer --workers or a smaller --batch-size; then run the command again"
+            ) from error
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+
+def _in_order(actors: list[Any], chunks: Iterator[Any]) -> Iterator[Any]:
+    slots: deque[_Slot] = deque()
+    calls: dict[Any, tuple[Any, _Slot]] = {}  # those under way, by their result's reference
+    load = dict.fromkeys(actors, 0)
+
+    def start(slot: _Slot) -> None:
+        actor = min(load, key=load.__getitem__)
+        calls[actor.run.remote(slot.chunk)] = actor, slot
+        load[actor] += 1
+
+    while True:
+        room = min(AHEAD * len(actors) - len(slots), AT_ONCE * len(actors) - len(calls))
+        for chunk in islice(chunks, max(room, 0)):
+            slots.append(_Slot(chunk))
+            start(slots[-1])
+        if slots and slots[0].result is not None:
+            yield ray.get(slots.popleft().result)
+            continue
+        if not slots and room > 0:
+            return
+        done, _ = ray.wait(list(calls), timeout=PATIENCE)
+        for result in done:
+            actor, slot = calls.pop(result)
+            load[actor] -= 1
+            slot.result = slot.result or result
+        if not done:  # Ray waits for ever to restart a worker whose machine has gone
+            idle = sum(not each for each in load.values())
+            for slot in islice((slot for slot in slots if slot.result is None), idle * AT_ONCE):
+                start(slot)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

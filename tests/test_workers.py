@@ -1,0 +1,170 @@
+import ipaddress
+import os
+import signal
+import sys
+import threading
+from contextlib import closing
+from itertools import count
+
+import psutil
+import pytest
+
+from hoifast import HoifastError, InputError
+from hoifast.workers import AHEAD, spread
+from tests.support.ray import local_cluster  # noqa: F401
+
+on_ray = pytest.mark.usefixtures("local_cluster")
+
+
+def test_two_chunks_share_one_worker_and_come_back_in_order():
+    made, second_is_done = [], threading.Event()
+
+    def work(chunk):
+        if chunk == 0:
+            assert second_is_done.wait(10)
+        second_is_done.set()
+        return -chunk
+
+    assert list(spread(lambda: made.append(1) or work, range(9))) == [-chunk for chunk in range(9)]
+    assert made == [1]
+
+
+def test_chunks_are_read_only_a_few_ahead():
+    chunks = count()
+    with closing(spread(lambda: str, chunks)) as results:
+        assert [next(results) for _ in range(3)] == ["0", "1", "2"]
+    assert next(chunks) == 2 + AHEAD
+
+
+def test_stopping_early_closes_the_worker_so_that_its_calls_return():
+    class Worker:
+        closed = threading.Event()
+        close = closed.set
+
+        def __call__(self, chunk):
+            outcomes.append(chunk == 0 or self.closed.wait(10))
+
+    outcomes = []
+    with closing(spread(Worker, count())) as results:
+        next(results)
+    assert Worker.closed.is_set()
+    assert all(outcomes)
+
+
+def test_a_failure_comes_after_the_results_before_it():
+    results = spread(lambda: lambda chunk: 1 / chunk, [1, 2, 0, 4])
+    assert [next(results), next(results)] == [1, 0.5]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+@pytest.mark.parametrize("ray", [None, "local"])
+def test_with_nothing_to_do_no_worker_is_made(ray):
+    assert list(spread(pytest.fail, [], ray=ray)) == []
+
+
+def test_ray_is_needed_only_when_asked_for(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert list(spread(lambda: str, [1])) == ["1"]
+    with pytest.raises(HoifastError, match=r"hoifast\[ray\]"):
+        spread(lambda: str, [1], ray="local")
+    with pytest.raises(InputError, match="add --ray"):
+        spread(lambda: str, [1], workers=2)
+
+
+HEAD, GPUS = {"CPU": 2}, {"CPU": 30, "GPU": 4}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "workers", "expected"),
+    [
+        ([HEAD, GPUS, {"CPU": 8, "GPU": 2}], None, (6, 4, 1)),
+        ([GPUS], 2, (2, 7, 1)),
+        ([GPUS], 12, (12, 2, 0.33)),
+        ([{}, {"CPU": 16}, {"CPU": 8}], None, (2, 8, 0)),
+        ([HEAD], 3, (3, 0.66, 0)),
+    ],
+)
+def test_every_worker_fits_on_the_cluster(nodes, workers, expected):
+    from hoifast.cluster import shares
+
+    number, share = shares(nodes, workers)
+    assert (number, share["num_cpus"], share["num_gpus"]) == expected
+
+
+def once(marker):
+    """A function that is true the first time that any process calls it."""
+
+    def first():
+        try:
+            marker.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    return first
+
+
+def remote(work, chunks, workers=2):
+    return list(spread(lambda: work, chunks, ray="local", workers=workers))
+
+
+@on_ray
+def test_a_killed_ray_worker_is_restarted_and_nothing_is_lost(tmp_path):
+    first = once(tmp_path / "killed")
+
+    def work(chunk):
+        if chunk == 2 and first():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return chunk, os.getpid()
+
+    chunks, pids = zip(*remote(work, range(20)), strict=True)
+    assert chunks == tuple(range(20))
+    assert (tmp_path / "killed").exists()
+    assert len(set(pids) - {os.getpid()}) >= 2
+
+
+@on_ray
+def test_an_idle_ray_worker_takes_over_from_one_that_never_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr("hoifast.cluster.PATIENCE", 0.2)
+    first = once(tmp_path / "stuck")
+
+    def make():
+        if first():
+            threading.Event().wait()
+        return str
+
+    assert list(spread(make, range(20), ray="local", workers=2)) == list(map(str, range(20)))
+
+
+@on_ray
+def test_a_ray_workers_refusal_is_the_callers():
+    def make():
+        raise InputError("no such model")
+
+    with pytest.raises(InputError, match=r"^no such model$"):
+        list(spread(make, [1], ray="local", workers=1))
+
+
+@on_ray
+def test_work_that_always_kills_its_worker_ends_the_run(monkeypatch):
+    monkeypatch.setattr("hoifast.cluster.RETRIES", 1)
+    with pytest.raises(HoifastError, match="died 2 times") as caught:
+        remote(lambda _: os.kill(os.getpid(), signal.SIGKILL), [1], workers=1)
+    assert "\n" not in str(caught.value)
+
+
+@on_ray
+def test_the_local_ray_keeps_to_loopback():
+    processes = [each for each in psutil.Process().children(recursive=True) if each.is_running()]
+    hosts, commands = set(), []
+    for process in processes:
+        try:
+            commands += process.cmdline()
+            hosts |= {end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end}
+        except psutil.NoSuchProcess:
+            continue
+    assert any(word.endswith("gcs_server") for word in commands)
+    assert not any(word.endswith("dashboard.py") for word in commands)  # the one that asks for cloud metadata
+    assert hosts
+    assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
