@@ -45,7 +45,7 @@ setup(
         "hoifast_engines": "engines/hoifast_engines",
         "hoifast_kernels": "kernels/hoifast_kernels",
     },
-    package_data={"": ["py.typed"], "hoifast": ["mini/**/*"]},
+    package_data={"": ["py.typed", "**/*.css", "**/*.html", "**/*.js", "*.txt"], "hoifast": ["mini/**/*"]},
     ext_modules=[Extension("hoifast_kernels._cuda", sources=[])] if NVCC else [],
     cmdclass={"build_ext": CMakeBuild},
 )

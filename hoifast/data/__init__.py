@@ -1,0 +1,1 @@
+"""HICO-DET's categories, and the annotation files that sampling, training and synthesis read."""
