@@ -1,5 +1,7 @@
 """The failures that hoifast explains. Each message is one line with the cause and the remedy."""
 
+from importlib.util import find_spec
+
 
 class HoifastError(Exception):
     """Something failed for a known reason. The command line exits with 1."""
@@ -7,3 +9,13 @@ class HoifastError(Exception):
 
 class InputError(HoifastError, ValueError):
     """The caller's input is refused. The command line exits with 2."""
+
+
+class DeadlineExceeded(HoifastError, TimeoutError):
+    """A request's `timeout` passed before it was done."""
+
+
+def needs_extra(extra: str, *modules: str) -> None:
+    """Refuses if one of `modules`, which `extra` installs, is missing. It imports none of them."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise HoifastError(f'this needs {", ".join(missing)}: run pip install "hoifast[{extra}]"')

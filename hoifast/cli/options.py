@@ -23,6 +23,9 @@ MODEL_OPTIONS = (
     "pose_model",
     "hand_model",
     "animal_model",
+    "inpaint_model",
+    "adapter",
+    "adapter_lora",
 )
 
 
@@ -89,10 +92,11 @@ def take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
-model_options: Callable[[Any], Any] = _together(
-    click.option(
-        "--model", metavar="ID|DIR|FILE|mini", help="The checkpoint.  [default: Stable Diffusion 1.5]"
-    ),
+def _model_option(default: str) -> Callable[[F], F]:
+    return click.option("--model", metavar="ID|DIR|FILE|mini", help=f"The checkpoint.  [default: {default}]")
+
+
+_loading_options: Callable[[Any], Any] = _together(
     click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
     click.option(
         "--lora",
@@ -105,13 +109,45 @@ model_options: Callable[[Any], Any] = _together(
     choice("--engine", EngineName, "What runs the networks."),
     click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),
     choice("--dtype", DtypeName, "auto is fp16 on a GPU and fp32 on a CPU."),
+    click.option(
+        "--safety-checker/--no-safety-checker", default=True, help="Withhold flagged images.  [default: on]"
+    ),
+)
+
+model_options: Callable[[Any], Any] = _together(
+    _model_option("Stable Diffusion 1.5"),
+    _loading_options,
     click.option("--detector", metavar="FILE", help="Mask R-CNN weights, or an ONNX segmenter."),
     click.option("--pose-model", metavar="FILE", help="A SimCC ONNX export, in place of RTMPose-m."),
     click.option("--hand-model", metavar="FILE", help="The same for --parts hands."),
     click.option("--animal-model", metavar="FILE", help="The same for --parts animal."),
+)
+
+adapter_options: Callable[[Any], Any] = _together(
     click.option(
-        "--safety-checker/--no-safety-checker", default=True, help="Withhold flagged images.  [default: on]"
+        "--adapter",
+        metavar="DIR|none",
+        help="The ControlNet and LoRA that `hoifast train` made.  [default: none; for mini, its own]",
     ),
+    click.option(
+        "--adapter-lora", type=float, metavar="SCALE", help="0 leaves the adapter's LoRA out.  [default: 1]"
+    ),
+)
+
+inpaint_model_options: Callable[[Any], Any] = _together(
+    _model_option("Stable Diffusion 2 inpainting"), adapter_options, _loading_options
+)
+
+fast_option: Callable[[Any], Any] = click.option(
+    "--fast", is_flag=True, help="Trade exactness for speed: fewer steps, and reused features."
+)
+
+ray_option: Callable[[Any], Any] = click.option(
+    "--ray",
+    metavar="[ADDRESS]",
+    is_flag=False,
+    flag_value="local",
+    help="Spread the work over a Ray cluster's GPUs. With no address, a local Ray is started.",
 )
 
 request_options: Callable[[Any], Any] = _together(

@@ -7,13 +7,16 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from hoifast.errors import InputError
 from hoifast.loading.family import CONFIGS, Family
 from hoifast.loading.files import PICKLE_SUFFIXES, absolute, exists, read_header, read_json
 from hoifast.loading.layout import SUPPORTED, Needs
 
+TaskName = Literal["generate", "inpaint"]
 DEFAULT_MODEL = CONFIGS[1, 4]
+DEFAULT_MODELS: dict[TaskName, str] = {"generate": DEFAULT_MODEL, "inpaint": CONFIGS[2, 9]}
 MINI = Path(__file__).absolute().parents[1] / "mini"
 
 _HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -80,11 +83,28 @@ class Source:
         )
 
 
-def locate(model: str | Path, *, safety_checker: bool = True, config: str | Path | None = None) -> Source:
+def locate(
+    model: str | Path | None,
+    *,
+    task: TaskName | None = None,
+    safety_checker: bool = True,
+    config: str | Path | None = None,
+) -> Source:
     """Finds a diffusers folder, a `.safetensors` file, a hub name or "mini", downloading what is needed.
 
-    `config` is the diffusers folder or hub name that lends a single file its configs and tokenizer.
+    None is the default model of `task`, and a checkpoint for the other task is refused. `config` is the
+    diffusers folder or hub name that lends a single file its configs and tokenizer.
     """
+    model = DEFAULT_MODELS[task or "generate"] if model is None else model
+    source = _locate(MINI / (task or "generate") if model == "mini" else model, safety_checker, config)
+    if task == "generate" and source.inpainting:
+        raise InputError(f"{model} is an inpainting checkpoint: give a text-to-image one")
+    if task == "inpaint" and not source.inpainting:
+        raise InputError(f"{model} is no inpainting checkpoint: give one, such as {DEFAULT_MODELS[task]}")
+    return source
+
+
+def _locate(model: str | Path, safety_checker: bool, config: str | Path | None) -> Source:
     place = _place(model)
     if isinstance(place, Path) and not place.is_dir():
         return _single_file(place, config)
