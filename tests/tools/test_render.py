@@ -117,3 +117,5 @@ def test_both_hico_files_hold_the_same_pairs(dataset):
         assert pairs["boxes_o"][0] == [columns.min() + 1, rows.min() + 1, columns.max() + 1, rows.max() + 1]
     ride_bicycle = lists["annotation"][0]
     assert (ride_bicycle["hoi"][0], ride_bicycle["verb"][0], ride_bicycle["object"][0]) == (18, 76, 9)
+    ids = [[hoi["hoi_category_id"] for hoi in entry["hoi_annotation"]] for entry in ppdm]
+    assert ids == [[19, 20, 21], [140, 142], [496], [494], [578], [507, 509]]

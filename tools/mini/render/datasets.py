@@ -1,7 +1,7 @@
 """Writes scenes as a data set, annotated in COCO's format and in both of HICO-DET's."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
+from hoifast.data.hico import Labelled, Pair, to_fredzzhang, to_ppdm
+
 from .figure import JOINT_NAMES
-from .interactions import CATEGORIES, PERSON, VERB_INDEX
+from .interactions import CATEGORIES, PERSON
 from .scene import Scene, box_of
 
 Json = dict[str, Any]
@@ -62,46 +64,19 @@ def coco_captions(scenes: dict[str, Scene]) -> Json:
     return {"info": {}, "images": _coco_images(scenes), "annotations": annotations}
 
 
-def _hico_boxes(scene: Scene) -> list[list[int]]:
-    """The person's and the object's, 1-based and inclusive."""
-    boxes = (box_of(mask) for mask in (scene.person_mask, scene.object_mask))
-    return [[x1 + 1, y1 + 1, x2, y2] for x1, y1, x2, y2 in boxes]
+def _labelled(scenes: dict[str, Scene]) -> Iterator[Labelled]:
+    for name, scene in scenes.items():
+        person, thing = box_of(scene.person_mask), box_of(scene.object_mask)
+        pairs = tuple(Pair(person, thing, category) for category in scene.interaction.categories)
+        yield Labelled(name, pairs, scene.image.shape[1::-1])
 
 
 def hico_fredzzhang(scenes: dict[str, Scene]) -> Json:
-    def pairs(scene: Scene) -> Json:
-        (person, thing), verbs = _hico_boxes(scene), scene.interaction.verbs
-        return {
-            "boxes_h": [person] * len(verbs),
-            "boxes_o": [thing] * len(verbs),
-            "hoi": [hoi - 1 for hoi in verbs.values()],
-            "object": [scene.interaction.object.hico_index] * len(verbs),
-            "verb": [VERB_INDEX[verb] for verb in verbs],
-        }
-
-    return {
-        "filenames": list(scenes),
-        "size": [scene.image.shape[1::-1] for scene in scenes.values()],
-        "annotation": [pairs(scene) for scene in scenes.values()],
-        "empty": [],
-    }
+    return to_fredzzhang(list(_labelled(scenes)))
 
 
 def hico_ppdm(scenes: dict[str, Scene]) -> list[Json]:
-    return [
-        {
-            "file_name": name,
-            "annotations": [
-                {"bbox": box, "category_id": category.coco_id}
-                for box, category in zip(_hico_boxes(scene), (PERSON, scene.interaction.object), strict=True)
-            ],
-            "hoi_annotation": [
-                {"subject_id": 0, "object_id": 1, "category_id": VERB_INDEX[verb] + 1, "hoi_category_id": hoi}
-                for verb, hoi in scene.interaction.verbs.items()
-            ],
-        }
-        for name, scene in scenes.items()
-    ]
+    return [to_ppdm(image) for image in _labelled(scenes)]
 
 
 ANNOTATION_FILES = {
