@@ -1,0 +1,166 @@
+"""`hoifast train controlnet` and `hoifast train lora`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+from pydantic import BaseModel
+
+from ..errors import needs_extra
+from ..request import DtypeName
+from ..training.settings import ControlNetRecipe, Data, LoraRecipe, Running, SavedDtype, ScheduleName
+from . import options as shared
+
+if TYPE_CHECKING:
+    from ..training.loop import Report
+    from .console import Display
+
+Decorator = Callable[[Any], Any]
+_PATH = click.Path(path_type=Path)
+_LINE_SECONDS = 30
+
+
+def _field(model: type[BaseModel], name: str, kind: Any, help: str, **more: Any) -> Decorator:
+    """The option for one of `model`'s fields, with that field's default."""
+    flag, default = "--" + name.replace("_", "-"), model.model_fields[name].default
+    if kind is bool:
+        return click.option(flag, is_flag=True, help=help)
+    kind = click.Choice(get_args(kind)) if get_args(kind) else kind
+    return click.option(flag, type=kind, default=default, show_default=True, help=help, **more)
+
+
+def _options(recipe: type[BaseModel], formats: str, model: str, *own: Decorator) -> Decorator:
+    return shared._together(
+        click.option("--annotations", type=_PATH, metavar="FILE", required=True, help=f"In {formats}."),
+        click.option("--images", type=_PATH, metavar="DIR", required=True, help="The images that it names."),
+        click.option("--captions", type=_PATH, metavar="FILE", help="Scene prompts.  [default: a template]"),
+        *own,
+        click.option("--model", metavar="ID|DIR|FILE|mini", help=f"The base.  [default: {model}]"),
+        click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
+        click.option(
+            "--work", type=_PATH, metavar="DIR", help="Checkpoint and log.  [default: OUTPUT/training]"
+        ),
+        _field(recipe, "steps", int, "Updates.  [default: one pass over the examples]"),
+        _field(recipe, "batch_size", int, "Examples in an update, over all processes."),
+        _field(recipe, "learning_rate", float, "AdamW's."),
+        _field(recipe, "schedule", ScheduleName, "The rate's course."),
+        _field(recipe, "warmup", int, "Updates over which the rate rises from 0."),
+        _field(recipe, "weight_decay", float, "AdamW's."),
+        _field(recipe, "clip_norm", float, "The greatest norm of the gradient."),
+        _field(recipe, "size", int, "The side of a training image.  [default: the model's]"),
+        _field(
+            recipe, "min_area", float, "The least object, in pixels.  [default: 300; for pairs, over 250]"
+        ),
+        _field(recipe, "precision", DtypeName, "auto is bf16 or else fp16 on a GPU, and fp32 on a CPU."),
+        _field(recipe, "cache_latents", bool, "Encode each example once, with one crop, mask and caption."),
+        _field(recipe, "seed", int, "Fixes the starting weights, the order and the noise."),
+        _field(Data, "max_bad", float, "The share of images that may be missing or unusable."),
+        _field(
+            Running, "device", Running.model_fields["device"].annotation, "auto takes a GPU if there is one."
+        ),
+        _field(Running, "accumulate", int, "Passes that each process splits its share of a batch into."),
+        _field(Running, "gradient_checkpointing", bool, "Recompute activations, to save memory."),
+        _field(Running, "workers", int, "Image readers for each process.  [default: up to 8; 0 on a CPU]"),
+        _field(Running, "checkpoint_every", int, "Updates between checkpoints."),
+        _field(Running, "sample_every", int, "Updates between sample images; 0 is none."),
+        _field(Running, "save_dtype", SavedDtype, "Of the adapter's weights."),
+        click.option(
+            "--safety-checker/--no-safety-checker",
+            default=True,
+            help="Use the base's, if it has one, on the samples.  [default: on]",
+        ),
+    )
+
+
+@click.group()
+def train() -> None:
+    """Train an adapter for inpaint: its ControlNet, then its LoRA.
+
+    The same command resumes a run that was stopped. For several GPUs, start it with
+    `accelerate launch --multi_gpu -m hoifast train ...`.
+    """
+
+
+@train.command()
+@_options(
+    ControlNetRecipe,
+    "COCO's format or either of HICO-DET's",
+    "Stable Diffusion 2 inpainting",
+    click.option("-o", "--output", type=_PATH, metavar="DIR", required=True, help="The new adapter."),
+    click.option(
+        "--embedding-channels",
+        metavar="A,B,C,D",
+        default=",".join(map(str, ControlNetRecipe.model_fields["embedding_channels"].default)),
+        show_default=True,
+        callback=lambda _context, _option, text: text.split(","),
+        help="The widths of the layers that read the object mask.",
+    ),
+)
+def controlnet(**options: Any) -> None:
+    """Stage 1: teach a ControlNet to put an object in its box."""
+    _run(ControlNetRecipe, options)
+
+
+@train.command()
+@_options(
+    LoraRecipe,
+    "either of HICO-DET's formats",
+    "the adapter's",
+    click.option("--adapter", type=_PATH, metavar="DIR", required=True, help="What stage 1 wrote."),
+    click.option("-o", "--output", type=_PATH, metavar="DIR", help="The result.  [default: the adapter]"),
+    _field(LoraRecipe, "rank", int, "The LoRA's rank."),
+    _field(LoraRecipe, "alpha", int, "The LoRA is scaled by alpha/rank."),
+)
+def lora(**options: Any) -> None:
+    """Stage 2: fit the U-Net to that ControlNet, on interactions."""
+    _run(LoraRecipe, options | {"output": options["output"] or options["adapter"]})
+
+
+def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> None:
+    from ..training.plan import make_plan
+    from .console import display
+
+    needs_extra("train", "accelerate", "peft", "tensorboard")
+    recipe = kind(**shared.take(options, tuple(kind.model_fields)))
+    data = Data(**shared.take(options, tuple(Data.model_fields)))
+    running = Running(**shared.take(options, tuple(Running.model_fields)))
+    with display(1) as shown:
+        if os.environ.get("RANK", "0") != "0":
+            shown.bars.stop()  # a launcher's processes share one terminal
+        plan = make_plan(recipe, data, running, **options)
+        from ..training import loop
+
+        wrote = loop.train(plan, _Meter(shown))
+    if wrote:
+        click.echo(plan.output)
+
+
+class _Meter:
+    """A bar on a terminal, and elsewhere a line now and then."""
+
+    def __init__(self, shown: Display) -> None:
+        self.shown, self.said = shown, time.monotonic()
+        self.starts: dict[str, tuple[float, int]] = {}
+
+    def __call__(self, report: Report) -> None:
+        now, line = time.monotonic(), f"{report.activity} {report.done:,}/{report.total:,}"
+        began, first = self.starts.setdefault(report.activity, (now, report.done))
+        if report.loss is not None:
+            line += f", loss {report.loss:.4f}"
+        if first < report.done < report.total:
+            seconds = (now - began) / (report.done - first) * (report.total - report.done)
+            line += f", {timedelta(seconds=round(seconds))} left"
+        self.shown.bars.update(
+            self.shown.overall, description=line, completed=report.done, total=report.total
+        )
+        if not self.shown.console.is_terminal and (
+            report.done == report.total or now > self.said + _LINE_SECONDS
+        ):
+            self.shown.say(line)
+            self.said = now

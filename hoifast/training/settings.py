@@ -1,0 +1,79 @@
+"""A training run's options: the recipe, which decides the weights, and the rest, which does not."""
+
+import math
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from ..errors import InputError
+from ..request import DtypeName, Side, describe
+
+Stage = Literal["controlnet", "lora"]
+ScheduleName = Literal["constant", "cosine"]
+SavedDtype = Literal["fp32", "fp16"]
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+
+
+class Recipe(_Options):
+    """The defaults are the paper's, where it has one."""
+
+    steps: PositiveInt | None = None  # None: one pass over the examples
+    batch_size: PositiveInt = 16  # of one update, over all processes and accumulated passes
+    learning_rate: float = Field(gt=0)
+    schedule: ScheduleName = "constant"
+    warmup: int = Field(default=0, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+    clip_norm: float = Field(default=1.0, gt=0)
+    size: Side | None = None  # None: the model's own
+    min_area: float | None = Field(default=None, ge=0)  # None: the paper's rule for the kind of data
+    precision: DtypeName = "auto"
+    cache_latents: bool = False
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+    def rate(self, step: int, steps: int) -> float:
+        """The learning rate of update `step`, counted from 0."""
+        decay = (1 + math.cos(math.pi * step / steps)) / 2 if self.schedule == "cosine" else 1.0
+        return self.learning_rate * decay * min(1.0, (step + 1) / max(1, self.warmup))
+
+
+class ControlNetRecipe(Recipe):
+    stage: ClassVar[Stage] = "controlnet"
+    learning_rate: float = Field(default=1e-5, gt=0)
+    embedding_channels: tuple[PositiveInt, ...] = (16, 32, 96, 256)
+
+
+class LoraRecipe(Recipe):
+    stage: ClassVar[Stage] = "lora"
+    learning_rate: float = Field(default=5e-6, gt=0)
+    rank: PositiveInt = 64
+    alpha: PositiveInt = 32
+
+
+class Data(_Options):
+    annotations: Path
+    images: Path
+    captions: Path | None = None
+    max_bad: float = Field(default=0.02, ge=0, le=1)  # the share of images that may be missing or unusable
+
+
+class Running(_Options):
+    """What may change between a run and its resumption."""
+
+    device: Literal["auto", "cpu"] = "auto"
+    accumulate: PositiveInt = 1
+    gradient_checkpointing: bool = False
+    workers: int | None = Field(default=None, ge=0)
+    checkpoint_every: PositiveInt = 500
+    sample_every: int = Field(default=500, ge=0)
+    safety_checker: bool = True
+    save_dtype: SavedDtype = "fp32"
