@@ -1,0 +1,138 @@
+"""`hoifast synthesize`."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from ..errors import HoifastError, InputError
+from ..request import SamplerName
+from ..synthesis.settings import SHARED_FIELDS, PlacementName, SamplingName, Settings
+from . import options as shared
+
+if TYPE_CHECKING:
+    from ..synthesis.run import Job
+    from ..synthesis.tally import Tally
+    from ..synthesis.worker import Outcome
+
+
+def _setting(name: str, kind: type, help: str) -> Any:
+    default = Settings.model_fields[name.removeprefix("--").replace("-", "_")].default
+    return click.option(name, type=kind, default=default, show_default=True, help=help)
+
+
+@click.command(short_help="Make labelled training images for rare interactions.")
+@click.option("--annotations", metavar="FILE", required=True, help="HICO-DET pairs, in either format.")
+@click.option("--images", metavar="DIR", help="The folder of the images that they name.")
+@click.option("--count", type=click.IntRange(1), required=True, help="How many images to accept.")
+@click.option("-o", "--output", metavar="DIR", help="A new folder, or a data set to continue.")
+@click.option("--dry-run", is_flag=True, help="Print the plan, and load and write nothing.")
+@_setting("--seed", int, "Decides every draw.")
+@shared.choice("--sampling", SamplingName, "Rare categories first, all categories alike, or all pairs alike.")
+@_setting("--rare-below", int, "Draw only categories with fewer pairs than this.")
+@_setting("--give-up", int, "Rejections in a row that end a category.")
+@click.option(
+    "--placement",
+    type=click.Choice(get_args(PlacementName)),
+    help="Put the object in the source's box, or where attention picks. Needs an adapter.  [default: box]",
+)
+@click.option("--steps", type=int, help="Denoising steps.  [default: 45]")
+@click.option("--sampler", type=click.Choice(get_args(SamplerName)), help="The sampler.  [default: ddpm]")
+@click.option("--guidance-scale", type=float, help="Classifier-free guidance.  [default: 7.5]")
+@click.option("--control-scale", type=float, help="The ControlNet's weight.  [default: 0.9]")
+@click.option("--negative-prompt", help="What to steer away from.")
+@shared.fast_option
+@click.option(
+    "--detector",
+    metavar="ID|DIR|FILE|mini",
+    help="The filter: a transformers detector or an ONNX segmenter.  [default: Grounding DINO; mini's own]",
+)
+@_setting("--person-score", float, "The least score of a person.")
+@_setting("--object-score", float, "The least score of the object.")
+@click.option(
+    "--batch-size", type=click.IntRange(1), default=8, show_default=True, help="Images sampled together."
+)
+@shared.ray_option
+@shared.inpaint_model_options
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON an image, or the plan as JSON.")
+def synthesize(
+    annotations: str,
+    images: str | None,
+    count: int,
+    output: str | None,
+    dry_run: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Repaint the people and objects of a HICO-DET data set, and keep the images that a detector confirms.
+
+    The same command continues a run that was stopped, and a higher --count adds to a finished one.
+    """
+    inpainting = shared.take(options, SHARED_FIELDS)
+    settings = Settings(**shared.take(options, tuple(Settings.model_fields)), inpainting=inpainting)
+    models = shared.take(options, shared.MODEL_OPTIONS)
+    if dry_run:
+        from ..synthesis.models import Models
+        from ..synthesis.run import Job
+
+        _print_plan(Job.prepare(annotations, images or ".", settings, Models(**models)), count, as_json)
+    elif images is None or output is None:
+        raise InputError("give --images DIR and -o DIR, or --dry-run to see only the plan")
+    else:
+        _run(annotations, images, output, count, settings, as_json, **options, **models)
+
+
+def _run(
+    annotations: str, images: str, output: str, count: int, settings: Settings, as_json: bool, **options: Any
+) -> None:
+    from pathlib import Path
+
+    from ..synthesis import run
+    from ..synthesis.store import IMAGES
+    from ..synthesis.summary import SUMMARY
+    from .console import display
+
+    def report(outcome: Outcome, tally: Tally) -> None:
+        if name := outcome.record.file_name:
+            path = str(Path(output, IMAGES, name))
+            line = outcome.details | outcome.record.model_dump(exclude={"cause"}) | {"path": path}
+            shown.done = tally.accepted - 1  # a resumed run does not start from 0
+            shown.deliver(json.dumps(line) if as_json else path)
+
+    with display(count) as shown:
+        tally = run.synthesize(annotations, images, output, count, settings, progress=report, **options)
+        shown.say(
+            f"Accepted {tally.accepted:,} of {tally.tried:,} candidates. Categories given up: "
+            f"{len(tally.given_up)}. Sources skipped: {len(tally.skipped):,}. See {Path(output, SUMMARY)}"
+        )
+    if tally.accepted < count:
+        raise HoifastError(
+            f"every category was given up at {tally.accepted:,} of {count:,} images: see the reasons in "
+            f"{Path(output, SUMMARY)}, then try another model, detector or --give-up in a new folder"
+        )
+
+
+def _print_plan(job: Job, count: int, as_json: bool) -> None:
+    plan = job.plan
+    rows = [
+        {"id": c.id, "verb": c.verb, "object": c.object, "pairs": plan.before[c], "share": share}
+        | {"images": share * count}
+        for c, share in plan.shares.items()
+    ]
+    if as_json:
+        click.echo(
+            json.dumps(
+                {"count": count, "sources": len(plan.names), "missing": job.missing, "categories": rows}
+            )
+        )
+        return
+    click.echo(f"{'id':>3}  {'category':<32}{'pairs':>7}{'share':>9}{'images':>10}")
+    for row in rows:
+        name = "{verb} {object}".format_map(row)
+        click.echo("{id:>3}  {name:<32}{pairs:>7,}{share:>9.3%}{images:>10,.1f}".format(name=name, **row))
+    click.echo(
+        f"{count:,} images, shared as above if all {len(rows)} categories are accepted alike, from "
+        f"{len(plan.names):,} source images. {len(job.missing):,} of those are not in {job.images}."
+    )

@@ -1,0 +1,145 @@
+"""The filter's detectors: any that transformers can load, or an ONNX segmenter such as mini's."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
+
+from ..errors import HoifastError
+from ..loading.source import MINI
+from ..perception.segmenter import Segmenter
+from .labels import Detection, common
+
+_Found = tuple[str, float, Sequence[float]]  # a label, a score and a box
+Query = tuple[Image.Image, str, float]  # where to look, for what, and the least score
+BATCH = 8
+# Detectors trained on COCO do not all use COCO's own names.
+_ALIASES = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
+
+
+def _key(name: str) -> str:
+    letters = "".join(filter(str.isalpha, name.lower()))
+    return _ALIASES.get(letters, letters)
+
+
+class Finder:
+    """Finds a named kind of thing in an image. Threads may share it."""
+
+    names: set[str] | None = None  # None: it reads the name, and takes any
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def knows(self, name: str) -> bool:
+        return self.names is None or _key(name) in self.names
+
+    def __call__(self, queries: Sequence[Query]) -> list[list[Detection]]:
+        """Only images of one size share a batch, because padding changes what a detector finds."""
+        # With fixed classes, one pass over an image answers all its queries.
+        passes = [(id(image), name if self.names is None else None) for image, name, _ in queries]
+        by_size, found = defaultdict(list), {}
+        for key, query in dict(zip(passes, queries, strict=True)).items():
+            by_size[query[0].size].append((key, query))
+        least = min((score for _, _, score in queries), default=0)
+        for alike in by_size.values():
+            for start in range(0, len(alike), BATCH):
+                keys, batch = zip(*alike[start : start + BATCH], strict=True)
+                with self._lock, torch.inference_mode():
+                    found.update(zip(keys, self._detect(batch, least), strict=True))
+        return [
+            [
+                Detection(score, common((round(x1), round(y1), round(x2), round(y2)), (0, 0, *image.size)))
+                for label, score, (x1, y1, x2, y2) in found[key]
+                if _key(label) == _key(name) and score >= least_score
+            ]
+            for key, (image, name, least_score) in zip(passes, queries, strict=True)
+        ]
+
+    def _detect(self, queries: Sequence[Query], least_score: float) -> list[list[_Found]]:
+        raise NotImplementedError
+
+
+class SegmenterFinder(Finder):
+    def __init__(self, path: Path, device: torch.device) -> None:
+        super().__init__()
+        self.segmenter = Segmenter(path, device)
+        self.names = set(map(_key, self.segmenter.labels))
+
+    def _detect(self, queries: Sequence[Query], least_score: float) -> list[list[_Found]]:
+        found = self.segmenter(torch.stack([pil_to_tensor(image) for image, _, _ in queries]))
+        return [[(each.label, each.score, each.box) for each in instances] for instances in found]
+
+
+class TransformersFinder(Finder):
+    """A detector with fixed classes, such as DETR, or one that reads the name, such as Grounding DINO."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        super().__init__()
+        try:
+            with _quiet():
+                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+                reads = type(config) in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
+                kind = f"AutoModelFor{'ZeroShot' * reads}ObjectDetection"
+                self.processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+                model, loaded = getattr(transformers, kind).from_pretrained(
+                    name, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+                )
+        except Exception as error:  # the hub, the configs and a missing backbone library share no base class
+            cause = " ".join(str(error).split()).rstrip(".")[:300]
+            raise HoifastError(
+                f"cannot load the detector {name}: {cause}; give --detector a folder with a transformers "
+                "object detector in safetensors, or try --model mini"
+            ) from error
+        if missing := sorted(loaded["missing_keys"]):  # transformers would make these up
+            raise HoifastError(
+                f"the detector {name} lacks the weight {missing[0]}: use a complete checkpoint"
+            )
+        self.model = model.to(device)
+        self.names = None if reads else set(map(_key, config.id2label.values()))
+        # On a stream of its own it runs beside the sampling, and waits only for itself.
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def _detect(self, queries: Sequence[Query], least_score: float) -> list[list[_Found]]:
+        images, names, _ = zip(*queries, strict=True)
+        reads = self.names is None
+        text: dict[str, Any] = {"text": [[name] for name in names], "padding": True} if reads else {}
+        finish = getattr(self.processor, f"post_process_{'grounded_' * reads}object_detection")
+        with torch.cuda.stream(self.stream):
+            inputs = self.processor(images=list(images), return_tensors="pt", **text).to(self.model.device)
+            sizes = [image.size[::-1] for image in images]
+            found = finish(self.model(**inputs), threshold=least_score - 1e-6, target_sizes=sizes)
+            answers = []
+            for name, each in zip(names, found, strict=True):
+                scores, boxes = each["scores"].tolist(), each["boxes"].tolist()
+                classes = self.model.config.id2label
+                labels = (
+                    [name] * len(boxes) if reads else [classes.get(k, "") for k in each["labels"].tolist()]
+                )
+                answers.append(list(zip(labels, scores, boxes, strict=True)))
+        return answers
+
+
+def load_finder(name: str, device: torch.device) -> Finder:
+    name = str(MINI / "segmenter.onnx") if name == "mini" else name
+    return SegmenterFinder(Path(name), device) if name.endswith(".onnx") else TransformersFinder(name, device)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without transformers' bar for loading and its table of unused weights."""
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda _, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

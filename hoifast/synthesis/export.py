@@ -1,0 +1,69 @@
+"""Writes a data set's annotation files from its ledger, an entry at a time, so that memory stays level."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any, TextIO
+
+from hoifast_engines.storage import whole_file
+
+from ..data.boxes import area
+from ..data.categories import COCO_IDS
+from ..data.hico import Json, to_ppdm
+from .records import Record
+from .store import Store
+
+PPDM, COCO = "annotations/trainval_hico.json", "annotations/coco_instances.json"
+
+
+def write_annotations(store: Store) -> None:
+    with whole_file(store.folder / PPDM) as scratch, scratch.open("w") as file:
+        _dump(file, (to_ppdm(record.labelled) | _origin(record) for record in store.present()))
+    with whole_file(store.folder / COCO) as scratch, scratch.open("w") as file:
+        info = {"description": "Synthetic images, labelled by a detector", "settings": store.settings}
+        file.write(f'{{"info": {json.dumps(info)}, "licenses": [],\n"categories": ')
+        _dump(
+            file,
+            ({"id": COCO_IDS[name], "name": name} for name in sorted(COCO_IDS, key=COCO_IDS.__getitem__)),
+        )
+        file.write(', "images": ')
+        _dump(file, _coco_images(store))
+        file.write(', "annotations": ')
+        _dump(file, _coco_boxes(store))
+        file.write("}\n")
+
+
+def _origin(record: Record) -> Json:
+    return {"synthesis": {"source": record.source, "seed": record.seed, "prompt": record.prompt}}
+
+
+def _coco_images(store: Store) -> Iterator[Json]:
+    for number, record in enumerate(store.present(), start=1):
+        size = dict(zip(("width", "height"), record.size or (), strict=True))
+        yield {"id": number, "file_name": record.file_name, **size, **_origin(record)}
+
+
+def _coco_boxes(store: Store) -> Iterator[Json]:
+    ids = count(1)
+    for number, record in enumerate(store.present(), start=1):
+        boxes = dict.fromkeys(
+            entry
+            for pair in record.labelled.pairs
+            for entry in ((pair.person, "person"), (pair.object, pair.category.object))
+        )
+        for box, name in boxes:
+            x1, y1, x2, y2 = box
+            yield {
+                "id": next(ids),
+                "image_id": number,
+                "category_id": COCO_IDS[name],
+                "bbox": [x1, y1, x2 - x1, y2 - y1],
+                "area": area(box),
+                "iscrowd": 0,
+            }
+
+
+def _dump(file: TextIO, entries: Iterable[Any]) -> None:
+    file.write("[")
+    file.writelines(f"{',' * bool(index)}\n{json.dumps(entry)}" for index, entry in enumerate(entries))
+    file.write("\n]\n")

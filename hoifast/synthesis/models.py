@@ -1,0 +1,75 @@
+"""The models of a run: what its workers load, and how a resumed run knows that they are the same ones."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hoifast_engines.digests import digest_of, file_digest
+
+from ..errors import InputError
+from ..loading.adapter import choose_adapter
+from ..loading.source import DEFAULT_MODELS, MINI, Lora, _place, locate
+
+DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-base"
+
+
+class Models:
+    """`options` are those of `Pipeline.load`. Local files are checked now, and nothing is downloaded."""
+
+    def __init__(self, detector: str | Path | None = None, **options: Any) -> None:
+        model = label = options.get("model") or DEFAULT_MODELS["inpaint"]
+        mini, scale = model == "mini", options.get("adapter_lora", 1.0)
+        if mini or isinstance(_place(model), Path):
+            source = locate(model, task="inpaint", safety_checker=False, config=options.get("model_config"))
+            weights = [*source.unet.weights, *source.vae.weights, *source.text_encoder.weights]
+            model, label = (
+                model if mini else source.path,
+                _named(model if mini else source.path.name, weights),
+            )
+        loras = [
+            lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in options.get("loras", ())
+        ]
+        adapter = choose_adapter(options.get("adapter"), model, scale)
+        adapter_files = (
+            [*adapter.controlnet.weights, *(adapter.lora.files if adapter.lora else ())] if adapter else []
+        )
+        self.has_adapter = adapter is not None
+        self.detector, detector_label = _detector(detector or ("mini" if mini else DEFAULT_DETECTOR))
+
+        # Paths are absolute, because Ray's workers start in another folder. Mini's lie in their own package.
+        self.options = options | {"model": model, "loras": loras}
+        if adapter and options.get("adapter"):
+            self.options["adapter"] = adapter.path
+        if options.get("model_config"):
+            self.options["model_config"] = _place(options["model_config"])
+        self.identity = {
+            "model": label,
+            "loras": [f"{_named(lora.path.name, lora.files)}:{lora.scale:g}" for lora in loras],
+            "adapter_lora": scale,
+            "adapter": _named(adapter.path.name, adapter_files) if adapter else "none",
+            "safety_checker": options.get("safety_checker", True) and not mini,
+            "detector": detector_label,
+        }
+
+
+def _detector(name: str | Path) -> tuple[str, str]:
+    """What to load, and its label."""
+    refusal = InputError(
+        f"{name} is no detector: give a transformers folder with .safetensors weights, a hub name such as "
+        "facebook/detr-resnet-50, an ONNX segmenter, or mini"
+    )
+    try:
+        place = MINI / "segmenter.onnx" if name == "mini" else _place(name)
+    except InputError:
+        raise refusal from None
+    if isinstance(place, str):
+        return place, place
+    files = [place] if place.suffix == ".onnx" else sorted(place.glob("*.safetensors"))
+    if not files:
+        raise refusal
+    return "mini" if name == "mini" else str(place), _named(place.name, files)
+
+
+def _named(name: str, files: Iterable[Path]) -> str:
+    """The name without its folder, so that a shared data set shows no one's folders, and the content."""
+    return f"{name}@{digest_of([file_digest(file) for file in files])[:12]}"

@@ -1,0 +1,145 @@
+"""The whole command, on mini's model, segmenter and scenes."""
+
+import json
+import os
+import signal
+from functools import partial
+
+import psutil
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from hoifast import read_settings
+from hoifast.cli import main
+from hoifast.data.boxes import iou
+from hoifast.data.hico import read_hico
+from hoifast.synthesis.run import synthesize
+from hoifast.synthesis.settings import Settings
+from tests.support.compare import pixel_gap
+from tests.support.ray import local_cluster  # noqa: F401
+from tools.mini.long_tail import write_long_tail
+
+from .stand_ins import content, ledger
+
+COUNT, STEPS = 16, 6
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    write_long_tail(folder := tmp_path_factory.mktemp("scenes"), (16, 16, 16, 1, 1, 16))
+    return folder
+
+
+def hoifast(scenes, *arguments, code=0):
+    usual = ["--annotations", scenes / "trainval_hico.json", "--images", scenes / "images", "--model", "mini"]
+    usual += ["--device", "cpu", "--steps", STEPS, "--count", COUNT]
+    result = CliRunner().invoke(main, ["synthesize", *map(str, [*usual, *arguments])], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+@pytest.fixture(scope="module")
+def made(scenes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    return folder, hoifast(scenes, "-o", folder, "--json")
+
+
+def test_the_rare_categories_gain_the_most_and_are_labelled_where_they_were_painted(scenes, made):
+    folder, _ = made
+    sources = {image.name: image for image in read_hico(scenes / "trainval_hico.json")}
+    images = read_hico(folder / "annotations/trainval_hico.json")
+    accepted = [record for record in ledger(folder) if record["verdict"] == "accepted"]
+    assert len(images) == len(accepted) == COUNT > len(ledger(folder)) / 2
+    rare = sum(image.pairs[0].category.id in (494, 578) for image in images)  # 2 of the 66 scenes
+    assert rare > COUNT / 2
+    for image, record in zip(images, accepted, strict=True):
+        source = sources[record["source"]]
+        assert {pair.category for pair in image.pairs} == {pair.category for pair in source.pairs}
+        assert iou(image.pairs[0].person, source.pairs[0].person) > 0.5
+        new, old = (
+            Image.open(folder / "images/train2015" / image.name),
+            Image.open(scenes / "images" / source.name),
+        )
+        assert pixel_gap(new, old) > 100
+        for box in record["boxes"]:
+            new.paste(old.crop(box), tuple(map(int, box)))
+        assert pixel_gap(new, old) == 0
+
+
+def test_each_image_records_its_source_seed_and_settings(made):
+    folder, result = made
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [line["source"] for line in lines] == [each["source"] for each in ledger(folder) if "made" in each]
+    for line in lines:
+        assert {"engine", "model_path", "timings", "warnings"} <= set(line)
+        request = read_settings(line["path"]).request
+        assert (request.seed, request.prompt, request.steps) == (line["seed"], line["prompt"], STEPS)
+    assert f"Accepted {COUNT} of {len(ledger(folder))} candidates" in result.stderr
+    assert not any(str(folder.parent).encode() in data for data in content(folder).values())
+
+
+@pytest.mark.usefixtures("local_cluster")
+def test_two_ray_workers_make_what_one_process_does_though_one_is_killed(scenes, made, out):
+    def kill_one(killed, outcome, tally):
+        if tally.accepted == 3 and not killed:
+            workers = [each for each in psutil.Process().children(recursive=True) if "Worker" in each.name()]
+            assert len(workers) == 2
+            killed.append(workers[0].pid)
+            os.kill(*killed, signal.SIGKILL)
+
+    source, killed = (scenes / "instances_train2015.json", scenes / "images"), []
+    options = {"model": "mini", "batch_size": 1, "progress": partial(kill_one, killed)}
+    synthesize(*source, out, COUNT, Settings(inpainting={"steps": STEPS}), ray="local", workers=2, **options)
+    assert killed
+    ours, theirs = content(out), content(made[0])
+    assert sorted(ours) == sorted(theirs)
+    for name, data in ours.items():
+        if name.endswith(".png"):
+            assert pixel_gap(Image.open(out / name), Image.open(made[0] / name)) <= 1  # another batch size
+        else:
+            assert data == theirs[name]
+
+
+def test_giving_everything_up_is_a_failure_with_a_summary(scenes, out):
+    result = hoifast(
+        scenes, "-o", out, "--rare-below", 2, "--give-up", 1, "--object-score", 1, "--steps", 1, code=1
+    )
+    assert result.stderr.count("Gave up hold ") == 2
+    assert "every category was given up at 0 of 16" in result.stderr.splitlines()[-1]
+    assert (out / "summary.html").exists()
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(scenes, out, monkeypatch):
+    monkeypatch.setattr("hoifast.pipeline.Pipeline.load", pytest.fail)
+    plan = json.loads(hoifast(scenes, "-o", out, "--dry-run", "--json", "--count", 1000).stdout)
+    assert (plan["sources"], plan["missing"]) == (66, [])
+    assert [row["images"] for row in plan["categories"]] == pytest.approx([400] * 2 + [25] * 8)
+    table = hoifast(scenes, "--dry-run", "--images", out).stdout.splitlines()
+    assert table[1].split() == ["494", "hold", "sports", "ball", "1", "40.000%", "6.4"]
+    assert f"66 of those are not in {out}" in table[-1]
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--annotations", "nothing.json"], "nothing.json cannot be read"),
+        (["--images", "."], "has none of the annotated images"),
+        (["--steps", 0], "steps should be"),
+        (["--person-score", 2], "person_score should be"),
+        (["--adapter", "none", "--placement", "token"], "needs a ControlNet"),
+        (["--adapter", "none", "--control-scale", 1], "needs a ControlNet"),
+        (["--detector", "./nothing"], "is no detector"),
+        (["--model", "./nothing"], "there is no file or folder"),
+        (["--workers", 2], "add --ray"),
+        (["--ray", "--device", "cuda:1"], "leave --device out"),
+    ],
+)
+def test_bad_input_is_one_line_before_anything_loads_or_is_written(
+    scenes, out, monkeypatch, arguments, words
+):
+    monkeypatch.setattr("hoifast.synthesis.worker.Worker.load", pytest.fail)
+    (line,) = hoifast(scenes, "-o", out, *arguments, code=2).stderr.splitlines()
+    assert words in line
+    assert not out.exists()

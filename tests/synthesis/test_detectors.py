@@ -1,0 +1,107 @@
+import pytest
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from hoifast import HoifastError, InputError
+from hoifast.data.boxes import iou
+from hoifast.data.categories import OBJECTS, find
+from hoifast.data.hico import Pair
+from hoifast.images import read_image
+from hoifast.synthesis.detectors import load_finder
+from hoifast.synthesis.labels import Target
+from hoifast.synthesis.models import Models
+from tests.support.checkpoints import SHARED, needs_shared
+from tests.support.hub import hub_model
+
+CPU = torch.device("cpu")
+
+
+@needs_shared
+def test_detr_accepts_a_real_skier_for_skis_and_not_for_a_bicycle(capfd):
+    finder = load_finder(str(hub_model("facebook/detr-resnet-50")), CPU)
+    assert capfd.readouterr() == ("", "")
+    assert all(map(finder.knows, OBJECTS))
+    assert not finder.knows("unicycle")
+    photo = read_image(SHARED / "coco/000000000785.jpg")
+    person, skis = (281, 45, 500, 392), (200, 355, 625, 410)  # the person's box is COCO's
+    skiing, cycling = (Pair(person, skis, find("ride", name)) for name in ("skis", "bicycle"))
+    skiing, cycling = Target.of(skiing, [skiing]), Target.of(cycling, [cycling])
+    people, things, bicycles = finder(
+        [(photo, "person", 0.5), (photo, "skis", 0.45), (photo, "bicycle", 0.45)]
+    )
+
+    verdict, (pair,) = skiing.judge(people, things)
+    assert (verdict, pair.category.prompt) == ("accepted", "a photo of a person riding skis")
+    assert iou(pair.person, person) > 0.9
+    assert iou(pair.object, skis) > 0.5
+    assert cycling.judge(people, bicycles) == ("no object", [])
+
+
+@pytest.fixture(scope="module")
+def grounding_dino(tmp_path_factory):
+    """Grounding DINO's architecture and processor, tiny and with random weights."""
+    folder = tmp_path_factory.mktemp("dino")
+    # The model finds the phrases by BERT's own ids of [CLS], [SEP] and the full stop.
+    words = {0: "[PAD]", 100: "[UNK]", 101: "[CLS]", 102: "[SEP]", 103: "[MASK]", 1012: "."}
+    words |= dict(enumerate(["person", "sports", "ball"], start=1013))
+    tokenizer = transformers.BertTokenizer({words.get(k, f"[unused{k}]"): k for k in range(1040)})
+    images = transformers.GroundingDinoImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})
+    transformers.GroundingDinoProcessor(images, tokenizer).save_pretrained(folder)
+    text = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    swin = {"embed_dim": 8, "depths": [1] * 3, "num_heads": [1] * 3, "window_size": 2, "out_indices": [2, 3]}
+    config = transformers.GroundingDinoConfig(
+        backbone_config=transformers.SwinConfig(**swin),
+        text_config={"model_type": "bert", "vocab_size": 1040, **text},
+        **dict.fromkeys(["d_model", "encoder_ffn_dim", "decoder_ffn_dim"], 32),
+        **dict.fromkeys(["encoder_layers", "decoder_layers", "num_feature_levels"], 2),
+        **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 2),
+        num_queries=6,
+    )
+    torch.manual_seed(0)
+    model = transformers.GroundingDinoForObjectDetection(config)
+    model.model.decoder.layer_norm.weight.data.fill_(0.5)
+    model.save_pretrained(folder)
+    return folder
+
+
+def noise(seed, width, height):
+    pixels = torch.randint(256, (height, width, 3), generator=torch.Generator().manual_seed(seed))
+    return Image.fromarray(pixels.byte().numpy())
+
+
+def test_grounding_dino_finds_in_a_mixed_batch_what_transformers_finds_alone(grounding_dino):
+    wide, tall = noise(0, 80, 60), noise(1, 50, 70)
+    queries = [(wide, "person", 1e-4), (tall, "person", 1e-4), (wide, "sports ball", 1e-4)]
+    finder = load_finder(Models(grounding_dino).detector, CPU)
+    assert finder.knows("unicycle")
+    model = transformers.GroundingDinoForObjectDetection.from_pretrained(grounding_dino)
+    for (image, name, _), found in zip(queries, finder(queries), strict=True):
+        with torch.no_grad():
+            outputs = model(**finder.processor(image, f"{name}.", return_tensors="pt"))
+        scores, size = outputs.logits[0].sigmoid().amax(1), torch.tensor(image.size)
+        centres, sides = outputs.pred_boxes[0].chunk(2, dim=1)
+        boxes = torch.cat([centres - sides / 2, centres + sides / 2], dim=1).clamp(0, 1) * size.repeat(2)
+        assert [each.score for each in found] == pytest.approx(scores.tolist(), abs=1e-4)
+        torch.testing.assert_close(
+            torch.tensor([each.box for each in found]).float(), boxes, atol=0.51, rtol=0
+        )
+        least = scores.sort().values[2:4].mean().item()
+        assert len(finder([(image, name, least)])[0]) == 3
+
+
+def test_a_detector_that_lacks_weights_or_cannot_be_had_is_refused(grounding_dino, tmp_path):
+    for path in grounding_dino.iterdir():
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    weights = load_file(grounding_dino / "model.safetensors")
+    del weights["model.text_projection.weight"]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(HoifastError, match=r"lacks the weight model\.text_projection\.weight"):
+        load_finder(str(tmp_path), CPU)
+    with pytest.raises(HoifastError, match=r"^cannot load the detector some/name: [^\n]*--detector[^\n]*$"):
+        load_finder("some/name", CPU)  # the tests run offline
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    for name in tmp_path, tmp_path / "missing", "missing.onnx":
+        with pytest.raises(InputError, match="is no detector"):
+            Models(name)
