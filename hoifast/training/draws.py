@@ -104,7 +104,7 @@ def frame(
     side = min(image.size)
     shown = boxes.clip(0, image.size)
     corner = rng.uniform(*_showing(shown[1:, 0].min(axis=0), shown[1:, 1].max(axis=0), side, image.size))
-    corner = corner.clip(*_showing(shown[0, 0], shown[0, 1], side, image.size)).round()
+    corner = np.clip(corner, *_showing(shown[0, 0], shown[0, 1], side, image.size)).round()
     square = image.crop((*corner, *(corner + side))).resize((size, size), Image.Resampling.BICUBIC)
     return np.asarray(square), ((boxes - corner) * size / side).round().clip(0, size).reshape(3, 4)
 

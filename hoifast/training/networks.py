@@ -51,7 +51,8 @@ class Denoiser(nn.Module):
                 layer.to(dtype)
             if isinstance(layer, LoraLayer):
                 layer.cast_input_dtype_enabled = False  # to fp32, which autocast would undo
-        self.to(device, memory_format=torch.channels_last).eval()  # no dropout, so no hidden random state
+        self.to(device).to(memory_format=torch.channels_last)
+        self.eval()  # no dropout, so no hidden random state
 
 
 def new_controlnet(unet: UNet2DConditionModel, embedding_channels: tuple[int, ...]) -> ControlNetModel:
