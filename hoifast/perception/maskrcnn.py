@@ -90,7 +90,7 @@ def _paste(probabilities: Tensor, box: Tensor, size: tuple[int, int]) -> NDArray
     return mask
 
 
-def fetch_weights(url: str = COCO.url) -> Path:
+def fetch_weights(url: str = COCO.url, option: str = "--detector") -> Path:
     """Shares torch.hub's cache. Its own downloader writes to stdout and has no time limit."""
     name = PurePosixPath(url)
 
@@ -100,7 +100,7 @@ def fetch_weights(url: str = COCO.url) -> Path:
             raise ValueError("its checksum is wrong")
         return download
 
-    return fetch_once(url, Path(torch.hub.get_dir(), "checkpoints", name.name), checked, option="--detector")
+    return fetch_once(url, Path(torch.hub.get_dir(), "checkpoints", name.name), checked, option=option)
 
 
 def _load(path: Path) -> detection.MaskRCNN:

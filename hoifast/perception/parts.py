@@ -37,11 +37,14 @@ def is_animal(label: str) -> bool:
     return " ".join(words(label)) in ANIMALS
 
 
+def arms_in_view(joints: NDArray[np.floating]) -> NDArray[np.bool_]:
+    """[2]: the left, then the right."""
+    return np.minimum(joints[ELBOWS, 2], joints[WRISTS, 2]) > ARM_CONFIDENCE
+
+
 def hand_boxes(joints: NDArray[np.floating]) -> NDArray[np.floating]:
     """[0 to 2, 4]: a square 1.2 forearms wide, a third of a forearm beyond each wrist that is in view."""
     elbows, wrists = joints[ELBOWS], joints[WRISTS]
     forearms = wrists[:, :2] - elbows[:, :2]
     centres, reach = wrists[:, :2] + forearms / 3, 0.6 * np.linalg.norm(forearms, axis=1, keepdims=True)
-    return np.hstack([centres - reach, centres + reach])[
-        np.minimum(elbows[:, 2], wrists[:, 2]) > ARM_CONFIDENCE
-    ]
+    return np.hstack([centres - reach, centres + reach])[arms_in_view(joints)]

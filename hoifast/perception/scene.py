@@ -41,9 +41,9 @@ def describe(instances: Sequence[Instance], size: tuple[int, int], prompt: str, 
     joints = _joints(people)
 
     animals = _joints([each for each in ranked if "animal" in guidance.parts and is_animal(each.label)])
-    hands = _rows(person.hands for person in guides if "hands" in guidance.parts)
+    hands = joint_rows(person.hands for person in guides if "hands" in guidance.parts)
     weak = _pose_points(
-        _rows([_joints(guides if "body" in guidance.parts else []), animals]), hands, guidance
+        joint_rows([_joints(guides if "body" in guidance.parts else []), animals]), hands, guidance
     )
 
     # With no contacts to go by, the best score decides: `min` keeps the first of equals.
@@ -56,7 +56,7 @@ def describe(instances: Sequence[Instance], size: tuple[int, int], prompt: str, 
         people=tuple(people),
         objects=choice.objects,
         joints=joints,
-        part_joints=_rows([hands, animals]),
+        part_joints=joint_rows([hands, animals]),
         contours=choice.contours,
         contacts=contacts,
         score=float(joints[:, 2].mean()) if people else 0.0,
@@ -103,10 +103,10 @@ def _candidates(ranked: Sequence[Instance], prompt: str, guidance: Guidance) -> 
 
 
 def _joints(people: Sequence[Instance]) -> Points:
-    return _rows(person.joints for person in people)
+    return joint_rows(person.joints for person in people)
 
 
-def _rows(arrays: Iterable[NDArray[np.floating] | None]) -> Points:
+def joint_rows(arrays: Iterable[NDArray[np.floating] | None]) -> Points:
     return np.concatenate([np.empty((0, 3)), *(np.reshape(a, (-1, 3)) for a in arrays if a is not None)])
 
 

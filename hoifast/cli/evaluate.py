@@ -1,0 +1,131 @@
+"""`hoifast evaluate`."""
+
+from __future__ import annotations
+
+import json
+import os
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import InputError, needs_extra
+
+if TYPE_CHECKING:
+    from ..evaluation.scoring import Evaluation
+
+
+@click.command(short_help="Score any folder of images on the HOI benchmark's metrics.")
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True)
+@click.option(
+    "--real", metavar="DIR", help="Real references.  [default: those that `hoifast sample` cropped]"
+)
+@click.option(
+    "--detections",
+    metavar="FILE",
+    multiple=True,
+    help="An HOI detector's CSV file, for HOIF; one for each DIR.  [default: DIR/detections.csv]",
+)
+@click.option("--baseline", metavar="NAME", help="What the others are compared with.  [default: the first]")
+@click.option(
+    "--model", type=click.Choice(["mini"]), help="Measure with mini's segmenter and pose model alone."
+)
+@click.option("--detector", metavar="FILE|none", help="Mask R-CNN weights, or an ONNX segmenter.")
+@click.option("--pose-model", metavar="FILE|none", help="A SimCC ONNX export, in place of RTMPose-m.")
+@click.option("--hand-model", metavar="FILE|none", help="The same for hands.")
+@click.option("--animal-model", metavar="FILE|none", help="The same for animals.")
+@click.option(
+    "--clip", metavar="ID|DIR|none", help="For R-accuracy and GeCHO's metrics.  [default: ViT-H/14]"
+)
+@click.option("--inception", metavar="FILE|none", help="torch-fidelity's weights, for FID and KID.")
+@click.option("--dino", metavar="ID|DIR", help="Add the Fréchet distance on this DINOv2's features.")
+@click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps.")
+@click.option(
+    "--batch-size", type=click.IntRange(1), default=16, show_default=True, help="Images analysed together."
+)
+@click.option(
+    "-o", "--output", metavar="DIR", help="For the report.  [default: a new folder, NAME-evaluation]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the JSON, not the table.")
+def evaluate(
+    folders: tuple[str, ...],
+    real: str | None,
+    detections: tuple[str, ...],
+    baseline: str | None,
+    model: str | None,
+    batch_size: int,
+    output: str | None,
+    as_json: bool,
+    **models: Any,
+) -> None:
+    """Score the images in each DIR: a folder that `hoifast sample` made, or any other.
+
+    It prints a table, and writes report.html, metrics.json, metrics.csv and images.csv.
+    """
+    needs_extra("eval", "jinja2", "scipy", "torch_fidelity")
+    from ..evaluation.folders import open_folder
+    from .console import display
+
+    folder = _destination(output, open_folder(folders[0]).name)
+    with display(1) as shown:
+        from ..evaluation import export, scoring
+        from ..evaluation.models import Models
+        from ..evaluation.page import reasons
+
+        evaluation = scoring.evaluate(
+            folders,
+            real,
+            models=Models(mini=model == "mini", **models),
+            detections=detections,
+            baseline=baseline,
+            batch_size=batch_size,
+            progress=shown.count,
+        )
+        export.write(evaluation, folder)
+    if as_json:
+        click.echo(json.dumps(export.to_json(evaluation)))
+    else:
+        _print_tables(evaluation)
+    for reason, labels in reasons(evaluation).items():
+        shown.say(f"Not computed: {'; '.join(labels)} ({reason}).", "dim")
+    for note in (*evaluation.notes, *[scoring.FAVOURED] * (len(evaluation.sets) > 1)):
+        shown.say(note, "yellow")
+    shown.say(f"Wrote {folder / 'report.html'}, with the JSON and CSV files beside it.")
+
+
+def _destination(output: str | None, name: str) -> Path:
+    if output is None:
+        names = (f"{name[:50]}-evaluation{f'-{k}' if k > 1 else ''}" for k in count(1))
+        output = next(each for each in names if not os.path.lexists(each))
+    folder = Path(output).expanduser()
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write into {nearest}: give -o a folder that you can write to")
+    return folder
+
+
+def _print_tables(evaluation: Evaluation) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    from ..evaluation.page import rows, verdict
+
+    marks = {"good": ("▲ ", "green"), "bad": ("▼ ", "red"), "": ("", "")}
+    console = Console(markup=False, emoji=False, highlight=False, width=10_000)  # a figure is never cut
+    for group in evaluation.groups:
+        table = Table(
+            group.name, *(Column(name, justify="right") for name in group.scores), box=box.SIMPLE_HEAD
+        )
+        table.add_row("Images", *(f"{group.counts[name]:,}" for name in group.scores))
+        for key, metric in rows(group.scores).items():
+            cells = []
+            for name, own in group.scores.items():
+                mark, style = marks[verdict(metric, group.differences.get(name, {}).get(key))]
+                cells.append(Text(mark + metric.shown(own[key].value), style) if key in own else Text("–"))
+            table.add_row(metric.title, *cells)
+        console.print(table)
+    if any(group.differences for group in evaluation.groups):
+        console.print(f"▲ better or ▼ worse than {evaluation.baseline}, by a paired 95% bootstrap interval.")

@@ -1,0 +1,10 @@
+"""The HOI benchmark: `sampling.sample` makes its images, and `scoring.evaluate` measures any."""
+
+from collections.abc import Callable
+
+OnCount = Callable[[str, int, int], None]  # takes a line to show, how much is done, and of how much
+
+
+def count(progress: OnCount | None, stage: str, done: int, total: int) -> None:
+    if progress is not None:
+        progress(f"{stage}: {done:,} of {total:,}", done, total)

@@ -1,0 +1,101 @@
+"""The metrics of one category's images, each with its bootstrap replicates, and the intervals from those."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .distances import Array, kl_divergence, wasserstein
+from .metrics import BINS
+
+REPLICATES = 1000
+KNOTS = 32  # enough for the spread of a Wasserstein distance; the value itself is exact
+
+Values = Mapping[str, Array]  # by quantity, a row an image
+Draws = dict[str, Array]  # by metric [1 + REPLICATES]: the value, then those of the resamples
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None = None  # of its 95% interval
+    high: float | None = None
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
+
+def resamples(count: int, seed: int) -> Iterator[Array]:
+    """Blocks of weights [b, count]: first the sample itself, then its resamples.
+
+    These draw count − 1 images, which makes a mean's variance unbiased (McCarthy and Snowden, 1985).
+    """
+    yield np.ones((1, count))
+    random, block = np.random.default_rng(seed), max(1, 2**19 // count)
+    for start in range(0, REPLICATES, block):
+        size = min(block, REPLICATES - start)
+        yield random.multinomial(count - 1, np.full(count, 1 / count), size).astype(float)
+
+
+def draw(values: Values, real: Values, seed: int) -> Draws:
+    """Means of `values`, or for quantities with `BINS` the distances to `real`, whose images stay fixed.
+
+    One seed resamples equally many images alike, so the draws of two methods subtract as pairs.
+    """
+    if not values:
+        return {}
+    count = len(next(iter(values.values())))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # nothing over nothing is NaN
+        blocks = [
+            _metrics(weights, values, real, KNOTS if index else None)
+            for index, weights in enumerate(resamples(count, seed))
+        ]
+    draws = {}
+    for metric, (value,) in blocks[0].items():
+        if not np.isnan(value):
+            replicates = np.concatenate([block[metric] for block in blocks[1:]])
+            # A distance between samples grows when one is resampled, so only the replicates' spread counts.
+            if metric not in values and not np.isnan(replicates).all():
+                replicates += value - np.nanmean(replicates)
+            draws[metric] = np.concatenate([[value], replicates])
+    return draws
+
+
+def _metrics(weights: Array, values: Values, real: Values, knots: int | None) -> Draws:
+    metrics = {}
+    for name, rows in values.items():
+        if name not in BINS:
+            metrics[name] = weights @ np.nan_to_num(rows) / (weights @ ~np.isnan(rows))
+        elif name in real:
+            pairs = zip(rows.reshape(len(rows), -1).T, real[name].reshape(len(real[name]), -1).T, strict=True)
+            if columns := [(ours, theirs) for ours, theirs in pairs if not np.isnan(theirs).all()]:
+                metrics[f"{name}_kl"] = np.mean([kl_divergence(weights, *c, BINS[name]) for c in columns], 0)
+                metrics[f"{name}_w"] = np.nanmean([wasserstein(weights, *c, knots) for c in columns], 0)
+    return metrics
+
+
+class Average:
+    """Over categories, which all weigh the same."""
+
+    def __init__(self, first: Draws | None = None) -> None:
+        self.totals: Draws = {}
+        self.counts: Draws = {}
+        self.lone: set[str] = set()  # metrics to which a category gave no replicate, having one image
+        self.add(first or {})
+
+    def add(self, draws: Draws) -> None:
+        for metric, values in draws.items():
+            self.totals[metric] = self.totals.get(metric, 0) + np.nan_to_num(values)
+            self.counts[metric] = self.counts.get(metric, 0) + 1.0 * ~np.isnan(values)
+            if np.isnan(values[1:]).all():
+                self.lone.add(metric)
+
+    def estimates(self) -> dict[str, Estimate]:
+        estimates = {}
+        for metric, totals in self.totals.items():
+            counted = self.counts[metric] > 0
+            value, *replicates = totals[counted] / self.counts[metric][counted]
+            interval = () if metric in self.lone else np.quantile(replicates, [0.025, 0.975]).tolist()
+            estimates[metric] = Estimate(float(value), *interval)
+        return estimates

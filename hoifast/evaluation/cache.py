@@ -1,0 +1,58 @@
+"""Keeps what a model made of an image or a text, under a digest of everything that it depends on."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hoifast_engines.storage import cache_dir
+
+from ..errors import HoifastError
+
+
+class Cache:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.execute("CREATE TABLE IF NOT EXISTS vectors (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
+
+    def __contains__(self, key: str) -> bool:
+        return self._database.execute("SELECT 1 FROM vectors WHERE key = ?", (key,)).fetchone() is not None
+
+    def __getitem__(self, key: str) -> NDArray[np.float32]:
+        (value,) = self._database.execute("SELECT value FROM vectors WHERE key = ?", (key,)).fetchone()
+        return np.frombuffer(value, "<f4")
+
+    def update(self, vectors: Mapping[str, NDArray[np.float32]]) -> None:
+        rows = ((key, vector.astype("<f4").tobytes()) for key, vector in vectors.items())
+        with self._database:
+            self._database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", rows)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Vectors that stay on disk until some of them are asked for."""
+
+    cache: Cache
+    keys: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        return np.stack([self.cache[self.keys[row]] for row in rows])
+
+
+@contextmanager
+def open_cache() -> Iterator[Cache]:
+    path = cache_dir() / "evaluation.sqlite"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(path, timeout=600)) as database:
+            yield Cache(database)
+    except sqlite3.DatabaseError as error:
+        raise HoifastError(
+            f"the cache {path} cannot be used ({error}): delete it, or set HOIFAST_CACHE to another folder"
+        ) from error

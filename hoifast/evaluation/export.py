@@ -1,0 +1,105 @@
+"""Writes an evaluation as JSON, as CSV and as a page."""
+
+import csv
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hoifast_engines.storage import whole_file
+
+from .. import __version__
+from .bootstrap import REPLICATES
+from .groups import Scores
+from .metrics import METRICS
+from .page import page
+from .scoring import FAVOURED, Evaluation
+
+VERSION = 1
+
+
+def write(evaluation: Evaluation, folder: Path) -> None:
+    texts = {
+        "metrics.json": json.dumps(to_json(evaluation), indent=1) + "\n",
+        "report.html": page(evaluation),
+    }
+    for name, text in texts.items():
+        with whole_file(folder / name) as scratch:
+            scratch.write_text(text, encoding="utf-8", errors="replace")
+    _write_csv(folder / "metrics.csv", _metric_rows(evaluation))
+    _write_csv(folder / "images.csv", _image_rows(evaluation))
+
+
+def to_json(evaluation: Evaluation) -> dict[str, Any]:
+    """Values are not scaled: a share is from 0 to 1."""
+
+    def plain(scores: Scores) -> dict[str, Any]:
+        return {name: {m: own[m]._asdict() for m in METRICS if m in own} for name, own in scores.items()}
+
+    return {
+        "format": "hoifast-evaluation",
+        "version": VERSION,
+        "release": __version__,
+        "baseline": evaluation.baseline,
+        "replicates": REPLICATES,
+        "models": evaluation.models,
+        "sets": {
+            each.name: {"images": len(each.entries), "withheld": each.withheld, "unreadable": each.unreadable}
+            for each in (*evaluation.sets, *filter(None, [evaluation.real]))
+        },
+        "not_computed": evaluation.not_computed,
+        "notes": [*evaluation.notes, FAVOURED],
+        "splits": {
+            group.name: {
+                "images": {name: group.counts[name] for name in group.scores},
+                "scores": plain(group.scores),
+                "pairs": {name: group.pairs[name] for name in group.differences},
+                "differences": plain(group.differences),
+                "categories": {label: plain(scores) for label, scores in group.by_category.items()},
+            }
+            for group in evaluation.groups
+        },
+    }
+
+
+def _metric_rows(evaluation: Evaluation) -> Iterator[Sequence[object]]:
+    yield "split", "category", "set", "minus", "metric", "value", "low", "high"
+    for group in evaluation.groups:
+        tables = [("", "", group.scores), ("", evaluation.baseline, group.differences)]
+        for label, minus, scores in (
+            *tables,
+            *((label, "", each) for label, each in group.by_category.items()),
+        ):
+            for name, own in scores.items():
+                yield from ((group.name, label, name, minus, m, *own[m]) for m in METRICS if m in own)
+
+
+def _image_rows(evaluation: Evaluation) -> Iterator[Sequence[object]]:
+    parts = [
+        (g.name, name, part) for g in evaluation.groups for name, own in g.by_image.items() for part in own
+    ]
+    metrics = [metric for metric in METRICS if any(metric in part.values for _, _, part in parts)]
+    yield "split", "set", "file_name", "category", "caption", *metrics
+    for split, name, (entries, values) in parts:
+        for row, entry in enumerate(entries):
+            cells = (float(values[metric][row]) if metric in values else None for metric in metrics)
+            yield split, name, entry.name, entry.category and entry.category.label, entry.caption, *cells
+
+
+def _write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """The byte-order mark tells spreadsheets that it is UTF-8."""
+    with (
+        whole_file(path) as scratch,
+        scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
+    ):
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(f"{value:.7g}")
+    # A spreadsheet would run such text as a formula.
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    )

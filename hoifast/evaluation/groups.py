@@ -1,0 +1,169 @@
+"""Scores one split: by category, averaged, and as paired differences from a baseline."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .analysis import Analysis
+from .bootstrap import Average, Draws, Estimate, Values, draw
+from .distances import frechet_distance, kernel_distance, moments
+from .folders import Entry, ImageSet
+from .interactions import IN_SPLIT, Interaction
+from .metrics import BINS
+
+Scores = dict[str, dict[str, Estimate]]  # by set and metric
+NO_CATEGORY = "no category"
+
+
+class Part(NamedTuple):
+    """Some images of one set, and their quantities."""
+
+    entries: Sequence[Entry]
+    values: Values
+
+
+@dataclass
+class Group:
+    name: str
+    members: list[Interaction | None]  # the categories that have images; None stands for images without one
+    candidates: Sequence[Interaction]  # among which R-accuracy retrieves
+    scores: Scores = field(default_factory=dict)
+    differences: Scores = field(default_factory=dict)  # from the baseline, over the images that both have
+    counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    pairs: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    by_category: dict[str, Scores] = field(default_factory=dict)
+    by_image: dict[str, list[Part]] = field(default_factory=lambda: defaultdict(list))  # means' quantities
+
+
+def form_groups(sets: Iterable[ImageSet]) -> list[Group]:
+    """Each split of which over half is there, and then the rest. A few categories belong to two splits."""
+    present = {entry.category_name: entry.category for images in sets for entry in images.entries}
+    groups, rest = [], dict(sorted(present.items()))
+    for split, members in IN_SPLIT.items():
+        names = [each.name for each in members if each.name in present]
+        if len(names) > len(members) / 2:
+            groups.append(
+                Group(split, [present[name] for name in names], [present.get(m.name) or m for m in members])
+            )
+            rest = {name: each for name, each in rest.items() if name not in names}
+    if rest:
+        groups.append(
+            Group("other" if groups else "all", list(rest.values()), list(filter(None, rest.values())))
+        )
+    return groups
+
+
+@dataclass(frozen=True)
+class Scorer:
+    analysis: Analysis
+    sets: Sequence[ImageSet]
+    real: ImageSet | None
+    baseline: str
+    pooled: bool  # distributions are compared whole, because one side has no categories
+    confidences: Mapping[Path, Mapping[str, float]]  # HOIF's
+
+    def score(self, group: Group) -> None:
+        """Fills in `group`. Only one category's quantities are in memory at a time."""
+        everyone = [*self.sets, *filter(None, [self.real])]
+        chosen = {each.name: self._sorted(each, group) for each in everyone}
+        whole = {name: [entry for part in parts.values() for entry in part] for name, parts in chosen.items()}
+        if self.real and self.pooled:
+            whole[self.real.name] = self.real.entries
+        averages: dict[str, Average] = defaultdict(Average)
+        differences: dict[str, Average] = defaultdict(Average)
+
+        def compare(label: str, parts: dict[str, Part]) -> dict[str, Draws]:
+            draws, gaps = self._draws(parts, zlib.crc32(label.encode()))
+            for totals, own in (averages, draws), (differences, gaps):
+                for name, each in own.items():
+                    totals[name].add(each)
+            return draws
+
+        for category in group.members:
+            label, key = (category.label, category.name) if category else (NO_CATEGORY, "")
+            parts = {each.name: self._part(each, chosen[each.name].get(key, []), group) for each in everyone}
+            group.by_category[label] = {
+                name: Average(d).estimates() for name, d in compare(label, parts).items()
+            }
+            for name, (entries, values) in parts.items():
+                group.counts[name] += len(entries)
+                group.pairs[name] += len(_paired(entries, parts[self.baseline].entries))
+                group.by_image[name].append(
+                    Part(entries, {q: values[q].copy() for q in values if q not in BINS})
+                )
+        if self.real and self.pooled:
+            poses = {each.name: self.analysis.poses(each, whole[each.name]) for each in everyone}
+            compare(
+                "", {name: Part(whole[name], {q: v[q] for q in v if q in BINS}) for name, v in poses.items()}
+            )
+
+        group.scores = {
+            each.name: averages[each.name].estimates() for each in everyone if group.counts[each.name]
+        }
+        group.differences = {name: each.estimates() for name, each in differences.items()}
+        self._score_features(group, whole)
+
+    @staticmethod
+    def _sorted(images: ImageSet, group: Group) -> dict[str, list[Entry]]:
+        parts: dict[str, list[Entry]] = {each.name if each else "": [] for each in group.members}
+        for entry in sorted(images.entries, key=lambda entry: entry.stem):
+            parts.get(entry.category_name, []).append(entry)
+        return parts
+
+    def _part(self, images: ImageSet, entries: Sequence[Entry], group: Group) -> Part:
+        poses = self.analysis.poses(images, entries)
+        values = {name: rows for name, rows in poses.items() if not (self.pooled and name in BINS)}
+        values |= self.analysis.matches(images, entries, group.candidates)
+        if entries and entries[0].category and (found := self.confidences.get(images.folder)) is not None:
+            values["hoif"] = np.array([found.get(entry.name, 0.0) for entry in entries])
+        return Part(entries, values)
+
+    def _draws(self, parts: Mapping[str, Part], seed: int) -> tuple[dict[str, Draws], dict[str, Draws]]:
+        """Each set's, and those of its difference from the baseline."""
+        reference = parts[self.real.name].values if self.real else {}
+        draws = {each.name: draw(parts[each.name].values, reference, seed) for each in self.sets}
+
+        def on(name: str, rows: list[int]) -> Draws:
+            if rows == list(range(len(parts[name].entries))):
+                return draws[name]
+            return draw(
+                {quantity: each[rows] for quantity, each in parts[name].values.items()}, reference, seed
+            )
+
+        gaps = {}
+        for name in draws:
+            if name != self.baseline and (
+                pairs := _paired(parts[name].entries, parts[self.baseline].entries)
+            ):
+                ours, theirs = on(name, list(pairs)), on(self.baseline, list(pairs.values()))
+                gaps[name] = {metric: ours[metric] - theirs[metric] for metric in ours if metric in theirs}
+        if self.real:
+            draws[self.real.name] = draw(reference, {}, seed)
+        return {name: each for name, each in draws.items() if each}, gaps
+
+    def _score_features(self, group: Group, whole: Mapping[str, Sequence[Entry]]) -> None:
+        if self.real is None or len(whole[self.real.name]) < 2:
+            return
+        for role, metric in ("inception", "fid"), ("dino", "fd_dino"):
+            if role in self.analysis.extractors:
+                real = self.analysis.features(role, self.real, whole[self.real.name])
+                reference = moments(real)
+                for each in (each for each in self.sets if len(whole[each.name]) > 1):
+                    features, scores = (
+                        self.analysis.features(role, each, whole[each.name]),
+                        group.scores[each.name],
+                    )
+                    scores[metric] = Estimate(frechet_distance(moments(features), reference))
+                    if role == "inception":
+                        scores["kid"] = Estimate(kernel_distance(features, real))
+
+
+def _paired(ours: Sequence[Entry], theirs: Sequence[Entry]) -> dict[int, int]:
+    """The places of the images that have the same name on both sides."""
+    places = {entry.stem: index for index, entry in enumerate(theirs)}
+    return {index: places[entry.stem] for index, entry in enumerate(ours) if entry.stem in places}

@@ -1,0 +1,101 @@
+"""What an image is meant to show: one of HICO-DET's categories, or one of the user's own."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from ..data.categories import CATEGORIES, SPLITS, prompt_for
+from ..errors import InputError
+from ..perception.naming import words
+from .tables import Row, on_line, read_table
+
+
+@dataclass(frozen=True)
+class Interaction:
+    verb: str  # "sit_on"
+    object: str  # "dining table"
+    prompt: str
+
+    @classmethod
+    def of(cls, verb: str, object: str, prompt: str = "") -> Self:
+        if not words(verb) or not words(object):
+            raise InputError(f"a category needs a verb and an object, not {verb!r:.40} and {object!r:.40}")
+        verb, object = "_".join(verb.lower().split()), " ".join(object.lower().replace("_", " ").split())
+        return cls(verb, object, prompt or prompt_for([verb], object))
+
+    @cached_property
+    def name(self) -> str:
+        """Its folder. Letters, digits and underscores cannot lead elsewhere, and 60 of them fit in a name."""
+        return "_".join(words(self.label))[:60]
+
+    @property
+    def label(self) -> str:
+        return f"{self.verb.replace('_', ' ')} {self.object}"
+
+
+HICO = tuple(Interaction(each.verb, each.object, each.prompt) for each in CATEGORIES)
+IN_SPLIT = {split: [HICO[each.id - 1] for each in CATEGORIES if split in each.splits] for split in SPLITS}
+_SPELLINGS = {
+    words(text): each
+    for each in HICO
+    for text in (each.label, each.prompt, each.prompt.removeprefix("a photo of"))
+}
+_KNOWN_TO_MINI = (
+    "ride bicycle",
+    "ride horse",
+    "hold sports ball",
+    "kick sports ball",
+    "carry suitcase",
+    "hold umbrella",
+)
+
+
+def recognise(name: str) -> Interaction | None:
+    """The HICO-DET category that a folder or file is named after, by its verb and object or by its prompt."""
+    return _SPELLINGS.get(tuple(word for word in words(name) if not word.isdigit()))
+
+
+def from_row(row: Row) -> Interaction | None:
+    """By the columns `verb` and `object`, or else `hoi_id`."""
+    if "verb" in row or "object" in row:
+        return Interaction.of(row.get("verb", ""), row.get("object", ""))
+    if (number := row.get("hoi_id")) is None:
+        return None
+    if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= len(HICO)):
+        raise InputError(f"hoi_id should be from 1 to {len(HICO)}, not {number!r:.40}")
+    return HICO[int(number) - 1]
+
+
+def choose(
+    splits: Iterable[str] = (), names: Iterable[str] = (), file: Path | None = None, *, mini: bool = False
+) -> list[Interaction]:
+    """All that is named. With nothing named, the three splits, or what `mini` can draw."""
+    chosen = [each for split in splits for each in IN_SPLIT[split]] + [_parse(name) for name in names]
+    if file is not None:
+        chosen += _read(file)
+    if not chosen and mini:
+        return [_parse(name) for name in _KNOWN_TO_MINI]
+    return list(dict.fromkeys(chosen or [each for split in IN_SPLIT.values() for each in split]))
+
+
+def _parse(name: str) -> Interaction:
+    verb, colon, thing = name.partition(":")
+    if colon:
+        return Interaction.of(verb, thing)
+    if known := recognise(name):
+        return known
+    raise InputError(
+        f"{name!r:.60} is none of HICO-DET's categories, such as ride_horse: write your own as VERB:OBJECT"
+    )
+
+
+def _read(file: Path) -> list[Interaction]:
+    found = []
+    for line, row in read_table(file, "verb", "object"):
+        with on_line(file, line):
+            found.append(Interaction.of(row["verb"], row["object"], row.get("prompt", "")))
+    if not found:
+        raise InputError(f"{file} holds no categories: write a verb and an object on each line")
+    return found

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.support.browser import page  # noqa: F401
+from tools.mini.render.interactions import INTERACTIONS
+
+from .helpers import write_clip, write_scenes
+
+BALLS = INTERACTIONS[2:4]  # kicking and holding one
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def sound(tmp_path_factory):
+    """Twelve rendered scenes of each of two categories."""
+    return write_scenes(tmp_path_factory.mktemp("scenes") / "sound", BALLS, range(12))
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("clip"))

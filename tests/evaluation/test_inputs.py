@@ -1,0 +1,113 @@
+import pytest
+from PIL import Image
+
+from hoifast import InputError
+from hoifast.evaluation.detections import read_confidences
+from hoifast.evaluation.folders import open_set, open_sets
+from hoifast.evaluation.groups import form_groups
+from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, choose, recognise
+
+CLEAN = 'verb,object,prompt\nride,horse,\njuggle,piña,"a clown, juggling; outdoors"\n'
+
+
+def pictures(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8)).save(folder / name, "PNG")
+    return folder
+
+
+def test_the_default_is_the_three_splits_with_each_category_once():
+    assert len(choose()) == 91 + 46 + 10 - 6
+    assert len(choose(mini=True)) == 6
+    assert choose(["human-human"], ["hug person", "Hug:person"]) == IN_SPLIT["human-human"]
+
+
+def test_every_category_is_recognised_by_its_folder_and_its_prompt():
+    assert all(recognise(each.name) == recognise(each.prompt) == each for each in HICO)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        b"\n" + CLEAN.replace("\n", "\r").encode() + b",,\r",
+        ' Object ;VERB;Prompt;\nhorse;Ride\n piña ;juggle;"a clown, juggling; outdoors";'.encode(),
+        "verb\tobject\tprompt\nride\thorse\t\njuggle\tpiña\ta clown, juggling; outdoors\n".encode(),
+    ],
+)
+def test_a_table_reads_alike_however_it_was_saved(tmp_path, content):
+    (tmp_path / "own.csv").write_bytes(content)
+    own = Interaction("juggle", "piña", "a clown, juggling; outdoors")
+    assert choose(file=tmp_path / "own.csv") == [recognise("ride_horse"), own]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (b"ride,horse\n", "no column 'verb'"),
+        (b"verb,object\n", "no categories"),
+        (b"verb,object\n\nride,\n", "line 3 .* no object"),
+        (b"verb,object\nride,..\n", "line 2 .* needs a verb and an object"),
+        (CLEAN.replace('"', "").encode(), "line 3 .* more cells"),
+        (b'verb,object,prompt\nride,horse,"open\nhold,cup,x\n', "not a CSV file"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, cause):
+    (tmp_path / "own.csv").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        choose(file=tmp_path / "own.csv")
+
+
+def test_categories_come_from_metadata_folders_or_file_names(tmp_path):
+    named = {
+        "Sit at dining-table/more/1.JPG": "sit_at_dining_table",
+        "a-photo-of-a-person-riding-a-horse-5.png": "ride_horse",
+        "ride_horse/2.webp": "juggle_pineapple",
+        "x.png": "board_airplane",
+        "y.png": "",
+    }
+    pictures(tmp_path, *named, "mask.png", "._y.png", ".ipynb_checkpoints/y.png", "notes.txt")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "metadata.csv").write_text(
+        "file_name,verb,object,hoi_id,mask\nride_horse\\2.webp,juggle,pineapple\n./x.png,,,1,mask.png\n"
+    )
+    assert {entry.name: entry.category_name for entry in open_set(tmp_path).entries} == named
+
+
+@pytest.mark.parametrize(("name", "cause"), [("../x.png", "leaves"), ("z.png", "no picture")])
+def test_metadata_names_only_the_folders_pictures(tmp_path, name, cause):
+    folder = pictures(tmp_path, "x.png", "set/y.png") / "set"
+    (folder / "metadata.csv").write_text(f"file_name,mask\ny.png,{name}\n")
+    with pytest.raises(InputError, match=f"line 2 .*{cause}"):
+        open_set(folder)
+
+
+def test_sets_of_one_name_are_told_apart(tmp_path):
+    pictures(tmp_path, "a/out/1.png", "b/out/1.png", "c/1.png")
+    assert [each.name for each in open_sets(["a/out", "b/out", "c"])[0]] == ["a/out", "b/out", "c"]
+
+
+def test_a_split_is_reported_if_most_of_it_is_there(tmp_path):
+    animals = [f"{each.name}/1.png" for each in IN_SPLIT["human-animal"][1:]]
+    animal, other = form_groups([open_set(pictures(tmp_path, *animals, "hug_person/1.png"))])
+    assert (animal.name, len(animal.members), len(animal.candidates)) == ("human-animal", 90, 91)
+    assert (other.name, other.members) == ("other", [recognise("hug_person")])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("ride_horse/2.png,140,0.5", "no picture"),
+        ("ride_horse/1.png,0,0.5", "1 to 600"),
+        ("x,140,55", "0 to 1"),
+    ],
+)
+def test_detections_that_would_count_as_none_are_refused(tmp_path, line, cause):
+    images = open_set(pictures(tmp_path, "ride_horse/1.png"))
+    (tmp_path / "found.csv").write_text(f"file_name,hoi_id,score\n{line}\n")
+    with pytest.raises(InputError, match=f"line 2 .*{cause}"):
+        read_confidences(tmp_path / "found.csv", tmp_path, [images])
