@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .batching import Progress as Progress
+    from .errors import DeadlineExceeded as DeadlineExceeded
     from .errors import HoifastError as HoifastError
     from .errors import InputError as InputError
     from .loading.source import Lora as Lora
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from .pipeline import Pipeline as Pipeline
     from .png import read_settings as read_settings
     from .presets import Guidance as Guidance
+    from .request import InpaintRequest as InpaintRequest
     from .request import Request as Request
     from .result import Result as Result
     from .result import Round as Round
@@ -23,9 +25,11 @@ __version__ = "0.1.0"
 
 # Imported on first use, because torch takes seconds and `hoifast --help` should not.
 _HOMES = {
+    "DeadlineExceeded": "errors",
     "Detector": "perception.instances",
     "Guidance": "presets",
     "HoifastError": "errors",
+    "InpaintRequest": "request",
     "InputError": "errors",
     "Instance": "perception.instances",
     "Lora": "loading.source",

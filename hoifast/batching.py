@@ -1,16 +1,17 @@
 """Runs jobs together. They join and leave the batch between steps, whatever stage each is at."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import count, islice
+from collections.abc import Callable, Generator, Hashable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from hoifast_engines.engine import Engine
 
-from .errors import HoifastError
+from .failures import explained
 from .perception.perceiver import Perceiver
 from .sampling.loop import advance
 from .sampling.null_text import Tuning, tune
@@ -28,80 +29,90 @@ class Progress:
     steps: int
 
 
-class Batch(Generic[T]):
-    """The state of one call. Other threads' calls take turns with it on the engine, a step at a time."""
+OnProgress = Callable[[Progress], None]
 
-    def __init__(
-        self, engine: Engine, perceiver: Perceiver, progress: Callable[[Progress], None] | None
-    ) -> None:
-        self.engine, self.perceiver, self.progress = engine, perceiver, progress
-        self.jobs: dict[int, Generator[Task, Any, T]] = {}
-        self.tasks: dict[int, Task] = {}
-        self.finished: dict[int, T | HoifastError] = {}
-        self.reports: list[Progress] = []
 
-    def run(self, jobs: Iterable[Generator[Task, Any, T]], size: int) -> Iterator[T]:
-        """Yields what the jobs return, in their order, with at most `size` under way."""
-        waiting = enumerate(jobs)
-        for index in count():
-            while index not in self.finished:
-                joining = dict(islice(waiting, size - len(self.jobs)))
-                self.jobs |= joining
-                if not self.jobs:
-                    return
-                with self.engine.turn():
-                    for newcomer in joining:
-                        self._resume(newcomer)
-                    self._work()
-                while self.reports:  # outside the turn, so that a slow callback holds no one else up
-                    report = self.reports.pop(0)
-                    if self.progress is not None:
-                        self.progress(report)
-            outcome = self.finished.pop(index)
-            if isinstance(outcome, HoifastError):
-                raise outcome
-            yield outcome
+@dataclass(eq=False)
+class Ticket(Generic[T]):
+    """A job and its outcome. The future stays pending to the end, so it can be cancelled at any step."""
 
-    def _work(self) -> None:
-        """Gives every job that is under way one piece of what it waits for."""
-        looks: dict[tuple[int, ...], dict[int, Look]] = defaultdict(dict)
-        passes: dict[tuple[int, ...], dict[int, Pass]] = defaultdict(dict)
-        for index, task in list(self.tasks.items()):
-            match task:
-                case Look():
-                    looks[task.picture.shape][index] = task
-                case Pass():
-                    passes[task.shape][index] = task
-                case Step():
-                    advance(self.engine, task.passes)
-                    self._resume(index)
-        for alike in looks.values():
-            self._look(alike)
-        for together in passes.values():
-            self._step(together)
+    job: Generator[Task, Any, T]
+    progress: OnProgress | None = None
+    index: int = 0
+    future: Future[T] = field(default_factory=Future)
+    task: Task | None = None  # what it waits for; None before it starts
 
-    def _look(self, looks: dict[int, Look]) -> None:
-        scenes = self.perceiver.look(
-            torch.stack([look.picture for look in looks.values()]),
-            [look.request.prompt for look in looks.values()],
-            [look.request.guidance for look in looks.values()],
-        )
-        for index, scene in zip(looks, scenes, strict=True):
-            self._resume(index, scene)
+    def __post_init__(self) -> None:
+        # `wait` and `as_completed` learn of a cancellation only from this call.
+        self.future.add_done_callback(lambda done: done.cancelled() and done.set_running_or_notify_cancel())
 
-    def _step(self, passes: dict[int, Pass]) -> None:
-        if tunings := [p for p in passes.values() if isinstance(p, Tuning)]:
-            tune(self.engine, tunings)
-        advance(self.engine, list(passes.values()))
-        for index, p in passes.items():
-            self.reports.append(Progress(index, p.label, p.step, p.steps))
-            if p.step == p.steps:
-                self._resume(index)
-
-    def _resume(self, index: int, answer: object = None) -> None:
+    def resume(self, answer: object = None) -> None:
         try:
-            self.tasks[index] = self.jobs[index].send(answer)
-        except (StopIteration, HoifastError) as end:  # a failure waits its turn, so earlier images arrive
-            self.finished[index] = end.value if isinstance(end, StopIteration) else end
-            del self.jobs[index]
-            self.tasks.pop(index, None)
+            self.task = self.job.send(answer)
+        except StopIteration as end:
+            with suppress(InvalidStateError):  # it was cancelled just now
+                self.future.set_result(end.value)
+        except Exception as error:
+            self.fail(error)
+
+    def report(self, p: Pass) -> None:
+        if self.progress is not None:
+            try:
+                self.progress(Progress(self.index, p.label, p.step, p.steps))
+            except Exception as error:
+                self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        with suppress(InvalidStateError):
+            self.future.set_exception(explained(error))
+
+
+def work(engine: Engine, perceiver: Perceiver, tickets: Sequence[Ticket[Any]]) -> None:
+    """Gives each job one piece of what it waits for: a look, a denoising step, or both."""
+
+    def gathered(kind: type, key: Callable[[Any], Hashable]) -> list[list[Any]]:
+        groups = defaultdict(list)
+        for ticket in tickets:
+            if isinstance(ticket.task, kind) and not ticket.future.done():
+                groups[key(ticket.task)].append(ticket)
+        return list(groups.values())
+
+    def look(looks: list[Look]) -> Sequence[object]:
+        requests = [each.request for each in looks]
+        pictures = torch.stack([each.picture for each in looks])
+        return perceiver.look(pictures, [r.prompt for r in requests], [r.guidance for r in requests])
+
+    def step(passes: list[Pass]) -> Sequence[object]:
+        if tunings := [p for p in passes if isinstance(p, Tuning) and not p.tuned]:
+            tune(engine, tunings)
+        advance(engine, passes)
+        return passes
+
+    with engine.turn():
+        for ticket in tickets:
+            if ticket.task is None:
+                ticket.resume()
+        for group in gathered(Look, lambda task: task.picture.shape):
+            for ticket, scene in _answered(look, group):
+                ticket.resume(scene)
+        for group in gathered(Step, id):
+            for ticket, _ in _answered(lambda steps: step(steps[0].passes)[:1], group):
+                ticket.resume()
+        for group in gathered(Pass, lambda task: task.shape):
+            for ticket, p in _answered(step, group):
+                ticket.report(p)
+                if p.step == p.steps and not ticket.future.done():
+                    ticket.resume()
+        engine.pace()
+
+
+def _answered(serve: Callable[[list[Any]], Sequence[Any]], group: list[Ticket[Any]]) -> list[tuple[Any, Any]]:
+    """If a batch fails, as when memory runs out, its halves are tried. Only a job that fails alone ends."""
+    try:
+        return list(zip(group, serve([ticket.task for ticket in group]), strict=True))
+    except Exception as error:
+        if len(group) == 1:
+            group[0].fail(error)
+            return []
+    half = len(group) // 2
+    return _answered(serve, group[:half]) + _answered(serve, group[half:])

@@ -15,6 +15,10 @@ class DeadlineExceeded(HoifastError, TimeoutError):
     """A request's `timeout` passed before it was done."""
 
 
+class NotFinite(HoifastError):
+    """A network gave NaN or infinity, as extreme settings can make it do."""
+
+
 def needs_extra(extra: str, *modules: str) -> None:
     """Refuses if one of `modules`, which `extra` installs, is missing. It imports none of them."""
     if missing := [module for module in modules if find_spec(module) is None]:

@@ -1,7 +1,9 @@
-"""The one place that reads a user's picture."""
+"""The one place that reads a user's pictures and masks."""
 
+import threading
 import warnings
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -10,33 +12,71 @@ from .errors import InputError
 
 MAX_PIXELS = 100_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")
+ImageSource = str | Path | Image.Image | BinaryIO
+_filters = threading.Lock()  # the warning filters are the process's: restore them in order
 
 
-def read_image(source: str | Path | Image.Image) -> Image.Image:
+def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """An upright 8-bit RGB copy, as a viewer shows it: what is transparent is white."""
-    name = "the image" if isinstance(source, Image.Image) else source
-    too_large = f"{name} is over the limit of {MAX_PIXELS // 10**6} megapixels: scale it down first"
+    image = _upright(source, "the image", max_pixels)
+    if image.has_transparency_data:
+        picture, colours = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        picture.paste(colours, mask=colours)
+    else:
+        picture = image.convert("RGB")
+    # The pixels mean nothing without their profile. The rest, such as the place, is not passed on.
+    coloured = image.mode in ("RGB", "RGBA", "P")
+    picture.info = {key: value for key, value in image.info.items() if key == "icc_profile" and coloured}
+    return picture
+
+
+def read_mask(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """Mode L: 255 where it is white, or, if it has transparency and is no black-and-white picture, clear."""
+    image = _upright(source, "the mask", max_pixels)
+    grey = image.convert("RGBA" if image.has_transparency_data else "L").convert("L")
+    levels = grey.histogram()
+    black, white = sum(levels[:32]), sum(levels[-32:])
+    two_toned = black and white and black + white > 0.95 * sum(levels)
+    clear = None if two_toned else _clear(image)
+    return clear or grey.point(lambda level: 255 * (level >= 128))
+
+
+def read_transparency(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image | None:
+    """Mode L: 255 where it is transparent, whatever its colours. None if that is nowhere."""
+    return _clear(_upright(source, "the mask", max_pixels))
+
+
+def _clear(image: Image.Image) -> Image.Image | None:
+    if not image.has_transparency_data:
+        return None
+    clear = image.convert("RGBA").getchannel("A").point(lambda alpha: 255 * (alpha < 128))
+    return clear if clear.getbbox() else None
+
+
+def _upright(source: ImageSource, role: str, max_pixels: int) -> Image.Image:
+    """Decoded, with 8 bits a channel."""
+    name = source if isinstance(source, str | Path) else role
+    too_large = f"{name} is over the limit of {max_pixels / 10**6:g} megapixels: scale it down first"
     try:
-        # Pillow's own warning starts just under this limit.
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise InputError(too_large)
-            image = ImageOps.exif_transpose(image)
+        if isinstance(source, Image.Image):
+            image = source
+        else:  # Pillow's own warning starts just under the default limit
+            with _filters, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(source, formats=FORMATS)
+        if image.width * image.height > max_pixels:
+            raise Image.DecompressionBombError
+        image = ImageOps.exif_transpose(image)
     except Image.DecompressionBombError:
         raise InputError(too_large) from None
     except Image.UnidentifiedImageError:
         raise InputError(f"{name} is not a picture in a known format: use {', '.join(FORMATS)}") from None
-    except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror or error}") from None
+    except Exception as error:  # Pillow's decoders share no narrower base
+        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
+    if not image.width * image.height:
+        raise InputError(f"{name} has no pixels: give another")
     if image.mode == "F":
         raise InputError(f"{name} has floating-point pixels of no known range: save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    picture = Image.new("RGB", image.size, "white")
-    colours = image.convert("RGBA")
-    picture.paste(colours, mask=colours)
-    if image.mode in ("RGB", "RGBA", "P") and "icc_profile" in image.info:
-        picture.info["icc_profile"] = image.info["icc_profile"]  # the pixels mean nothing else without it
-    return picture
+        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    return image

@@ -1,75 +1,72 @@
-"""The entry point for programs: load a model once, then ask it for images."""
+"""The entry point for programs: load a model once, then ask it for images, from any thread or event loop."""
 
 from __future__ import annotations
 
-import logging
-import time
+import asyncio
+import gc
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 import torch
-from PIL import Image
 
 from hoifast_engines import selection
-from hoifast_engines.digests import Weights
-from hoifast_engines.engine import Networks
-from hoifast_engines.errors import EngineError, UnsupportedArchitecture
-from hoifast_engines.usage import BATCH_CELLS
 
-from .batching import Batch, Progress
-from .errors import HoifastError, InputError
-from .images import read_image
-from .loading.source import DEFAULT_MODEL, MINI, Lora, Source, locate
+from .batching import OnProgress
+from .errors import InputError
+from .failures import explained_failures
+from .images import ImageSource
+from .loaded import Runtime
+from .loading.source import MINI, Lora, TaskName
 from .perception.instances import Detector
 from .perception.perceiver import Perceiver
-from .png import Origin
-from .request import DtypeName, EngineName, Request
+from .presets import PartName
+from .request import DtypeName, EngineName, InpaintRequest, Request, checked_sizes
 from .result import Result
-from .sampling.iir import Refinement, SafetyCheck, Score
+from .sampling.iir import Score
 from .sampling.model import Model
 from .sampling.tasks import Task
+from .scheduler import Activity, Scheduler
+from .warmup import WARM_TASKS, WarmTask, warm_up
+from .workshop import Order, Workshop
 
 if TYPE_CHECKING:
     from .perception.pose import PoseModel
 
-log = logging.getLogger(__name__)
-OnProgress = Callable[[Progress], None]
-
 
 class Pipeline:
-    """Make one with `load`. It keeps nothing of a request, and threads may share it."""
+    """Make one with `load`. It keeps nothing of a request, and batches the requests of all its callers.
 
-    def __init__(
-        self,
-        model: Model,
-        perceiver: Perceiver,
-        source: Source,
-        origin: Origin,
-        *,
-        safety_checker: bool,
-        notes: Sequence[str] = (),
-    ) -> None:
-        from .loading.safety import load_safety_checker
+    In each call, `options` are the fields of the request, `progress` gets a `Progress` after each step, and
+    `timeout` is the most seconds that it may take. `score(image, scene)` replaces the pose score.
+    """
 
-        self._model, self._perceiver, self._source, self._origin = model, perceiver, source, origin
-        self._checks_safety, self._notes = safety_checker, tuple(notes)
-        with model.engine.turn():
-            self._safety = load_safety_checker(source, self.device, model.engine.networks.dtype)
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop, self._scheduler = workshop, Scheduler(workshop.perceiver)
+        self._stop = weakref.finalize(self, self._scheduler.close)
+        first = workshop.first()
+        self.name, self.engine, self.device = first.origin.model, first.origin.engine, first.engine.device
+        self.native_size, self.batch_size = first.engine.networks.native_size, first.fitting()
+        self.tasks, self.has_adapter = workshop.tasks, workshop.adapter is not None
 
     @classmethod
     def load(
         cls,
-        model: str | Path = DEFAULT_MODEL,
+        model: str | Path | None = None,
         *,
+        task: TaskName | None = None,
         engine: EngineName = "auto",
         device: str | torch.device = "auto",
         dtype: DtypeName = "auto",
         loras: Iterable[Lora | str | Path] = (),
         model_config: str | Path | None = None,
+        inpaint_model: str | Path | None = None,
+        adapter: str | Path | None = None,
+        adapter_lora: float = 1.0,
         safety_checker: bool = True,
+        batch_size: int | None = None,
         detector: Detector | str | Path | None = None,
         pose_model: PoseModel | str | Path | None = None,
         hand_model: PoseModel | str | Path | None = None,
@@ -77,86 +74,74 @@ class Pipeline:
     ) -> Self:
         """`model` is a hub name, a diffusers folder, a `.safetensors` file or "mini".
 
-        A LoRA is a `Lora` or "PATH[:SCALE]". The detector and the pose models load when first needed.
+        `task` picks its default, and refuses the other kind of checkpoint. A LoRA is a `Lora` or
+        "PATH[:SCALE]". The detector, the pose models and `inpaint_model` load when first needed.
         """
-        for name, value, allowed in ("engine", engine, EngineName), ("dtype", dtype, DtypeName):
+        names = (
+            ("engine", engine, EngineName),
+            ("dtype", dtype, DtypeName),
+            ("task", task or "generate", TaskName),
+        )
+        for name, value, allowed in names:
             if value not in get_args(allowed):
                 raise InputError(f"{name} should be one of {', '.join(get_args(allowed))}, not {value!r}")
+        _check_batch_size(batch_size)
         loras = [loras] if isinstance(loras, Lora | str | Path) else loras
-        adapters = [lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in loras]
+        merged = [lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in loras]
         if model == "mini":
             detector, pose_model = detector or MINI / "segmenter.onnx", pose_model or MINI / "pose.onnx"
         target = find_device(device, engine)
-        precision = selection.choose_dtype(dtype, target)
+        runtime = Runtime(engine, target, selection.choose_dtype(dtype, target), safety_checker, batch_size)
         perceiver = Perceiver(target, detector, pose_model, hand_model, animal_model)
-
-        notes: list[str] = []
-        with _explained_failures():
-            backend = selection.choose_backend(engine, target, precision)
-            source = locate(model, safety_checker=safety_checker, config=model_config)
-            if source.inpainting:
-                raise InputError(f"{model} is an inpainting checkpoint: give a text-to-image one")
-
-            from .loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
-            from .loading.text import TextEncoder
-
-            label = source.path.name if model != "mini" and Path(model).expanduser().exists() else str(model)
-            weights = Weights(
-                " + ".join([label, *(f"{lora.path.name}:{lora.scale:g}" for lora in adapters)]),
-                [(source.files, 1), *((lora.files, lora.scale) for lora in adapters)],
+        with explained_failures():
+            selection.choose_backend(engine, target, runtime.dtype)  # before any download
+        return cls(
+            Workshop(
+                runtime, perceiver, model, task, model_config, merged, inpaint_model, adapter, adapter_lora
             )
-            checkpoint = load_checkpoint(source, adapters)
-            networks = Networks(checkpoint.unet, checkpoint.vae, target, precision, weights)
-            prepared = selection.prepare(networks, backend, named=engine != "auto", warn=notes.append)
-            perceiver.adopt = prepared.backend.adopt
-            with prepared.turn():
-                text = TextEncoder(checkpoint.tokenizer, checkpoint.text_encoder, target, precision)
-            origin = Origin(
-                model=label,
-                loras=tuple((lora.path.name, lora.scale) for lora in adapters),
-                engine=prepared.name,
-                dtype=next(name for name, value in selection.DTYPES.items() if value == precision),
-            )
-            log.info(
-                "Running %s on the %s engine (%s, %s).", origin.model, origin.engine, target, origin.dtype
-            )
-            loaded = Model(prepared, text, checkpoint.scheduler_config)
-            return cls(
-                loaded,
-                perceiver,
-                source,
-                origin,
-                safety_checker=safety_checker and model != "mini",
-                notes=notes,
-            )
+        )
 
-    @property
-    def engine(self) -> str:
-        return self._origin.engine
+    # Calls that wait. `progress` runs in the caller's thread, and raising from it cancels the call.
 
-    @property
-    def device(self) -> torch.device:
-        return self._model.engine.device
+    def generate(self, prompt: str | Request, *, score: Score | None = None, **options: Any) -> Result:
+        return self._wait(self._workshop.generate, prompt, score=score, **options)
 
-    def build_engines(self, sizes: Iterable[tuple[int, int]] = (), *, pose: bool = True) -> None:
-        """Builds now what first use would, for images of each (width, height); by default the model's own."""
-        checked = [self._sized(Request("", width=width, height=height))[1] for width, height in sizes]
-        with _explained_failures():
-            selection.build(self._model.engine, checked)
-            if pose:
-                with self._model.engine.turn():
-                    self._perceiver.load()
+    def refine(
+        self, image: ImageSource, prompt: str | Request, *, score: Score | None = None, **options: Any
+    ) -> Result:
+        """Improves a picture of any size. Away from the guided regions it keeps its own pixels."""
+        return self._wait(self._workshop.refine, image, prompt, score=score, **options)
 
-    def generate(
+    def inpaint(
         self,
-        prompt: str | Request,
+        image: ImageSource,
+        prompt: str | InpaintRequest,
         *,
-        score: Score | None = None,
-        progress: OnProgress | None = None,
+        mask: ImageSource | None = None,
+        object_mask: ImageSource | None = None,
         **options: Any,
     ) -> Result:
-        """One image. `options` are the fields of `Request`; `score(image, scene)` replaces the pose score."""
-        return self.generate_many([_request(prompt, options)], score=score, progress=progress)[0]
+        """Repaints `mask` or `box=` in a picture of any size, with `object=` in it."""
+        return self._wait(
+            self._workshop.inpaint, image, prompt, mask=mask, object_mask=object_mask, **options
+        )
+
+    def inpaint_seeds(
+        self,
+        image: ImageSource,
+        prompt: str | InpaintRequest,
+        seeds: Iterable[int],
+        *,
+        mask: ImageSource | None = None,
+        object_mask: ImageSource | None = None,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Iterator[Result]:
+        """Yields the same inpainting for each seed in order, sampled in batches."""
+        request = InpaintRequest.of(prompt, options)
+        order = self._workshop.inpaint_all(image, request, list(seeds), mask, object_mask)
+        return self._results(order, order.size, progress, timeout)
 
     def generate_many(self, requests: Iterable[Request | str], **options: Any) -> list[Result]:
         """All that `stream` yields."""
@@ -169,84 +154,139 @@ class Pipeline:
         batch_size: int | None = None,
         score: Score | None = None,
         progress: OnProgress | None = None,
+        timeout: float | None = None,
     ) -> Iterator[Result]:
         """Yields each request's result in order, sampling `batch_size` images at a time."""
         if isinstance(requests, str):
             raise InputError("give a list of prompts or requests, or call generate for one prompt")
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"batch_size should be at least 1, not {batch_size}")
-        sized = [self._sized(_request(request, {})) for request in requests]
-        pixels = max((width * height for _, (width, height) in sized), default=1)
-        fitting = max(1, min(16, BATCH_CELLS * self._model.engine.networks.factor**2 // pixels))
-        jobs = (self._job(request, size, self._safety, score) for request, size in sized)
-        return self._run(jobs, [request for request, _ in sized], batch_size or fitting, progress)
+        _check_batch_size(batch_size)
+        order = self._workshop.generate_all([Request.of(request, {}) for request in requests], score)
+        return self._results(order, batch_size or order.size, progress, timeout)
 
-    def refine(
+    # Calls that return a future at once. `progress` runs on the pipeline's thread, between steps.
+
+    def submit(self, prompt: str | Request, **options: Any) -> Future[Result]:
+        return self._submit(self._workshop.generate, prompt, **options)
+
+    def submit_refine(self, image: ImageSource, prompt: str | Request, **options: Any) -> Future[Result]:
+        return self._submit(self._workshop.refine, image, prompt, **options)
+
+    def submit_inpaint(
+        self, image: ImageSource, prompt: str | InpaintRequest, **options: Any
+    ) -> Future[Result]:
+        return self._submit(self._workshop.inpaint, image, prompt, **options)
+
+    def submit_variants(self, requests: Sequence[Request], **options: Any) -> Future[list[Result]]:
+        """Requests that differ only in how they improve a draft share it, and what was found in it."""
+        return self._submit(self._workshop.variants, requests, **options)
+
+    # Coroutines. `progress` runs on the event loop, and cancelling the task cancels the job.
+
+    async def agenerate(self, prompt: str | Request, **options: Any) -> Result:
+        return await self._await(self._workshop.generate, prompt, **options)
+
+    async def arefine(self, image: ImageSource, prompt: str | Request, **options: Any) -> Result:
+        return await self._await(self._workshop.refine, image, prompt, **options)
+
+    async def ainpaint(self, image: ImageSource, prompt: str | InpaintRequest, **options: Any) -> Result:
+        return await self._await(self._workshop.inpaint, image, prompt, **options)
+
+    def activity(self) -> Activity:
+        return self._scheduler.activity()
+
+    def warmup(
         self,
-        image: str | Path | Image.Image,
-        prompt: str | Request,
+        sizes: Iterable[tuple[int, int]] = (),
         *,
-        score: Score | None = None,
+        tasks: Iterable[WarmTask] = WARM_TASKS,
+        parts: Iterable[PartName] = ("body",),
+    ) -> None:
+        """Loads, builds and records all that requests at each (width, height) need.
+
+        From then on an engine that builds graphs refuses other sizes.
+        """
+        warm_up(self._workshop, lambda order: list(self._results(order, 1, None, None)), sizes, tasks, parts)
+
+    def build_engines(self, sizes: Iterable[tuple[int, int]] = (), *, pose: bool = True) -> None:
+        """Builds now what first use would, for images of each (width, height); by default the model's own."""
+        loaded = self._workshop.first()
+        checked = checked_sizes(sizes)
+        with explained_failures():
+            selection.build(loaded.engine, checked)
+            if pose and not loaded.source.inpainting:
+                with loaded.engine.turn():
+                    self._workshop.perceiver.load()
+
+    def close(self) -> None:
+        """Fails the requests that are not done, and frees the models' memory."""
+        self._workshop.close()
+        self._stop()
+        self._scheduler = Scheduler(self._workshop.perceiver)
+        self._scheduler.close()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _model(self) -> Model:
+        return self._workshop.first().model
+
+    def _results(
+        self, order: Order, size: int, progress: OnProgress | None, timeout: float | None
+    ) -> Iterator[Any]:
+        yield from self._scheduler.stream(order.engine, order.jobs, order.count, size, progress, timeout)
+
+    def _wait(
+        self,
+        make: Callable[..., Order],
+        *given: Any,
         progress: OnProgress | None = None,
+        timeout: float | None = None,
         **options: Any,
     ) -> Result:
-        """Improves a picture of any size. Away from the guided regions it keeps its own pixels."""
-        request, photo = _request(prompt, options).for_refining(), read_image(image)
-        job = self._job(request, photo, self._photo_safety, score)
-        (result,) = self._run([job], [request], 1, progress)
+        order = make(*given, **options)
+        (result,) = self._results(order, order.size, progress, timeout)
         return result
 
-    @cached_property
-    def _photo_safety(self) -> SafetyCheck | None:
-        """Work on people's photos is checked even where the checkpoint brings no checker."""
-        if self._safety is not None or not self._checks_safety:
-            return self._safety
-        from .loading.safety import borrow_safety_checker
-
-        with self._model.engine.turn():
-            return borrow_safety_checker(self.device, self._model.engine.networks.dtype)
-
-    def _sized(self, request: Request) -> tuple[Request, tuple[int, int]]:
-        native = self._model.engine.networks.native_size
-        width, height = request.width or native, request.height or native
-        return request.replace(width=width, height=height), (width, height)
-
-    def _run(
+    def _submit(
         self,
-        jobs: Iterable[Generator[Task, Any, Result]],
-        requests: list[Request],
-        size: int,
-        progress: OnProgress | None,
-    ) -> Iterator[Result]:
-        with _explained_failures():
-            # A detector that cannot be had should fail before the sampling, not after it.
-            if parts := {part for request in requests if request.rounds for part in request.guidance.parts}:
-                with self._model.engine.turn():
-                    self._perceiver.load(parts)
-            yield from Batch[Result](self._model.engine, self._perceiver, progress).run(jobs, size)
-
-    def _job(
-        self,
-        request: Request,
-        start: tuple[int, int] | Image.Image,
-        safety: SafetyCheck | None,
-        score: Score | None,
-    ) -> Generator[Task, Any, Result]:
-        """Generates at a size, or refines a photo."""
-        began, work = time.perf_counter(), Refinement(self._model, request, safety, score)
-        for name, text in ("prompt", request.prompt), ("negative prompt", request.negative_prompt):
-            if cut := self._model.text.cut(text):
-                work.notes.append(f"The {name} is too long for the text encoder. This was cut: {cut}")
-        if isinstance(start, Image.Image):
-            origin = self._origin.model_copy(update={"task": "refine"})
-            yield from work.refine(start)
-        else:
-            origin = self._origin
-            yield from work.generate(*start)
-        timings = {**work.timings, "total": time.perf_counter() - began}
-        return Result(
-            request, tuple(work.rounds), origin, self._source.path, timings, (*self._notes, *work.notes)
+        make: Callable[..., Order],
+        *given: Any,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Future[Any]:
+        order = make(*given, **options)
+        return self._scheduler.submit(
+            order.engine, self._keeping_alive(*order.jobs), order.size, progress, timeout
         )
+
+    async def _await(
+        self,
+        make: Callable[..., Order],
+        *given: Any,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Result:
+        loop = asyncio.get_running_loop()
+        order = await asyncio.to_thread(make, *given, **options)  # it may decode a photo, or load a model
+
+        def report(*arguments: Any) -> None:
+            loop.call_soon_threadsafe(progress, *arguments)  # type: ignore[arg-type]
+
+        return await asyncio.wrap_future(
+            self._submit(lambda: order, progress=progress and report, timeout=timeout)
+        )
+
+    def _keeping_alive(self, job: Generator[Task, Any, Any]) -> Generator[Task, Any, Any]:
+        """Its frame holds the pipeline, which would close itself if the caller kept only the future."""
+        return (yield from job)
 
 
 def find_device(name: str | torch.device, engine: str = "auto") -> torch.device:
@@ -256,17 +296,6 @@ def find_device(name: str | torch.device, engine: str = "auto") -> torch.device:
         raise InputError(str(error)) from None
 
 
-def _request(prompt: str | Request, options: dict[str, Any]) -> Request:
-    return prompt.replace(**options) if isinstance(prompt, Request) else Request(prompt, **options)
-
-
-@contextmanager
-def _explained_failures() -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedArchitecture as error:
-        raise InputError(str(error)) from error
-    except EngineError as error:
-        raise HoifastError(str(error)) from error
-    except torch.OutOfMemoryError as error:
-        raise HoifastError("the GPU is out of memory: use a smaller --batch-size or --size") from error
+def _check_batch_size(batch_size: int | None) -> None:
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"batch_size should be at least 1, not {batch_size}")

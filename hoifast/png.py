@@ -1,21 +1,23 @@
 """The settings that each PNG carries: as A1111's `parameters` text, and as versioned JSON."""
 
+import io
 import json
 from pathlib import Path
 from typing import Literal
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, InstanceOf
 
 from hoifast_engines.storage import whole_file
 
 from . import __version__
 from .errors import InputError
-from .request import Request, SamplerName
+from .request import InpaintRequest, Request, SamplerName
 
 KEY = "hoifast"
-VERSION = 1
+VERSION = 2
+TaskName = Literal["generate", "refine", "inpaint"]
 
 A1111_SAMPLERS: dict[SamplerName, str] = {
     "ddim": "DDIM",
@@ -32,9 +34,11 @@ class Origin(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    task: Literal["generate", "refine"] = "generate"
+    task: TaskName = "generate"
     model: str
     loras: tuple[tuple[str, float], ...]
+    adapter: str | None = None
+    adapter_lora: float | None = None
     engine: str
     dtype: str
     release: str = __version__
@@ -44,13 +48,17 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     version: int = VERSION
-    request: Request
+    request: InstanceOf[Request] | InstanceOf[InpaintRequest]
     origin: Origin
     round: int  # 0 is the draft or the input
 
 
 def _parameters(settings: Settings, size: tuple[int, int]) -> str:
     request, origin = settings.request, settings.origin
+    if isinstance(request, Request):
+        method = {"HOI method": request.method, "HOI preset": request.preset, "HOI round": settings.round}
+    else:
+        method = {"HOI object": request.object or "", "HOI adapter": origin.adapter or ""}
     fields = {
         "Steps": request.steps,
         "Sampler": A1111_SAMPLERS[request.sampler],
@@ -60,9 +68,7 @@ def _parameters(settings: Settings, size: tuple[int, int]) -> str:
         "Model": origin.model,
         "RNG": "CPU",
         "LoRAs": ", ".join(f"{name}:{scale:g}" for name, scale in origin.loras),
-        "HOI method": request.method,
-        "HOI preset": request.preset,
-        "HOI round": settings.round,
+        **method,
         "Version": f"hoifast {origin.release}",
     }
 
@@ -79,14 +85,19 @@ def check_name(path: Path) -> None:
         raise InputError(f"{path} does not end in .png: hoifast writes PNG files, which hold their settings")
 
 
-def write(image: Image.Image, path: Path, settings: Settings | None = None, *, replace: bool = True) -> None:
-    check_name(path)
+def encode(image: Image.Image, settings: Settings | None = None) -> bytes:
     text = PngInfo()
     if settings is not None:
         text.add_text("parameters", _parameters(settings, image.size))
         text.add_text(KEY, settings.model_dump_json())
+    image.save(buffer := io.BytesIO(), "PNG", pnginfo=text)
+    return buffer.getvalue()
+
+
+def write(image: Image.Image, path: Path, settings: Settings | None = None, *, replace: bool = True) -> None:
+    check_name(path)
     with whole_file(path, replace=replace) as scratch:
-        image.save(scratch, "PNG", pnginfo=text)
+        scratch.write_bytes(encode(image, settings))
 
 
 def read_settings(path: str | Path) -> Settings:
@@ -97,4 +108,5 @@ def read_settings(path: str | Path) -> Settings:
         stored = json.loads(image.info[KEY])
     if stored["version"] > VERSION:
         raise InputError(f"{path} has settings of version {stored['version']}: upgrade hoifast to read them")
-    return Settings.model_validate(stored)
+    kind = InpaintRequest if stored["origin"]["task"] == "inpaint" else Request
+    return Settings.model_validate(stored | {"request": kind(**stored["request"])})

@@ -1,6 +1,6 @@
 """The constants of pose and interaction boundary guidance (PIBG), and the two named sets of them."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -41,6 +41,10 @@ class Guidance(BaseModel):
     degraded_prompt: Literal["unconditional", "conditional"] = "unconditional"
     sag_scale: float = Field(default=0.75, ge=0)  # only the SAG baseline reads it
 
+    # Approximations.
+    merge_degraded: bool = False  # one evaluation, at the weighted mean of the two degraded latents
+    guided_share: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the first
+
     @field_validator("blur_size")
     @classmethod
     def _blur_has_a_centre(cls, size: int) -> int:
@@ -69,3 +73,7 @@ PRESETS: dict[PresetName, Guidance] = {
         degraded_prompt="conditional",
     ),
 }
+
+# The defaults under `fast`.
+FAST_SAMPLING: dict[str, Any] = {"sampler": "dpm++2m", "steps": 16}
+FAST_GUIDANCE: dict[str, Any] = {"merge_degraded": True, "guided_share": 0.5}

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from .perception.scene import Scene
-    from .request import Request
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +42,23 @@ class Round:
 
 
 @dataclass(frozen=True, eq=False)
+class Trace:
+    """An inpainting, as the crop that the model worked on."""
+
+    before: Image
+    hole: NDArray[np.bool_]  # [H, W]
+    places: NDArray[np.bool_] | None  # the object's mask: [1, H, W] if fixed, else [steps − 1, h, w]
+
+
+@dataclass(frozen=True, eq=False)
 class Result:
-    request: Request  # with the size filled in
-    rounds: tuple[Round, ...]  # entry 0 is the draft or the input
+    request: Any  # a `Request` or an `InpaintRequest`, with the size filled in
+    rounds: tuple[Round, ...]  # entry 0 is the draft or the input; an inpainting has only its result
     origin: png.Origin
     model_path: Path
     timings: dict[str, float]  # seconds of wall time, which the images of a batch share
     warnings: tuple[str, ...]
+    trace: Trace | None = None
 
     @property
     def best_round(self) -> int:
@@ -76,20 +85,26 @@ class Result:
 
     def save(self, path: str | Path, *, round: int | None = None, replace: bool = True) -> None:
         """Writes the best image, or that of `round`, as a PNG that carries its settings."""
-        index = self.best_round if round is None else range(len(self.rounds))[round]
-        settings = png.Settings(request=self.request, origin=self.origin, round=index)
-        png.write(self._image_of(index), Path(path), settings, replace=replace)
+        image, settings = self._with_settings(round)
+        png.write(image, Path(path), settings, replace=replace)
+
+    def to_png(self, *, round: int | None = None) -> bytes:
+        """The file that `save` writes."""
+        return png.encode(*self._with_settings(round))
 
     def explain(self) -> Image:
         """One picture of what was found, what was guided, and what came of it."""
-        from .explain import explain
+        from .explain.inpainting import explain_inpainting
+        from .explain.rounds import explain
 
-        self._image_of(self.best_round)
+        image = self._image_of(self.best_round)
+        if self.trace is not None:
+            return explain_inpainting(self.trace, image.crop(self.rounds[0].box), self.request, self.warnings)
         start = "Input" if self.origin.task == "refine" else "Draft"
         return explain(self.rounds, self.best_round, self.request.prompt, start)
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        record = {
             "prompt": self.request.prompt,
             "seed": self.seed,
             "engine": self.engine,
@@ -97,9 +112,15 @@ class Result:
             "flagged": self.flagged,
             "timings": self.timings,
             "warnings": list(self.warnings),
-            "best_round": self.best_round,
-            "rounds": [entry.to_json() for entry in self.rounds],
         }
+        if self.origin.task == "inpaint":
+            placed = {name: getattr(self.request, name) for name in ("object", "placement")}
+            return record | placed | {"adapter": self.origin.adapter, "crop": self.rounds[0].box}
+        return record | {"best_round": self.best_round, "rounds": [entry.to_json() for entry in self.rounds]}
+
+    def _with_settings(self, round: int | None) -> tuple[Image, png.Settings]:
+        index = self.best_round if round is None else range(len(self.rounds))[round]
+        return self._image_of(index), png.Settings(request=self.request, origin=self.origin, round=index)
 
     def _image_of(self, index: int) -> Image:
         image = self.rounds[index].image

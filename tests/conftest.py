@@ -12,7 +12,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("quick")
 
-pytest_plugins = ["tests.support.pipelines"]
+pytest_plugins = ["tests.support.adapters", "tests.support.pipelines"]
 
 BENCHMARKS = Path(__file__).parent / "benchmarks"
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hoifast import explain as drawing
-from hoifast.explain import explain
+from hoifast.explain import canvas as drawing
+from hoifast.explain.rounds import explain
 from hoifast.perception.scene import describe
 from hoifast.presets import Guidance
 from hoifast.result import Round

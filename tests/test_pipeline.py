@@ -165,10 +165,11 @@ def test_a_lora_reaches_the_image_as_it_does_in_diffusers(tiny_folder, tmp_path,
     assert pixel_gap(image, expected) <= 1 < 5 < pixel_gap(image, pipe.generate(PROMPT, **options).image)
 
 
-def test_an_inpainting_checkpoint_is_refused(tmp_path):
+def test_an_inpainting_checkpoint_does_not_generate(tmp_path):
     random_pipeline(unet={"in_channels": 9}).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="inpainting checkpoint"):
-        load(tmp_path)
+    for attempt in lambda: load(tmp_path, task="generate"), lambda: load(tmp_path).generate(PROMPT):
+        with pytest.raises(InputError, match="inpainting checkpoint"):
+            attempt()
 
 
 @pytest.mark.parametrize("option", [{"engine": "fast"}, {"dtype": "int8"}, {"device": "cuda:99"}], ids=str)

@@ -32,9 +32,20 @@ def test_a1111_gets_its_parameters_and_nobody_gets_a_local_path(pipe, tiny_folde
     assert str(tiny_folder.parent) not in str(text)
 
 
-def test_version_1_opens_whole():
-    path = STORED / "settings-1.png"
-    assert read_settings(path).model_dump(mode="json") == json.loads(Image.open(path).text["hoifast"])
+@pytest.mark.parametrize("name", ["settings-1.png", "settings-2.png", "settings-2-inpaint.png"])
+def test_every_version_opens_whole(name):
+    def part_of(opened, stored):
+        if isinstance(stored, dict):
+            return {key: part_of(opened[key], value) for key, value in stored.items()}
+        return opened
+
+    stored = json.loads(Image.open(STORED / name).text["hoifast"])
+    assert part_of(read_settings(STORED / name).model_dump(mode="json"), stored) == stored
+
+
+def test_version_1_asks_for_no_approximation():
+    request = read_settings(STORED / "settings-1.png").request
+    assert (request.fast, request.guidance.merge_degraded, request.guidance.guided_share) == (False, False, 1)
 
 
 def test_pictures_with_no_settings_or_newer_ones_say_so(tmp_path):
@@ -47,15 +58,15 @@ def test_pictures_with_no_settings_or_newer_ones_say_so(tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(pipe, tmp_path, monkeypatch):
-    def fill_the_disk(image, path, *_, **__):
-        Path(path).write_bytes(b"half")
+    def fill_the_disk(path, content):
+        path.write_text("half")
         raise OSError(28, "No space left on device")
 
     result = pipe.generate(PROMPT, steps=1, rounds=0)
     (path := tmp_path / "image.png").write_bytes(b"old")
     with pytest.raises(FileExistsError):
         result.save(path, replace=False)
-    monkeypatch.setattr(Image.Image, "save", fill_the_disk)
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         result.save(path)
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]

@@ -1,7 +1,8 @@
 """The back ends that run the inference form with PyTorch's or with fused operations."""
 
+import threading
 from abc import ABC, abstractmethod
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -23,6 +24,11 @@ class Backend(ABC):
     ops: Operations  # for the guidance between network calls
     compiles = False  # if so, its graphs hold the weights, and PyTorch's copy stays on the host
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+
+    @cached_property
+    def closing(self) -> threading.Event:
+        """Once it is set, a build that is under way gives up."""
+        return threading.Event()
 
     @abstractmethod
     def runner(self, network: nn.Module, usage: Usage) -> Runner: ...

@@ -2,16 +2,19 @@
 
 import copy
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from .backends import Backend
 from .cache import Facts
 from .digests import Weights
+from .networks.control import ControlledUNet, ControlNet, MaskEmbedding, ObjectAttention, require_attention
 from .networks.lowering import Lowering
 from .networks.unet import SalientUNet, UNet
 from .networks.vae import Decoder, Encoder
@@ -20,26 +23,46 @@ from .usage import Usage, facts
 
 
 class Networks:
-    """The inference form of a diffusers U-Net and VAE."""
+    """The inference form of a diffusers U-Net and VAE, and of the ControlNet that may go with them."""
 
     def __init__(
-        self, unet: Any, vae: Any, device: torch.device, dtype: torch.dtype, weights: Weights | None = None
+        self,
+        unet: Any,
+        vae: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        weights: Weights | None = None,
+        controlnet: Any = None,
+        tokens: int = 77,
     ) -> None:
         to = Lowering(device, dtype)
         self.device, self.dtype, self.weights = device, dtype, weights or Weights()
         self.unet, self.decoder, self.encoder = UNet(to, unet), Decoder(to, vae), Encoder(to, vae)
+        self.tokens = tokens  # in a prompt
+        if controlnet is not None:
+            require_attention(unet.config)
+        self.controlnet = None if controlnet is None else ControlNet(to, controlnet)
+        self.mask_embedding = None if controlnet is None else MaskEmbedding(to, controlnet)
         self.factor: int = 2 ** (len(vae.config.block_out_channels) - 1)
         self.latent_channels: int = vae.config.latent_channels
         self.input_channels: int = unet.config.in_channels
+        self.inpaints = self.input_channels > self.latent_channels
         self.text_width: int = unet.config.cross_attention_dim
         self.native_size: int = unet.config.sample_size * self.factor
         self.wide_attention: bool = unet.config.upcast_attention
 
+    def blank_hint(self, width: int, height: int) -> torch.Tensor:
+        """Zeros in the shape of a mask's embedding."""
+        assert self.controlnet is not None
+        shape = height // self.factor, width // self.factor, len(self.controlnet.entry.weight)
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
     def held_on(self, device: torch.device) -> Self:
         """The same networks, with their weights on `device`."""
         moved = copy.copy(self)
-        moved.unet = on_device(self.unet, device)
-        moved.decoder, moved.encoder = on_device(self.decoder, device), on_device(self.encoder, device)
+        for name, network in vars(self).items():
+            if isinstance(network, nn.Module):
+                setattr(moved, name, on_device(network, device))
         return moved
 
 
@@ -55,13 +78,27 @@ class Engine:
         vae = Usage(
             "VAE decoder", networks.weights, networks.dtype, pixels=networks.factor, wide_attention=True
         )
+        # Only PIBG and inversion run a latent with a lone prompt, and an inpainting U-Net does neither.
+        prompted = () if networks.inpaints else (2,)
         unet = replace(
-            vae, name="U-Net", buckets=(1, 2, 4, 8), prompted=(2,), wide_attention=networks.wide_attention
+            vae, name="U-Net", buckets=(1, 2, 4, 8), prompted=prompted, wide_attention=networks.wide_attention
         )
         self.unet = backend.runner(networks.unet, unet)
         self.salient_unet = backend.runner(SalientUNet(networks.unet), replace(unet, name="U-Net for SAG"))
         self.decoder = backend.runner(networks.decoder, vae)
         self.encoder = backend.runner(networks.encoder, replace(vae, name="VAE encoder", pixels=1))
+        if networks.controlnet is not None and networks.mask_embedding is not None:
+            self.control_conditioning = on_device(networks.controlnet.conditioning, self.device)
+            controlled = ControlledUNet(networks.unet, networks.controlnet)
+            self.controlled_unet = backend.runner(controlled, replace(unet, name="U-Net with ControlNet"))
+            self.object_attention = backend.runner(
+                ObjectAttention(networks.unet), replace(unet, name="Prompt-Attention")
+            )
+            self.mask_embedding = backend.runner(
+                networks.mask_embedding,
+                replace(unet, name="mask embedding", cells=networks.factor**-2, pixels=1),
+            )
+        self._queued: deque[torch.cuda.Event] = deque()
         self._lock = threading.RLock()
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         if self._stream is not None:
@@ -72,6 +109,16 @@ class Engine:
         if self.backend.compiles:
             self._differentiable = on_device(self._differentiable, self.device)
         return self._differentiable
+
+    def pace(self) -> None:
+        """Call it after each step. It waits for the step before, so the device always has one to work on.
+
+        A host that ran further ahead would make a newcomer, or a cancellation, wait for all it had queued.
+        """
+        if self._stream is not None:
+            self._queued.append(self._stream.record_event())
+            if len(self._queued) > 1:
+                self._queued.popleft().synchronize()
 
     def facts(self, subject: str) -> Facts:
         """The cache's key for something that is known about this engine as a whole."""

@@ -13,6 +13,7 @@ from hoifast_kernels.coefficients import Coefficients
 
 from . import cache
 from .errors import EngineError
+from .probes import probes, random
 from .runners import Network, Outputs, Runner
 from .usage import Profile, Usage
 
@@ -22,11 +23,6 @@ if TYPE_CHECKING:
 # Relative L2 error. Both sides round (in fp32, to TF32), and a wrong kernel is off by far more.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 Errors = dict[str, float]
-
-
-def _random(device: torch.device, *shape: int, seed: int = 0) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
@@ -44,35 +40,27 @@ def _judge(engine: str, errors: Errors, dtype: torch.dtype) -> Errors:
     return errors
 
 
-def probes(engine: Engine, size: tuple[int, int] | None = None) -> dict[str, tuple[Tensor, ...]]:
-    """One row of inputs for each of an engine's runners, for an image of (width, height)."""
-    networks, device = engine.networks, engine.device
-    width, height = size or (networks.native_size,) * 2
-    cells = height // networks.factor, width // networks.factor
-    times = engine.conditioning.time(torch.tensor([500.0]))
-    contexts = engine.conditioning.text(_random(device, 1, 2, 77, networks.text_width, seed=1))
-    return {
-        "unet": (_random(device, 1, *cells, networks.input_channels), times, contexts),
-        "decoder": (_random(device, 1, *cells, networks.latent_channels),),
-        "encoder": (_random(device, 1, height, width, 3).tanh(),),
-    }
-
-
 def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tensor]]:
     ops, device, inputs = engine.ops, engine.device, probes(engine)
     size, factor, (latents,) = engine.networks.native_size, engine.networks.factor, inputs["decoder"]
     if with_networks:
         yield "U-Net", engine.unet(*inputs["unet"])[0]
         yield "VAE", engine.decoder(latents)[0]
+        for name in inputs.keys() & {"controlled_unet", "object_attention", "mask_embedding"}:
+            for index, output in enumerate(getattr(engine, name)(*inputs[name])):
+                yield f"output {index} of the {name.replace('_', ' ')}", output
+    if engine.networks.controlnet is not None:
+        maps, holes = random(device, 1, 1, *latents.shape[1:3]).exp(), random(device, 1, size, size) > -1
+        yield "object mask", ops.object_mask(maps, holes)
 
-    points = (_random(device, 2, 3, 3).sigmoid() * size).round()
+    points = (random(device, 2, 3, 3).sigmoid() * size).round()
     variances, thresholds = points.new_full((2,), size**2 / 100), torch.linspace(0, 1, 1000).expand(2, -1)
     # Over many thresholds a cell's masks add up to its map, so one that rounding flips does not count.
     masks = ops.attention_masks(points, variances, thresholds.to(device), size, size, factor)
     yield "attention masks", masks.sum(1)
-    masks = _random(device, 1, 2, *latents.shape[1:3]) > 0
-    outputs = _random(device, 1, 2, *latents.shape[1:], seed=2)
-    table = 1 + _random(device, 1, len(Coefficients._fields)).abs()
+    masks = random(device, 1, 2, *latents.shape[1:3]) > 0
+    outputs = random(device, 1, 2, *latents.shape[1:], seed=2)
+    table = 1 + random(device, 1, len(Coefficients._fields)).abs()
     degraded = ops.degrade(latents, outputs, masks, table, 4)
     yield "degraded latents", degraded
     yield "guided update", ops.guided_update(latents, outputs, table, degraded, outputs.flip(1))[0]
@@ -112,7 +100,7 @@ class GraphProof:
         largest = self.profiles[-1]
         # Noise makes every row and prompt different, so that a graph which mixes them up fails.
         self.inputs = [
-            ((row[:1] if index in usage.prompted else row) + 0.25 * _random(row.device, *shape)).to(row.dtype)
+            ((row[:1] if index in usage.prompted else row) + 0.25 * random(row.device, *shape)).to(row.dtype)
             for index, (row, shape) in enumerate(zip(examples, largest, strict=True))
         ]
         self.expected: dict[Profile, Outputs] = {}  # by the shapes of a row

@@ -11,7 +11,8 @@ from .backends import Backend, TorchBackend, TritonBackend, triton_obstacle
 from .engine import Engine, Networks
 from .errors import EngineError
 from .onnx_runtime import OnnxBackend
-from .proof import probes, prove
+from .probes import probes
+from .proof import prove
 from .trt.backend import TrtBackend
 
 log = logging.getLogger(__name__)

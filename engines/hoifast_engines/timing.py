@@ -8,7 +8,7 @@ import torch
 
 from . import cache
 from .engine import Engine
-from .proof import probes
+from .probes import lone_prompts, probes
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +16,18 @@ WARM_UPS, REPEATS = 3, 20
 
 
 def step_seconds(engine: Engine) -> float:
-    """The median time of a guided step's U-Net calls: a guidance pair, then two degraded latents."""
+    """The median time of a step's U-Net calls: a guidance pair, and for PIBG two degraded latents."""
     samples = []
     with engine.turn():
-        pair = latents, times, contexts = probes(engine)["unet"]
-        degraded = [*latents] * 2, [*times] * 2, [contexts[0, :1]] * 2
+        inputs = probes(engine)
+        name = "controlled_unet" if "controlled_unet" in inputs else "unet"
+        calls = [inputs[name]]
+        if not engine.networks.inpaints:
+            calls.append(lone_prompts(inputs[name], 2))
         for _ in range(WARM_UPS + REPEATS):
             began = time.perf_counter()
-            engine.unet(*pair)
-            engine.unet(*degraded)
+            for call in calls:
+                getattr(engine, name)(*call)
             torch.get_device_module(engine.device).synchronize(engine.device)
             samples.append(time.perf_counter() - began)
     return statistics.median(samples[WARM_UPS:])

@@ -24,11 +24,12 @@ class Usage:
     buckets: tuple[int, ...] = (1,)  # the numbers of rows to compile for
     prompted: tuple[int, ...] = ()  # the inputs that are [rows, prompts, ...]
     pixels: int | None = None  # to a cell of the first input, if that is [rows, h, w, channels]
+    cells: float = 1  # latent cells to such a cell
     wide_attention: bool = False  # its logits may overflow fp16
 
     def at_size_of(self, examples: Sequence[Tensor]) -> Self:
         """Without the batches that are too large there. Two rows stay: an image's degraded latents."""
-        cells = 1 if self.pixels is None else examples[0].shape[:2].numel()
+        cells = 1 if self.pixels is None else examples[0].shape[:2].numel() * self.cells
         return replace(self, buckets=tuple(n for n in self.buckets if n <= 2 or n * cells <= BATCH_CELLS))
 
     def shapes(self, examples: Sequence[Tensor], rows: int, prompts: int) -> Profile:

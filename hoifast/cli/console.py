@@ -37,6 +37,7 @@ class Display(logging.Handler):
         )
         self.images, self.done = images, 0
         self.overall = self.bars.add_task("loading", total=None)
+        self.tenth: tuple[int, int] | None = None
         self.rows: dict[int, progress.TaskID] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -62,6 +63,13 @@ class Display(logging.Handler):
             self.console.print(line)  # the same screen, where the bars would draw over it
         elif line:
             click.echo(line)
+
+    def count(self, label: str, done: int, total: int) -> None:
+        """Sets the overall bar. Off a terminal, it says a line at each tenth."""
+        self.bars.update(self.overall, description=label, completed=done, total=total, visible=True)
+        if not self.console.is_terminal and (tenth := (total, 10 * done // max(total, 1))) != self.tenth:
+            self.tenth = tenth
+            self.say(label)
 
     def _count(self) -> None:
         name = f"{self.done} of {self.images} done"

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..errors import InputError
-from ..request import Request
+from ..request import checked_sizes
 from . import options as shared
 
 
@@ -25,9 +25,13 @@ def engines() -> None:
     callback=lambda context, option, texts: [shared.parse_size(context, option, text) for text in texts],
     help="Repeatable.  [default: the model's]",
 )
+@click.option(
+    "--inpaint", is_flag=True, help="Build an inpainting model's: by default, Stable Diffusion 2's."
+)
 @click.option("--pose/--no-pose", default=True, help="Also fetch the detector and build the pose model.")
 @shared.model_options
-def build(sizes: list[tuple[int, int]], pose: bool, **options: Any) -> None:
+@shared.adapter_options
+def build(sizes: list[tuple[int, int]], inpaint: bool, pose: bool, **options: Any) -> None:
     """Build a model's engines ahead of their first use. Here --engine auto means trt."""
     from .console import display
 
@@ -36,12 +40,11 @@ def build(sizes: list[tuple[int, int]], pose: bool, **options: Any) -> None:
         model["engine"] = "trt"
     if model["engine"] not in ("trt", "onnx"):
         raise InputError(f"the {model['engine']} engine has nothing to build: use --engine trt or onnx")
-    for width, height in sizes:
-        Request("", width=width, height=height)
+    checked_sizes(sizes)
     with display(1) as shown:
         from ..pipeline import Pipeline
 
-        Pipeline.load(**model).build_engines(sizes, pose=pose)
+        Pipeline.load(task="inpaint" if inpaint else None, **model).build_engines(sizes, pose=pose)
         shown.say("The engines are built, and agree with the torch engine.")
 
 

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import click
 
-from ..errors import HoifastError, InputError
+from ..errors import InputError
 from ..request import InversionName, Request
 from . import options as shared
+from .run import RUN_OPTIONS, run
 
-if TYPE_CHECKING:
-    from ..pipeline import OnProgress, Pipeline
-    from ..result import Result
-
-RUN_OPTIONS = (*shared.MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
 MAX_IMAGES = 100_000
 
 
@@ -33,12 +27,14 @@ MAX_IMAGES = 100_000
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_option
 @shared.request_options
+@shared.fast_option
 @shared.choice("--inversion", InversionName, "How a round recovers the last image's sampling run.")
 @click.option(
     "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
 )
 @shared.model_options
 @shared.output_options
+@shared.keep_all_option
 def generate(
     prompt: str | None,
     prompts_file: str | None,
@@ -53,14 +49,14 @@ def generate(
     prompts = [prompt or ""] if prompts_file is None else read_prompts(prompts_file)
     if len(prompts) * n > MAX_IMAGES:
         raise InputError(f"that is {len(prompts) * n:,} images, and the limit for one run is {MAX_IMAGES:,}")
-    run = shared.take(options, RUN_OPTIONS)
+    settings = shared.take(options, RUN_OPTIONS)
     requests = Request.batch(prompts, n, width=size[0], height=size[1], **shared.request_fields(options))
-    _run(
+    run(
         lambda pipeline, progress: pipeline.stream(requests, batch_size=batch_size, progress=progress),
         requests,
         source=prompts_file,
-        photo=False,
-        **run,
+        task="generate",
+        **settings,
     )
 
 
@@ -69,22 +65,24 @@ def generate(
 @click.argument("prompt")
 @click.option("--seed", type=int, default=0, help="Only recorded: inversion draws no noise.")
 @shared.request_options
+@shared.fast_option
 @shared.choice("--inversion", Literal["direct", "null-text"], "null-text is the paper's, and far slower.")
 @shared.model_options
 @shared.output_options
+@shared.keep_all_option
 def refine(image: str, prompt: str, **options: Any) -> None:
     """Repair the weak joints and contacts in IMAGE, which PROMPT describes."""
     from ..images import read_image
 
-    run = shared.take(options, RUN_OPTIONS)
+    settings = shared.take(options, RUN_OPTIONS)
     request = Request(prompt, **shared.request_fields(options)).for_refining()
     picture = read_image(Path(image).expanduser())
-    _run(
+    run(
         lambda pipeline, progress: [pipeline.refine(picture, request, progress=progress)],
         [request],
         source=image,
-        photo=True,
-        **run,
+        task="refine",
+        **settings,
     )
 
 
@@ -101,50 +99,3 @@ def read_prompts(name: str) -> list[str]:
     if not prompts:
         raise InputError(f"{name} holds no prompts: write one on each line")
     return prompts
-
-
-def _run(
-    work: Callable[[Pipeline, OnProgress], Iterable[Result]],
-    requests: list[Request],
-    *,
-    source: str | None,
-    photo: bool,
-    output: str,
-    keep_all: bool,
-    explain: bool,
-    as_json: bool,
-    **model: Any,
-) -> None:
-    from .console import display
-    from .output import Output, slug
-
-    files = Output(
-        output,
-        images=len(requests),
-        rounds=requests[0].rounds,
-        keep_all=keep_all,
-        explain=explain,
-        inputs=[source] if source else [],
-    )
-    withheld = 0
-    with display(len(requests)) as shown:
-        from ..pipeline import Pipeline
-
-        for result in work(Pipeline.load(**model), shown.advance):
-            if photo and source:
-                record = files.write(result, Path(source).stem[:50], "refined")
-            else:
-                record = files.write(result, slug(result.request.prompt), str(result.seed))
-            withheld += result.flagged
-            for line in result.warnings:
-                shown.say(line, "yellow")
-            shown.say(_summary(result))
-            shown.deliver(json.dumps(record) if as_json else record["path"] or "")
-    if withheld:
-        raise HoifastError(f"the safety checker withheld {withheld} of {len(requests)} images")
-
-
-def _summary(result: Result) -> str:
-    scores = " → ".join(f"{entry.score:.3f}" for entry in result.rounds if entry.score is not None)
-    kept = f", score {scores}, kept round {result.best_round}" if scores else ""
-    return f"Seed {result.seed}: {result.timings['total']:.2f} s{kept}."

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from ..presets import PresetName
+from ..presets import FAST_SAMPLING, PresetName
 from ..request import DtypeName, EngineName, MethodName, Request, SamplerName
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -139,29 +139,47 @@ inpaint_model_options: Callable[[Any], Any] = _together(
 )
 
 fast_option: Callable[[Any], Any] = click.option(
-    "--fast", is_flag=True, help="Trade exactness for speed: fewer steps, and reused features."
+    "--fast", is_flag=True, help="Trade exactness for speed: fewer steps and evaluations."
 )
 
-ray_option: Callable[[Any], Any] = click.option(
-    "--ray",
-    metavar="[ADDRESS]",
-    is_flag=False,
-    flag_value="local",
-    help="Spread the work over a Ray cluster's GPUs. With no address, a local Ray is started.",
-)
-
-request_options: Callable[[Any], Any] = _together(
-    click.option("--negative-prompt", default="", help="What to steer away from."),
-    click.option("--steps", type=int, **_default("steps"), help="Denoising steps."),
+ray_option: Callable[[Any], Any] = _together(
     click.option(
-        "--guidance-scale", type=float, **_default("guidance_scale"), help="Classifier-free guidance."
+        "--ray",
+        metavar="[ADDRESS]",
+        is_flag=False,
+        flag_value="local",
+        help="Spread the work over a Ray cluster's GPUs. With no address, a local Ray is started.",
     ),
+    click.option("--workers", type=click.IntRange(1), help="Ray workers.  [default: one a GPU]"),
+)
+
+
+def sampling_options(steps: int) -> Callable[[Any], Any]:
+    return _together(
+        click.option("--negative-prompt", default="", help="What to steer away from."),
+        click.option(
+            "--steps",
+            type=int,
+            help=f"Denoising steps.  [default: {steps}; {FAST_SAMPLING['steps']} with --fast]",
+        ),
+        click.option(
+            "--guidance-scale", type=float, **_default("guidance_scale"), help="Classifier-free guidance."
+        ),
+    )
+
+
+def sampler_choice(default: str) -> Callable[[Any], Any]:
+    help = f"[default: {default}; {FAST_SAMPLING['sampler']} with --fast]"
+    return click.option("--sampler", type=click.Choice(get_args(SamplerName)), help=help)
+
+
+guidance_options: Callable[[Any], Any] = _together(
+    sampling_options(50),
     click.option(
         "--rounds", type=int, help="The most guided rounds; 0 is none.  [default: 3; 1 for released]"
     ),
     click.option("--min-gain", type=float, **_default("min_gain"), help="Stop when the score gains less."),
     choice("--preset", PresetName, "The paper's constants, or those of its authors' code."),
-    choice("--method", MethodName, "PIBG, one of its ablations, or the SAG baseline."),
     click.option(
         "--parts", metavar="body,hands,animal", help="Whose joints guide the pose.  [default: body]"
     ),
@@ -175,13 +193,20 @@ request_options: Callable[[Any], Any] = _together(
     ),
 )
 
-sampler_option: Callable[[Any], Any] = choice("--sampler", SamplerName, "The sampler.")
+request_options: Callable[[Any], Any] = _together(
+    guidance_options, choice("--method", MethodName, "PIBG, one of its ablations, or the SAG baseline.")
+)
+
+sampler_option = sampler_choice("ddim")
+
+keep_all_option: Callable[[Any], Any] = click.option(
+    "--keep-all", is_flag=True, help="Also write every round, as NAME.roundK.png."
+)
 
 output_options: Callable[[Any], Any] = _together(
     click.option(
         "-o", "--output", metavar="FILE|DIR", default=".", help="A .png file or a folder.  [default: .]"
     ),
-    click.option("--keep-all", is_flag=True, help="Also write every round, as NAME.roundK.png."),
     click.option(
         "--explain", is_flag=True, help="Also write what was found and guided, as NAME.explain.png."
     ),

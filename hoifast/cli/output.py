@@ -53,13 +53,13 @@ class Output:
     def write(self, result: Result, stem: str, suffix: str) -> dict[str, Any]:
         """Returns the result's JSON, with its paths. Unless the user named it, it is `stem`-`suffix`.png."""
         record: dict[str, Any] = {"path": None, **result.to_json()}
-        for entry in record["rounds"]:
+        for entry in record.get("rounds", ()):
             entry["path"] = None
         if result.flagged:
             return record
         path = self._save(result, f"{self.file.stem if self.file else stem}-{suffix}")
         record["path"] = str(path)
-        for index, entry in enumerate(record["rounds"]):
+        for index, entry in enumerate(record.get("rounds", ())):
             if self.keep_all and not entry["flagged"]:
                 entry["path"] = str(_tagged(path, f".round{index}"))
                 result.save(entry["path"], round=index, replace=self.named)

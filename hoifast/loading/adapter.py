@@ -1,7 +1,7 @@
 """An adapter folder: GeCHO's ControlNet and LoRA for one inpainting architecture. torch is not imported."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hoifast.errors import InputError
 from hoifast.loading.files import absolute, exists, read_header, read_json
-from hoifast.loading.source import Lora, Part
+from hoifast.loading.source import MINI, Lora, Part
 
 VERSION = 1
 MANIFEST = "adapter.json"
@@ -79,3 +79,19 @@ class Adapter:
                     f"the adapter {self.path} is for another architecture ({name} is {own} there and "
                     f"{value} in this model): use it with {base}, or train one for this model"
                 )
+
+
+def choose_adapter(adapter: str | Path | None, model: str | Path | None, lora_scale: float) -> Adapter | None:
+    """None is `mini`'s own adapter for that model, and otherwise, like "none", no adapter."""
+    if adapter is None and model == "mini":
+        adapter = MINI / "adapter"
+    if adapter is None or adapter == "none":
+        if lora_scale != 1:
+            raise InputError(
+                "--adapter-lora needs an adapter: give --adapter DIR, which `hoifast train` makes"
+            )
+        return None
+    opened = Adapter.open(adapter)
+    return replace(
+        opened, lora=replace(opened.lora, scale=lora_scale) if opened.lora and lora_scale else None
+    )

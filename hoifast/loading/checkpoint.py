@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
 from transformers import CLIPTextModel, CLIPTokenizer
 
 from hoifast.errors import InputError
 from hoifast.loading import single_file
+from hoifast.loading.adapter import Adapter
 from hoifast.loading.files import read_json
 from hoifast.loading.layout import SCHEDULER
 from hoifast.loading.lora import merge_lora
@@ -27,9 +28,10 @@ class Checkpoint:
     text_encoder: CLIPTextModel
     tokenizer: CLIPTokenizer
     scheduler_config: dict[str, Any]
+    controlnet: ControlNetModel | None = None
 
 
-def load_checkpoint(source: Source, loras: Sequence[Lora] = ()) -> Checkpoint:
+def load_checkpoint(source: Source, loras: Sequence[Lora] = (), adapter: Adapter | None = None) -> Checkpoint:
     unet = skeleton(UNet2DConditionModel, source.unet, in_channels=9 if source.inpainting else 4)
     vae = skeleton(AutoencoderKL, source.vae)
     text = skeleton(CLIPTextModel, source.text_encoder)
@@ -56,7 +58,13 @@ def load_checkpoint(source: Source, loras: Sequence[Lora] = ()) -> Checkpoint:
 
     for lora in loras:
         merge_lora(lora, unet, text)
-    return Checkpoint(unet, vae, text, tokenizer, schedule)
+    controlnet = None
+    if adapter is not None:
+        controlnet = skeleton(ControlNetModel, adapter.controlnet)
+        fill(controlnet, read_weights(adapter.controlnet), adapter.controlnet)
+        if adapter.lora is not None:
+            merge_lora(adapter.lora, unet, text)
+    return Checkpoint(unet, vae, text, tokenizer, schedule, controlnet)
 
 
 def _load_tokenizer(source: Source, positions: int) -> CLIPTokenizer:

@@ -19,7 +19,7 @@ DEFAULT_MODEL = CONFIGS[1, 4]
 DEFAULT_MODELS: dict[TaskName, str] = {"generate": DEFAULT_MODEL, "inpaint": CONFIGS[2, 9]}
 MINI = Path(__file__).absolute().parents[1] / "mini"
 
-_HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".yaml", ".git", *PICKLE_SUFFIXES)
 
 
@@ -160,7 +160,7 @@ def _place(model: str | Path) -> Path | str:
     path = MINI / "generate" if model == "mini" else absolute(model)
     if model and exists(path):
         return path
-    if isinstance(model, str) and _HUB_NAME.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
+    if isinstance(model, str) and HUB_NAME.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
         # "models/sd51" beside a folder "models" is a typing error. But a clone of the default model is a
         # folder with its owner's name, and must not hide it.
         owner = model.partition("/")[0]

@@ -38,6 +38,13 @@ class TextEncoder:
         spans = self._tokenize(prompt).offset_mapping
         return prompt[spans[self._room][0] :].strip() if len(spans) > self._room else ""
 
+    def tokens_within(self, prompt: str, start: int, end: int) -> Tensor:
+        """fp32 [L]: 1 at the tokens that the model sees of those characters."""
+        chosen = torch.zeros(self.tokenizer.model_max_length, dtype=torch.float32, device="cpu")
+        for index, (first, last) in enumerate(self._tokenize(prompt).offset_mapping[: self._room], start=1):
+            chosen[index] = first < end and last > start
+        return chosen
+
     def _tokenize(self, prompt: str) -> BatchEncoding:
         # Padding and truncation are state of the tokenizer, which threads would race to set.
         # Lone surrogates, which stand for undecodable bytes on a command line, become one "?" each.

@@ -1,61 +1,61 @@
 """SA-HOI for one image: a draft or a photo, then rounds of PIBG (the paper's Algorithm 1)."""
 
 import math
-import time
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
 
 from ..errors import InputError
 from ..perception.scene import Scene
 from ..request import Request
 from ..result import Round
-from .frame import Frame
+from .frame import Frame, Size, subject_of
 from .inversion import invert
 from .model import Model
 from .pibg import pibg_guide, sag_guide
 from .run import Pass, Run
-from .tasks import Look, Task
+from .tasks import Look
+from .work import Job, SafetyCheck, Work
 
 Score = Callable[[Image.Image, Scene], float]
-SafetyCheck = Callable[[Tensor], list[bool]]
-Job = Generator[Task, Any, None]
+Drafts = dict[Hashable, Any]  # what one request has made that another can start from
+DRAFTED_BY = "prompt", "negative_prompt", "seed", "width", "height", "steps", "sampler", "guidance_scale"
 
 
-class Refinement:
-    """Its jobs fill `rounds`, `notes` and `timings`."""
+class Refinement(Work):
+    request: Request
 
     def __init__(
         self, model: Model, request: Request, safety: SafetyCheck | None, score: Score | None
     ) -> None:
-        self.model, self.request, self.safety, self.score = model, request, safety, score
-        self.rounds: list[Round] = []
-        self.notes: list[str] = []
-        self.timings: dict[str, float] = defaultdict(float)
+        super().__init__(model, request, safety)
+        self.score = score
 
-    def generate(self, width: int, height: int) -> Job:
-        request = self.request
-        with self._timed("draft"):
-            run = self.model.run_from_noise(request, width, height)
-            draft = Pass(
-                run, sag_guide(run, request.guidance) if request.method == "sag" else None, label="draft"
-            )
-            yield draft
-            image = self.model.decode(draft.latent)
-        yield from self._record(image, image)
+    def generate(self, width: int, height: int, drafts: Drafts | None = None) -> Job:
+        request, drafts = self.request, {} if drafts is None else drafts
+        sag = request.guidance if request.method == "sag" else None
+        key = sag, *(getattr(request, name) for name in DRAFTED_BY)
+        if key not in drafts:
+            with self.timed("draft"):
+                run, _ = self.model.run_from_noise(request, width, height)
+                yield (draft := Pass(run, sag and sag_guide(run, sag), label="draft"))
+                drafts[key] = run, self.model.decode(draft.latent)
+        run, image = drafts[key]
+        if (seen := (key, request.rounds > 0 and request.guidance)) in drafts:
+            self.rounds.append(drafts[seen])
+        else:
+            yield from self._record(image, image)
+            if not self.rounds[0].flagged:
+                drafts[seen] = self.rounds[0]
         yield from self._improve(run if request.inversion == "replay" else None, None)
 
-    def refine(self, photo: Image.Image) -> Job:
+    def refine(self, photo: Image.Image, sizes: Sequence[Size]) -> Job:
         yield from self._record(photo, photo)
         if (scene := self.rounds[0].scene) is not None:
-            networks = self.model.engine.networks
-            yield from self._improve(None, Frame(photo, scene, networks.native_size, networks.factor))
+            yield from self._improve(None, Frame(photo, subject_of(scene, photo), sizes))
 
     def _improve(self, run: Run | None, frame: Frame | None) -> Job:
         """`run` reproduces the last image, if one is known. A `frame` places the work inside a photo."""
@@ -76,14 +76,14 @@ class Refinement:
                 self.notes.append(f"Round {number} did not run, because it had nothing to guide.")
                 return
             if run is None or request.inversion == "null-text":
-                with self._timed("inversion"):
+                with self.timed("inversion"):
                     run = yield from invert(model, request, model.encode(canvas))
             if frame is not None:
                 # Only the region goes back into the photo, so it has to grow in the photo's surroundings.
                 # An inverted run is unstable: left free, the rest may turn into another picture.
                 region = guide.masks.any(1).any(0) | region
                 run = replace(run, free=region[..., None])
-            with self._timed("guidance"):
+            with self.timed("guidance"):
                 guided = Pass(run, guide, label=f"round {number}")
                 yield guided
                 run, image = guided.replayed(), model.decode(guided.latent)
@@ -98,29 +98,14 @@ class Refinement:
 
     def _record(self, image: Image.Image, sampled: Image.Image, **guided_by: Any) -> Job:
         """Checks `sampled`, which is the image or the crop that went into it, then looks and scores."""
-        flagged = False
-        if self.safety is not None:
-            with self._timed("safety"):
-                (flagged,) = self.safety(self._picture(sampled)[None])
-        if flagged:
-            which = f"round {len(self.rounds)}" if self.rounds else "this image"
-            self.notes.append(f"The safety checker flagged {which}, so it is withheld.")
-            self.rounds.append(Round(None))
-        elif self.request.rounds == 0:
+        if self.flagged(sampled):
+            return
+        if self.request.rounds == 0:
             self.rounds.append(Round(image))
-        else:
-            with self._timed("perception"):
-                scene: Scene = yield Look(self._picture(image), self.request)
-                score = scene.score if self.score is None else float(self.score(image, scene))
-            if not math.isfinite(score):
-                raise InputError(f"the score function returned {score}: it must return a finite number")
-            self.rounds.append(Round(image, scene, score, **guided_by))
-
-    def _picture(self, image: Image.Image) -> Tensor:
-        return self.model.upload(image).permute(2, 0, 1)
-
-    @contextmanager
-    def _timed(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.timings[stage] += time.perf_counter() - start
+            return
+        with self.timed("perception"):
+            scene: Scene = yield Look(self.model.upload(image).permute(2, 0, 1), self.request)
+            score = scene.score if self.score is None else float(self.score(image, scene))
+        if not math.isfinite(score):
+            raise InputError(f"the score function returned {score}: it must return a finite number")
+        self.rounds.append(Round(image, scene, score, **guided_by))

@@ -7,13 +7,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hoifast_engines.usage import BATCH_CELLS
+
 from ..request import Request
 from .model import Model
 from .null_text import Tuning
 from .run import Pass, Run
 from .tasks import Step, Task
 
-OFFSET_BATCH = 8
+
+def offset_batch(cells: int) -> int:
+    """How many steps of direct inversion are taken at once, for a latent of so many cells."""
+    return max(1, min(8, BATCH_CELLS // cells))
 
 
 def invert(model: Model, request: Request, latent: Tensor) -> Generator[Task, None, Run]:
@@ -39,6 +44,7 @@ def _direct(run: Run, path: list[Tensor]) -> Generator[Task, None, Run]:
     for step, latent in enumerate(path[:-1]):
         trials.append(trial := copy.copy(whole))
         trial.step, trial.latents, trial.terms = step, [latent], []
-    for first in range(0, len(trials), OFFSET_BATCH):
-        yield Step(trials[first : first + OFFSET_BATCH])
+    size = offset_batch(run.start.shape[:2].numel())
+    for first in range(0, len(trials), size):
+        yield Step(trials[first : first + size])
     return replace(run, fresh=torch.stack(path[1:]) - torch.stack([trial.latent for trial in trials]))

@@ -1,4 +1,4 @@
-"""The one denoising step. Drafts, guided passes, replays and inversions all go through it.
+"""The one denoising step. Drafts, guided passes, replays, inversions and inpainting all go through it.
 
 Each row has its own timestep, prompt, sampler and guide, and nothing in a step waits for the device.
 """
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hoifast_engines.engine import Engine
 
+from .control import steer
 from .run import Pass
 
 
@@ -21,30 +22,23 @@ def advance(engine: Engine, passes: Sequence[Pass]) -> None:
     times = [p.run.times[p.step] for p in passes]
     contexts = [p.run.contexts[p.step] for p in passes]
 
-    unet = engine.salient_unet if any(p.guide and p.guide.masks is None for p in passes) else engine.unet
-    outputs, *saliency = unet(latents, times, contexts)
+    inputs, saliency = latents, None
+    if (known := _stack([p.run.known for p in passes])) is not None:
+        inputs = torch.cat([latents, known], -1)
+    if controls := [p.control for p in passes if p.control]:
+        outputs = steer(engine, controls, [p.step for p in passes], inputs, times, contexts)
+    elif any(p.guide and p.guide.masks is None for p in passes):
+        outputs, saliency = engine.salient_unet(inputs, times, contexts)
+    else:
+        (outputs,) = engine.unet(inputs, times, contexts)
     outputs = outputs.expand(-1, 2, -1, -1, -1)  # a lone prompt is its own pair
 
     degraded = degraded_outputs = None
-    masks = _stack([_masks(p, saliency[0][row] if saliency else None) for row, p in enumerate(passes)])
+    masks = _stack([_masks(p, None if saliency is None else saliency[row]) for row, p in enumerate(passes)])
     if masks is not None:
-        guides = {row: p.guide for row, p in enumerate(passes) if p.guide}
-        degraded = engine.ops.degrade(
-            latents, outputs, masks, table, max(g.blur_radius for g in guides.values())
-        )
-        # An empty mask leaves the latent as it is, so its prediction is one that is already known.
-        known = [[outputs[row, p.guide.prompt if p.guide else 0]] * 2 for row, p in enumerate(passes)]
-        if wanted := [
-            (row, k) for row, g in guides.items() for k in (0, 1) if g.evaluated[passes[row].step][k]
-        ]:
-            (predictions,) = engine.unet(
-                [degraded[row, k] for row, k in wanted],
-                [times[row] for row, _ in wanted],
-                [contexts[row].narrow(0, guides[row].prompt, 1) for row, _ in wanted],
-            )
-            for (row, k), prediction in zip(wanted, predictions, strict=True):
-                known[row][k] = prediction[0]
-        degraded_outputs = torch.stack([output for pair in known for output in pair]).view(degraded.shape)
+        radius = max(p.guide.blur_radius for p in passes if p.guide)
+        degraded = engine.ops.degrade(latents, outputs, masks, table, radius)
+        degraded_outputs = _predict_degraded(engine, passes, degraded, outputs)
 
     following, clean, terms = engine.ops.guided_update(
         latents,
@@ -56,14 +50,39 @@ def advance(engine: Engine, passes: Sequence[Pass]) -> None:
         previous=_stack([p.clean if p.run.schedule.multistep else None for p in passes]),
         fresh=_stack([None if p.run.fresh is None else p.run.fresh[p.step] for p in passes]),
     )
-    for row, p in enumerate(passes):
-        latent = following[row]
-        if p.run.path is not None and p.run.free is not None:
-            latent = torch.where(p.run.free, latent, p.run.path[p.step])
-        p.latents.append(latent)
+    held = [
+        latent
+        if p.run.path is None or p.run.free is None
+        else torch.where(p.run.free, latent, p.run.path[p.step])
+        for p, latent in zip(passes, following, strict=True)
+    ]
+    for row, p in enumerate(passes):  # last, so that a step that fails moves no pass
+        p.latents.append(held[row])
         p.terms.append(terms[row])
         p.clean = clean[row]
         p.step += 1
+
+
+def _predict_degraded(engine: Engine, passes: Sequence[Pass], degraded: Tensor, outputs: Tensor) -> Tensor:
+    # An empty mask leaves the latent as it is, so its prediction is one that is already known.
+    known = [[outputs[row, p.guide.prompt if p.guide else 0]] * 2 for row, p in enumerate(passes)]
+    served, inputs = [], []
+    for row, p in enumerate(passes):
+        if p.guide is None:
+            continue
+        wanted: list[tuple[tuple[int, ...], Tensor]] = [
+            ((k,), degraded[row, k]) for k in (0, 1) if p.guide.evaluated[p.step][k]
+        ]
+        if p.guide.merged and len(wanted) == 2:  # Σ wₖ·ε(x̌ₖ) is (Σ wₖ)·ε(their mean), to first order
+            wanted = [((0, 1), torch.lerp(*degraded[row], p.guide.weights[1] / sum(p.guide.weights)))]
+        for terms, latent in wanted:
+            served.append((row, terms))
+            inputs.append((latent, p.run.times[p.step], p.run.contexts[p.step].narrow(0, p.guide.prompt, 1)))
+    if inputs:
+        for (row, terms), prediction in zip(served, engine.unet(*zip(*inputs, strict=True))[0], strict=True):
+            for k in terms:
+                known[row][k] = prediction[0]
+    return torch.stack([output for pair in known for output in pair]).view(degraded.shape)
 
 
 def _masks(p: Pass, saliency: Tensor | None) -> Tensor | None:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hoifast_engines.engine import Engine
 
-from ..errors import HoifastError
-from ..request import Request, SamplerName
+from ..errors import NotFinite
+from ..request import SamplerName, Sampling
 from .run import Run
 from .schedule import Schedule, make_schedule
 
@@ -43,22 +43,28 @@ class Model:
         self.schedule = lru_cache(8)(partial(_timed_schedule, engine, scheduler_config))
         self.prompt = lru_cache(8)(partial(_prompt, engine, text))  # (embedding, keys and values)
 
-    def run(self, request: Request, start: Tensor, fresh: Tensor | None = None) -> Run:
+    def run(self, request: Sampling, start: Tensor, fresh: Tensor | None = None) -> Run:
         schedule, times = self.schedule(request.sampler, request.steps)
         contexts = torch.stack([self.prompt(text)[1] for text in (request.negative_prompt, request.prompt)])
         return Run(schedule, times, [contexts] * len(times), request.guidance_scale, start, fresh)
 
-    def run_from_noise(self, request: Request, width: int, height: int) -> Run:
-        """Noise is drawn on the CPU, in diffusers' layout and order, so a seed means the same everywhere."""
+    def run_from_noise(
+        self, request: Sampling, width: int, height: int, *, between: int = 0
+    ) -> tuple[Run, Tensor]:
+        """Noise is drawn on the CPU, in diffusers' layout and order, so a seed means the same everywhere.
+
+        With the run come `between` more draws, which were made after its start and before its steps' noise.
+        """
         networks, generator = self.engine.networks, torch.Generator().manual_seed(request.seed)
         schedule, times = self.schedule(request.sampler, request.steps)
         shape = networks.latent_channels, height // networks.factor, width // networks.factor
         draws = [
             torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            for _ in range(1 + schedule.ancestral * len(times))
+            for _ in range(1 + between + schedule.ancestral * len(times))
         ]
         noise = torch.stack(draws).to(self.engine.device).permute(0, 2, 3, 1).contiguous()
-        return self.run(request, schedule.start_scale * noise[0], noise[1:] if schedule.ancestral else None)
+        fresh = noise[1 + between :] if schedule.ancestral else None
+        return self.run(request, schedule.start_scale * noise[0], fresh), noise[1 : 1 + between]
 
     def decode(self, latent: Tensor) -> Image.Image:
         pixels = _finite(self.engine.decoder(_finite(latent, "the U-Net")[None])[0][0], "the VAE")
@@ -66,7 +72,15 @@ class Model:
 
     def encode(self, image: Image.Image) -> Tensor:
         """The mean of the VAE's posterior."""
-        return _finite(self.engine.encoder(self.upload(image)[None] / 127.5 - 1)[0][0], "the VAE")
+        return self.posterior(self.pixels(image))[0]
+
+    def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        mean, deviation = self.engine.encoder(pixels[None])
+        return _finite(mean[0], "the VAE"), deviation[0]
+
+    def pixels(self, image: Image.Image) -> Tensor:
+        """[H, W, 3] in [−1, 1]."""
+        return self.upload(image) / 127.5 - 1
 
     def upload(self, image: Image.Image) -> Tensor:
         """uint8 [H, W, 3] on the engine's device."""
@@ -75,7 +89,7 @@ class Model:
 
 def _finite(tensor: Tensor, source: str) -> Tensor:
     if not tensor.isfinite().all():
-        raise HoifastError(
+        raise NotFinite(
             f"{source} gave NaN or infinity, so there is no image: try --dtype bf16 or fp32, or lower the "
             "LoRA and guidance scales"
         )

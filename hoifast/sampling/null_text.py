@@ -23,7 +23,12 @@ class Tuning(Pass):
         assert run.path is not None
         self.contexts = list(run.contexts)
         super().__init__(replace(run, contexts=self.contexts), label="null-text")
-        self.embedding, self.targets = embedding.float().clone(), run.path
+        self.embedding, self.targets = embedding.float(), run.path
+        self.tuned_step = -1
+
+    @property
+    def tuned(self) -> bool:
+        return self.tuned_step == self.step
 
     @property
     def progress(self) -> float:
@@ -35,12 +40,13 @@ def tune(engine: Engine, passes: Sequence[Tuning]) -> None:
     """Sets the unconditional context of the next step of each of `passes`, which have one shape."""
     size = max(1, BATCH_CELLS // passes[0].latent.shape[:2].numel())
     for first in range(0, len(passes), size):
-        _optimise(engine.differentiable_unet(), passes[first : first + size])
-    for p in passes:
-        p.contexts[p.step] = torch.stack([engine.conditioning.text(p.embedding), p.contexts[p.step][1]])
+        some = passes[first : first + size]
+        for p, embedding in zip(some, _optimised(engine.differentiable_unet(), some), strict=True):
+            p.contexts[p.step] = torch.stack([engine.conditioning.text(embedding), p.contexts[p.step][1]])
+            p.embedding, p.tuned_step = embedding, p.step
 
 
-def _optimise(unet: UNet, passes: Sequence[Tuning]) -> None:
+def _optimised(unet: UNet, passes: Sequence[Tuning]) -> list[Tensor]:
     """A fresh Adam for each row, which stops on its own."""
     columns = zip(
         *(
@@ -51,10 +57,14 @@ def _optimise(unet: UNet, passes: Sequence[Tuning]) -> None:
     )
     latents, times, table, targets, conditional = map(torch.stack, columns)
     (conditional_outputs,) = unet(latents, times, conditional)
-    optimisers = [torch.optim.Adam([p.embedding], lr=0.01 * (1 - p.progress / 100)) for p in passes]
+    tuned = [p.embedding.clone() for p in passes]
+    optimisers = [
+        torch.optim.Adam([each], lr=0.01 * (1 - p.progress / 100))
+        for each, p in zip(tuned, passes, strict=True)
+    ]
     rows = list(range(len(passes)))
     for _ in range(UPDATES):
-        embeddings = torch.stack([passes[row].embedding for row in rows]).requires_grad_()
+        embeddings = torch.stack([tuned[row] for row in rows]).requires_grad_()
         with torch.enable_grad():
             (outputs,) = unet(latents[rows], times[rows], unet.conditioning.text(embeddings)[:, None])
             pairs = torch.cat([outputs, conditional_outputs[rows]], 1)
@@ -65,7 +75,7 @@ def _optimise(unet: UNet, passes: Sequence[Tuning]) -> None:
         sizes = 64 * slopes.abs().flatten(1).amax(1).clamp(min=1e-30)
         (gradients,) = torch.autograd.grad(outputs, embeddings, slopes / sizes.view(-1, 1, 1, 1, 1))
         for row, gradient in zip(rows, gradients * sizes.view(-1, 1, 1), strict=True):
-            passes[row].embedding.grad = gradient
+            tuned[row].grad = gradient
             optimisers[row].step()
         rows = [
             row
@@ -73,4 +83,5 @@ def _optimise(unet: UNet, passes: Sequence[Tuning]) -> None:
             if loss >= 1e-5 + 2e-5 * passes[row].progress
         ]
         if not rows:
-            return
+            break
+    return tuned

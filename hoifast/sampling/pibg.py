@@ -1,5 +1,7 @@
 """Pose and interaction boundary guidance: from what an image shows to the masks that guide the next."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -56,6 +58,7 @@ def pibg_guide(
     for k, weight in enumerate(weights):
         if weight is None:
             masks[:, k] = False
+    masks[math.ceil(guidance.guided_share * len(masks)) :] = False
     filled = masks.flatten(2).any(2).cpu().numpy()  # the only trip to the host in a whole pass
     if not filled.any():
         return None
@@ -73,4 +76,12 @@ def _guide(
     masks: Tensor | None, evaluated: list[list[bool]], weights: tuple[float, float], guidance: Guidance
 ) -> Guide:
     prompt = int(guidance.degraded_prompt == "conditional")
-    return Guide(masks, evaluated, weights, guidance.blur_sigma, guidance.blur_size // 2, prompt)
+    return Guide(
+        masks,
+        evaluated,
+        weights,
+        guidance.blur_sigma,
+        guidance.blur_size // 2,
+        prompt,
+        guidance.merge_degraded,
+    )

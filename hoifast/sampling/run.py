@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hoifast_kernels.coefficients import Coefficients
 
+from .control import Control
 from .schedule import Schedule
 
 
@@ -27,6 +28,7 @@ class Run:
     kept: Sequence[Tensor] | None = None  # a step: the guidance of earlier rounds
     path: Sequence[Tensor] | None = None  # of an inverted image: the latent after each step
     free: Tensor | None = None  # [h, w, 1], bool: if given, all other cells are held to `path`
+    known: Tensor | None = None  # [h, w, 1 + C]: an inpainting's mask, and its masked picture's latent
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,7 @@ class Guide:
     blur_sigma: float
     blur_radius: int
     prompt: int  # which of a step's contexts the degraded latents get
+    merged: bool = False  # where both terms need the U-Net, it runs once, between their latents
 
 
 def coefficient_table(run: Run, guide: Guide | None) -> Tensor:
@@ -60,8 +63,10 @@ def coefficient_table(run: Run, guide: Guide | None) -> Tensor:
 class Pass:
     """A run under way. `advance` moves it."""
 
-    def __init__(self, run: Run, guide: Guide | None = None, *, label: str = "") -> None:
-        self.run, self.guide, self.label = run, guide, label
+    def __init__(
+        self, run: Run, guide: Guide | None = None, *, control: Control | None = None, label: str = ""
+    ) -> None:
+        self.run, self.guide, self.control, self.label = run, guide, control, label
         self.table = coefficient_table(run, guide)
         self.step = 0
         self.latents = [run.start]
@@ -79,7 +84,7 @@ class Pass:
     @property
     def shape(self) -> tuple[int, ...]:
         """Passes of one shape can share a batch."""
-        return (*self.latent.shape, len(self.run.contexts[0]))
+        return (*self.latent.shape, len(self.run.contexts[0]), self.control is None)
 
     def replayed(self) -> Run:
         """The run that gives this pass's image with no guide."""

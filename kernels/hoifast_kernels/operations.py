@@ -18,6 +18,8 @@ from . import (
     guided_update,
     interleave,
     layer_norm,
+    object_mask,
+    token_attention,
 )
 
 _MODULES = (
@@ -31,6 +33,8 @@ _MODULES = (
     attention_masks,
     degrade,
     guided_update,
+    token_attention,
+    object_mask,
 )
 
 
@@ -48,6 +52,8 @@ class Operations:
     attention_masks: Callable[..., Tensor]
     degrade: Callable[..., Tensor]
     guided_update: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    token_attention: Callable[..., Tensor]
+    object_mask: Callable[..., Tensor]
 
 
 def _gather(kind: str) -> Operations:

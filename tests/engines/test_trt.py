@@ -12,7 +12,7 @@ from hoifast_engines import cache, selection, timing
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Engine
 from hoifast_engines.errors import EngineError
-from hoifast_engines.proof import probes
+from hoifast_engines.probes import probes
 from hoifast_engines.trt import builder, library
 from hoifast_engines.trt.backend import TrtBackend
 from tests.engines import stand_in
@@ -149,7 +149,7 @@ def test_rtmpose_builds_for_a_pipeline(gpu, small_folder, tmp_path, monkeypatch)
     monkeypatch.setattr(TrtBackend, "IMPORTED_BUCKETS", (1, 2))
     pose = export_rtmpose(tmp_path / "rtmpose.onnx", random_rtmpose("t"))
     segmenter = toys.export(toys.NearestColour(), tmp_path / "segmenter.onnx", labels=toys.COLOURS)
-    load(small_folder, engine="trt", pose_model=pose, detector=segmenter)._perceiver.load()
+    load(small_folder, engine="trt", pose_model=pose, detector=segmenter)._workshop.perceiver.load()
     (entry,) = (entry for entry in cache.entries() if entry.facts["network"] == "pose model")
     assert entry.size > pose.stat().st_size / 2 and len(entry.recall("verdict")) == 2
 

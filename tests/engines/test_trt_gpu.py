@@ -7,7 +7,7 @@ from hoifast import Request
 from hoifast.perception.pose import PoseModel
 from hoifast_engines import cache, selection
 from hoifast_engines.errors import EngineError
-from hoifast_engines.proof import probes
+from hoifast_engines.probes import probes
 from hoifast_engines.trt import library
 from tests.support.compare import DEVICE, psnr, random, relative_error
 from tests.support.pipelines import PROMPT, load

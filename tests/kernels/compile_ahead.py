@@ -42,6 +42,10 @@ def launch_sample(ops):
     ops.degrade(single, pair, empty(1, 2, 64, 64, dtype=torch.bool), table, 4)
     ops.guided_update(single, pair, table)
     ops.guided_update(single, pair, table, pair, pair, single, single, single)
+    for cells, width, heads in (1024, 640, 10), (256, 1280, 8):
+        ops.token_attention(empty(1, cells, width, **half), empty(1, 77, width, **half), empty(1, 77), heads)
+    for side in 16, 32:
+        ops.object_mask(empty(1, 5, side, side), empty(1, 512, 512, dtype=torch.bool))
 
 
 def launch_networks(ops):

@@ -20,11 +20,20 @@ def test_every_kernel_compiles_and_fits(architecture):
         text=True,
     )
     kernels = [json.loads(line) for line in printed.splitlines()]
-    names = {"_group_norm", "_layer_norm", "_geglu", "_interleave", "_degrade", "_guided_update"}
+    names = {
+        "_group_norm",
+        "_layer_norm",
+        "_geglu",
+        "_interleave",
+        "_degrade",
+        "_guided_update",
+        "_token_attention",
+        "_object_mask",
+    }
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
         assert kernel["spilled"] == 0, kernel
         assert not kernel["atomics"], kernel
-        assert kernel["tensor_cores"] == (kernel["name"] == "_geglu"), kernel
+        assert kernel["tensor_cores"] == (kernel["name"] in ("_geglu", "_token_attention")), kernel
         assert kernel["tma"] == (kernel["name"] == "_geglu" and architecture >= 90), kernel

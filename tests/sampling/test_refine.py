@@ -1,21 +1,17 @@
 """Inversion, and the way into and out of a photo."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hoifast import Guidance, HoifastError, InputError
-from hoifast.perception.scene import describe
-from hoifast.sampling.frame import Frame
+from hoifast import HoifastError, InputError
+from hoifast.sampling.frame import Frame, working_sizes
 from tests.support import plain
 from tests.support.checkpoints import random_pipeline
 from tests.support.compare import pixel_gap, relative_error
 from tests.support.pipelines import PROMPT, load
-from tests.support.scenes import fixed_instances, rectangle
 
 # Masks of ones leave every cell free, so nothing but the inversion holds the picture.
 UNGUIDED = {"method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}, "rounds": 1}
@@ -100,8 +96,7 @@ def test_the_composite_is_what_is_scored(pipe):
 )
 def test_a_frame_holds_its_subjects_and_maps_points_to_their_pixels(size, corners):
     box = np.multiply(corners, size * 2)
-    person = replace(fixed_instances(size[1], size[0])[0], box=tuple(box))
-    frame = Frame(Image.new("RGB", size), describe([person], size[::-1], "", Guidance()), 128, 8)
+    frame = Frame(Image.new("RGB", size), tuple(box), working_sizes(128, 8))
     assert (np.array(frame.box[:2]) <= box[:2] + 1).all()
     assert (np.array(frame.box[2:]) >= box[2:] - 1).all()
     assert all(side % 8 == 0 and 0 < side <= 256 for side in frame.size)
@@ -113,8 +108,7 @@ def test_a_frame_holds_its_subjects_and_maps_points_to_their_pixels(size, corner
 
 
 def test_a_small_subject_gets_a_crop_and_a_seam_that_fades():
-    person = rectangle("person", (900, 400, 1000, 600), (1000, 2000), joints=np.ones((17, 3)))
-    frame = Frame(Image.new("RGB", (2000, 1000)), describe([person], (1000, 2000), "", Guidance()), 512, 8)
+    frame = Frame(Image.new("RGB", (2000, 1000)), (900, 400, 1000, 600), working_sizes(512, 8))
     assert (frame.box, frame.size) == ((694, 244, 1206, 756), (512, 512))
     row = np.asarray(frame.lay_back(Image.new("RGB", frame.size, "white"), np.ones((64, 64), bool)))[
         500, :, 0

@@ -1,5 +1,8 @@
 """Fixtures for tests that go through `Pipeline`."""
 
+import threading
+from contextlib import contextmanager
+
 import pytest
 from diffusers import StableDiffusionPipeline
 
@@ -13,6 +16,24 @@ PROMPT = "a person riding a horse"
 def load(folder, **options):
     """Equality is checked in fp32 with fixed detections."""
     return Pipeline.load(folder, **{"device": "cpu", "detector": FixedDetector()} | options)
+
+
+@contextmanager
+def gated(pipeline):
+    """Holds the pipeline's thread between two steps, so that what is submitted meanwhile arrives at once."""
+    held, released = threading.Event(), threading.Event()
+
+    def job():
+        held.set()
+        released.wait(60)
+        yield from ()
+
+    pipeline._scheduler.submit(pipeline._model.engine, job(), 1)
+    assert held.wait(60)
+    try:
+        yield
+    finally:
+        released.set()
 
 
 def load_stock(folder):

@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from hoifast import Pipeline, Request, Result
-from hoifast.batching import Batch
 from hoifast.request import InversionName
 from hoifast.sampling.inversion import invert
 from hoifast.sampling.model import Model
@@ -52,7 +51,7 @@ def reproductions(pipe: Pipeline, seeds: range) -> dict[str, list[float]]:
     asked, requests = plan(seeds)
     photos = [Image.fromarray(render(seed, what).image) for seed, what in zip(seeds, asked, strict=True)]
     jobs = (_reproduce(pipe._model, photo, request) for photo, request in zip(photos, requests, strict=True))
-    rows = list(Batch[dict[str, float]](pipe._model.engine, pipe._perceiver, None).run(jobs, BATCH))
+    rows = list(pipe._scheduler.stream(pipe._model.engine, jobs, len(photos), BATCH))
 
     # Masks of ones, so that the round runs whatever the draft shows.
     off = {"method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}}

@@ -1,7 +1,7 @@
 """The U-Net's attention block."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,16 @@ from hoifast_kernels.operations import Operations
 from .convolutional import GroupNorm
 from .lowering import Lowering, Projections
 
-# Is shown a block's self-attention queries and keys, as [B, H, W, C], and its number of heads.
+# Is shown an attention layer's queries [B, H, W, C], its keys [B, tokens, C] and its number of heads.
 Tap = Callable[[Tensor, Tensor, int], None]
+
+
+class Taps(NamedTuple):
+    own: Tap | None = None
+    cross: Tap | None = None
+
+
+UNTAPPED = Taps()
 
 
 def fan_out(x: Tensor, rows: int) -> Tensor:
@@ -60,17 +68,19 @@ class Transformer(nn.Module):
         self.values = text.add(to.matrix(cross.to_v), to.bias(cross.to_v))
         self.carry = carry + to.matrix(source.proj_out) @ self.feed.carry + to.bias(source.proj_out)
 
-    def forward(self, ops: Operations, x: Tensor, context: Tensor, tap: Tap | None = None) -> Tensor:
+    def forward(self, ops: Operations, x: Tensor, context: Tensor, taps: Taps = UNTAPPED) -> Tensor:
         """`x` [rows, H, W, C] is given up. `context` [B, tokens, D] holds every block's keys and values."""
         h = F.linear(self.norm(ops, x).flatten(1, 2), self.entry)
         query, key, value = self.own.projected(ops, h).chunk(3, -1)
-        if tap is not None:
-            tap(query.unflatten(1, x.shape[1:3]), key.unflatten(1, x.shape[1:3]), self.heads)
+        if taps.own is not None:
+            taps.own(query.unflatten(1, x.shape[1:3]), key, self.heads)
         h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.own.outer)
 
         # No prompt has been read until the first block gets here, so a latent's prompts share that work.
         h, x = fan_out(h, context.shape[0]), fan_out(x, context.shape[0])
         query, key, value = self.cross.projected(ops, h), context[..., self.keys], context[..., self.values]
+        if taps.cross is not None:
+            taps.cross(query.unflatten(1, x.shape[1:3]), key, self.heads)
         h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.cross.outer)
 
         gated = ops.geglu(self.feed.normalised(ops, h), self.feed.weight, self.feed.bias)

@@ -1,5 +1,6 @@
 """The denoising U-Net."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from hoifast_kernels.operations import REFERENCE, Operations
 from .conditioning import Conditioning
 from .convolutional import Convolution, Downsample, Head, Resnet, Upsample
 from .lowering import Lowering, Projections, require
-from .transformer import Tap, Transformer, fan_out
+from .transformer import UNTAPPED, Taps, Transformer, fan_out
 
 SUPPORTED: dict[str, list[Any]] = {
     "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
@@ -36,6 +37,9 @@ SUPPORTED: dict[str, list[Any]] = {
     "timestep_post_act": [None],
     "transformer_layers_per_block": [1],
 }
+# Taps are given by level: 0 is the latent's own size, 1 is half of it, and so on.
+MIDDLE = -1
+NO_TAPS: Mapping[int, Taps] = {}
 
 
 class Stage(nn.Module):
@@ -46,12 +50,13 @@ class Stage(nn.Module):
         to: Lowering,
         block: Any,
         index: int,
+        level: int,
         carries: list[Tensor],
         time: Projections,
         text: Projections,
     ) -> None:
         super().__init__()
-        self.resnet = Resnet(to, block.resnets[index], carries, time)
+        self.level, self.resnet = level, Resnet(to, block.resnets[index], carries, time)
         attentions = getattr(block, "attentions", [])
         self.transformer = (
             Transformer(to, attentions[index], self.resnet.carry, text) if index < len(attentions) else None
@@ -65,40 +70,87 @@ class Stage(nn.Module):
         skip: Tensor | None,
         times: Tensor,
         contexts: Tensor,
-        tap: Tap | None = None,
+        taps: Mapping[int, Taps],
     ) -> Tensor:
         x = self.resnet(ops, x, skip, times.unflatten(0, (x.shape[0], -1))[:, 0])
-        return x if self.transformer is None else self.transformer(ops, x, contexts, tap)
+        if self.transformer is None:
+            return x
+        return self.transformer(ops, x, contexts, taps.get(self.level, UNTAPPED))
 
 
-class UNet(nn.Module):
-    def __init__(self, to: Lowering, source: Any) -> None:
+class Descent(nn.Module):
+    """The way down and the middle block. A ControlNet has a copy of them."""
+
+    def __init__(self, to: Lowering, source: Any, time: Projections, text: Projections) -> None:
         super().__init__()
+        self.entry = Convolution(to, source.conv_in)
+        down: list[Any] = [self.entry]
+        for level, block in enumerate(source.down_blocks):
+            for index in range(len(block.resnets)):
+                down.append(Stage(to, block, index, level, [down[-1].carry], time, text))
+            for sampler in block.downsamplers or []:
+                down.append(Downsample(to, sampler, down[-1].carry))
+        middle = down[-1:]
+        for index in range(len(source.mid_block.resnets)):
+            middle.append(Stage(to, source.mid_block, index, MIDDLE, [middle[-1].carry], time, text))
+        self.down, self.middle = nn.ModuleList(down[1:]), nn.ModuleList(middle[1:])
+
+    def carries(self) -> list[Any]:
+        """Those of the maps that `descend` returns."""
+        return [layer.carry for layer in (self.entry, *self.down, self.middle[-1])]
+
+    def descend(
+        self, ops: Operations, x: Tensor, times: Tensor, contexts: Tensor, taps: Mapping[int, Taps] = NO_TAPS
+    ) -> list[Tensor]:
+        """From the entry's output to each skip connection, and last the middle block's output."""
+        contexts = contexts.flatten(0, 1)
+        times, maps = fan_out(times, contexts.shape[0]), [x]
+        for layer in self.down:
+            x = layer(ops, x, None, times, contexts, taps) if isinstance(layer, Stage) else layer(ops, x)
+            maps.append(x)
+        for layer in self.middle:
+            x = layer(ops, x, None, times, contexts, taps)
+        return [*maps, x]
+
+
+class UNet(Descent):
+    def __init__(self, to: Lowering, source: Any) -> None:
         require("U-Net", source.config, SUPPORTED)
         time, text = Projections(), Projections()
-        self.entry = Convolution(to, source.conv_in)
-        self.down, self.middle, self.up = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
-        carry = self.entry.carry
-        skips = [carry]
-
-        def add(layers: nn.ModuleList, layer: Stage | Downsample | Upsample) -> Tensor:
-            layers.append(layer)
-            return layer.carry
-
-        for block in source.down_blocks:
+        super().__init__(to, source, time, text)
+        *skips, carry = self.carries()
+        up: list[Stage | Upsample] = []
+        for level, block in zip(reversed(range(len(source.up_blocks))), source.up_blocks, strict=True):
             for index in range(len(block.resnets)):
-                skips.append(carry := add(self.down, Stage(to, block, index, [carry], time, text)))
-            for sampler in block.downsamplers or []:
-                skips.append(carry := add(self.down, Downsample(to, sampler, carry)))
-        for index in range(len(source.mid_block.resnets)):
-            carry = add(self.middle, Stage(to, source.mid_block, index, [carry], time, text))
-        for block in source.up_blocks:
-            for index in range(len(block.resnets)):
-                carry = add(self.up, Stage(to, block, index, [carry, skips.pop()], time, text))
+                up.append(Stage(to, block, index, level, [carry, skips.pop()], time, text))
+                carry = up[-1].carry
             for sampler in block.upsamplers or []:
-                carry = add(self.up, Upsample(to, sampler, carry))
-        self.head = Head(to, source, carry)
+                up.append(Upsample(to, sampler, carry))
+                carry = up[-1].carry
+        self.up, self.head = nn.ModuleList(up), Head(to, source, carry)
         self.conditioning = Conditioning(to, source, time, text)
+
+    def ascend(
+        self,
+        ops: Operations,
+        maps: list[Tensor],
+        times: Tensor,
+        contexts: Tensor,
+        taps: Mapping[int, Taps] = NO_TAPS,
+        last_level: int = 0,
+    ) -> Tensor:
+        """From what `descend` returned to the last map of `last_level`."""
+        *skips, x = maps
+        contexts = contexts.flatten(0, 1)
+        times, level = fan_out(times, contexts.shape[0]), MIDDLE
+        for layer in self.up:
+            if isinstance(layer, Stage):
+                x, level = layer(ops, x, fan_out(skips.pop(), x.shape[0]), times, contexts, taps), layer.level
+            elif level == last_level:
+                break
+            else:
+                x = layer(ops, x, skips[-1].shape[1:3])
+        return x
 
     def forward(
         self,
@@ -106,22 +158,11 @@ class UNet(nn.Module):
         times: Tensor,  # [N, T], from `conditioning.time`
         contexts: Tensor,  # [N, K, tokens, D], from `conditioning.text`: K prompts for each latent
         ops: Operations = REFERENCE,
-        middle_tap: Tap | None = None,
+        taps: Mapping[int, Taps] = NO_TAPS,
+        adjust: Callable[[list[Tensor]], list[Tensor]] = list,  # may change what `descend` returns
     ) -> tuple[Tensor]:  # [N, K, h, w, 4], fp32
-        x = self.entry(ops, latents.to(contexts.dtype))
-        contexts = contexts.flatten(0, 1)
-        times = fan_out(times, contexts.shape[0])
-        skips = [x]
-        for layer in self.down:
-            x = layer(ops, x, None, times, contexts) if isinstance(layer, Stage) else layer(ops, x)
-            skips.append(x)
-        for layer in self.middle:
-            x = layer(ops, x, None, times, contexts, middle_tap)
-        for layer in self.up:
-            if isinstance(layer, Stage):
-                x = layer(ops, x, fan_out(skips.pop(), x.shape[0]), times, contexts)
-            else:
-                x = layer(ops, x, skips[-1].shape[1:3])
+        maps = self.descend(ops, self.entry(ops, latents.to(contexts.dtype)), times, contexts, taps)
+        x = self.ascend(ops, adjust(maps), times, contexts, taps)
         return (self.head(ops, x).unflatten(0, (latents.shape[0], -1)),)
 
 
@@ -139,10 +180,10 @@ class SalientUNet(nn.Module):
         received = []
 
         def tap(query: Tensor, key: Tensor, heads: int) -> None:
-            q, k = (split_heads(x.flatten(1, 2).float(), heads) for x in (query, key))
+            q, k = (split_heads(x.float(), heads) for x in (query.flatten(1, 2), key))
             attention = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)
-            cells = attention.mean(1).sum(1).unflatten(1, key.shape[1:3])
+            cells = attention.mean(1).sum(1).unflatten(1, query.shape[1:3])
             received.append(fan_out(cells, contexts.shape[0] * contexts.shape[1]))
 
-        (outputs,) = self.unet(latents, times, contexts, ops, tap)
+        (outputs,) = self.unet(latents, times, contexts, ops, {MIDDLE: Taps(own=tap)})
         return outputs, received[0].unflatten(0, contexts.shape[:2])

@@ -41,7 +41,7 @@ class TrtBackend(CompiledBackend):
         with TemporaryDirectory(dir=folder) as interim:
             graph = write(Path(interim) / "graph.onnx")
             torch.cuda.empty_cache()  # TensorRT cannot use what PyTorch's allocator holds in reserve
-            builder.build(self.trt, graph, profiles, folder, self.device)
+            builder.build(self.trt, graph, profiles, folder, self.device, self.closing)
 
     def load(self, folder: Path, profiles: list[Profile]) -> Program:
         torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -68,7 +69,14 @@ def _compile(library: Library, graph: Path, profiles: list[Profile], folder: Pat
     (folder / NAMES).write_text(json.dumps([inputs, outputs]))
 
 
-def build(library: Library, graph: Path, profiles: list[Profile], folder: Path, device: torch.device) -> None:
+def build(
+    library: Library,
+    graph: Path,
+    profiles: list[Profile],
+    folder: Path,
+    device: torch.device,
+    stop: threading.Event | None = None,
+) -> None:
     """TensorRT gets a thread of its own: it would swallow a Ctrl-C that arrived in a callback."""
     monitor, began = _monitor(library.api), time.monotonic()
 
@@ -79,8 +87,11 @@ def build(library: Library, graph: Path, profiles: list[Profile], folder: Path, 
     with ThreadPoolExecutor(1) as pool:
         try:
             task = pool.submit(work)
-            while not wait([task], REPORT_SECONDS).done:
-                log.info("%s has been at it for %.0f s%s.", library.title, time.monotonic() - began, monitor)
+            reported = began
+            while not wait([task], min(1, REPORT_SECONDS)).done and not (stop and stop.is_set()):
+                if (now := time.monotonic()) - reported >= REPORT_SECONDS:
+                    log.info("%s has been at it for %.0f s%s.", library.title, now - began, monitor)
+                    reported = now
         finally:
             monitor.wanted = False
     task.result()

@@ -1,34 +1,44 @@
-"""The `--explain` picture: what each round saw, where it guided, and what came of it."""
+"""What each round saw, where it guided, and what came of it."""
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Sequence
-from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from .canvas import (
+    CONTACT,
+    CONTOUR,
+    GUTTER,
+    LINE,
+    MUTED,
+    OUTLINE,
+    PAPER,
+    RETURNED,
+    SOUND,
+    TEXT_SIZE,
+    TILE_WIDTH,
+    UNSEEN,
+    WEAK,
+    Box,
+    Colour,
+    Point,
+    annotated,
+    backdrop,
+    page,
+    panel,
+    paragraph,
+    shade,
+    stack,
+    tile_of,
+)
 
 if TYPE_CHECKING:
     from hoifast.perception.scene import Scene
     from hoifast.result import Round
-
-Colour = tuple[int, int, int]
-Point = Sequence[float]
-Box = tuple[int, int, int, int]
-
-PAPER, INK, MUTED, OUTLINE = (22, 24, 29), (240, 241, 245), (156, 162, 175), (8, 8, 10)
-# From Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
-SOUND, WEAK, UNSEEN = (86, 180, 233), (230, 159, 0), (150, 150, 150)
-CONTOUR, CONTACT, RETURNED = (240, 228, 66), (224, 121, 180), (0, 190, 140)
-
-# Pillow does not antialias shapes, so the picture is drawn at twice its size. Lengths are before halving.
-OVERSAMPLING = 2
-TILE_WIDTH, TILE_MAX_HEIGHT, MARGIN, GUTTER = 576, 864, 56, 20
-TITLE_SIZE, TEXT_SIZE, LINE = 44, 28, 44
 
 # Pairs of COCO's joints: the face, the arms, the trunk and the legs.
 BONES = (
@@ -43,11 +53,9 @@ FACE_JOINTS = 5
 def explain(rounds: Sequence[Round], best_round: int, title: str, start: str = "Draft") -> Image.Image:
     """A row for each guided round, or one for the draft if there was none. `start` names `rounds[0]`."""
     rows = [_row(rounds, index, best_round, start) for index in range(max(len(rounds) - 1, 1))]
-    width = max(row.width for row in rows)
-    parts = [_paragraph(title, width, TITLE_SIZE, INK), *rows]
     if rounds[0].scene is not None:
-        parts.append(_legend(rounds[0].scene, width, with_masks=len(rounds) > 1))
-    return _stack(parts, gap=2 * GUTTER, margin=MARGIN).reduce(OVERSAMPLING)
+        rows.append(_legend(rounds[0].scene, max(row.width for row in rows), with_masks=len(rounds) > 1))
+    return page(title, rows)
 
 
 def _row(rounds: Sequence[Round], index: int, best_round: int, start: str) -> Image.Image:
@@ -63,23 +71,21 @@ def _row(rounds: Sequence[Round], index: int, best_round: int, start: str) -> Im
             panels.append(_mask_panel(seen, masks[:, 0], box, "Pose mask", WEAK))
             panels.append(_mask_panel(seen, masks[:, 1], box, "Interaction mask", CONTACT))
         panels.append(_result_panel(rounds, index + 1, start, returned=index + 1 == best_round))
-    row = _stack(panels, gap=GUTTER, across=True)
-    notes = ("This image was not looked at.",) if scene is None else scene.notes
-    return _stack([row, *(_paragraph(note, row.width, TEXT_SIZE, INK) for note in notes)], gap=GUTTER // 2)
+    return annotated(panels, ("This image was not looked at.",) if scene is None else scene.notes)
 
 
 def _result_panel(rounds: Sequence[Round], index: int, start: str, *, returned: bool) -> Image.Image:
-    tile, score = _tile(_image(rounds[index])), rounds[index].score
+    tile, score = tile_of(_image(rounds[index])), rounds[index].score
     heading = f"Round {index}" if index else start
     detail = "flagged" if rounds[index].flagged else "" if score is None else f"score {score:.3f}"
     if not returned:
-        return _panel(tile, heading, detail)
+        return panel(tile, heading, detail)
     ImageDraw.Draw(tile).rectangle((0, 0, tile.width - 1, tile.height - 1), outline=RETURNED, width=8)
-    return _panel(tile, f"{heading}, returned", detail, RETURNED)
+    return panel(tile, f"{heading}, returned", detail, RETURNED)
 
 
 def _skeleton_panel(image: Image.Image, scene: Scene) -> Image.Image:
-    tile = _backdrop(image)
+    tile = backdrop(image)
     draw = ImageDraw.Draw(tile)
     low, high = scene.guidance.confidence_band
     for person in scene.people:
@@ -101,11 +107,11 @@ def _skeleton_panel(image: Image.Image, scene: Scene) -> Image.Image:
         )
         _marker(draw, _on_tile(joint[None], image, tile)[0], colour, 0.5)
     people = "1 person" if len(scene.people) == 1 else f"{len(scene.people)} people"
-    return _panel(tile, "Joints", f"{people}, {len(scene.pose_points)} guided")
+    return panel(tile, "Joints", f"{people}, {len(scene.pose_points)} guided")
 
 
 def _contact_panel(image: Image.Image, scene: Scene) -> Image.Image:
-    tile = _backdrop(image)
+    tile = backdrop(image)
     draw = ImageDraw.Draw(tile)
     for contour in scene.contours:
         points = _on_tile(contour, image, tile)
@@ -116,18 +122,18 @@ def _contact_panel(image: Image.Image, scene: Scene) -> Image.Image:
     for end in ends:
         _marker(draw, end, CONTACT)
     labels = ", ".join(dict.fromkeys(instance.label for instance in scene.objects))
-    return _panel(tile, "Contacts", labels or "no object")
+    return panel(tile, "Contacts", labels or "no object")
 
 
 def _mask_panel(
     image: Image.Image, masks: NDArray[np.bool_], box: Box | None, heading: str, colour: Colour
 ) -> Image.Image:
     """`masks` is [steps, h, w]. It covers `box` of the image, or all of it."""
-    tile = _backdrop(image)
+    tile = backdrop(image)
     corners = np.reshape(box or (0, 0, *image.size), (2, 2)) * tile.size // image.size
-    _shade(tile, masks.mean(axis=0), colour, tuple(corners.ravel().tolist()))
+    shade(tile, masks.mean(axis=0), colour, tuple(corners.ravel().tolist()))
     widest = masks.mean(axis=(1, 2)).max()
-    return _panel(tile, heading, f"up to {widest:.1%}" if widest else "empty")
+    return panel(tile, heading, f"up to {widest:.1%}" if widest else "empty")
 
 
 def _legend(scene: Scene, width: int, *, with_masks: bool) -> Image.Image:
@@ -142,10 +148,10 @@ def _legend(scene: Scene, width: int, *, with_masks: bool) -> Image.Image:
     if with_masks:
         ramp = Image.new("RGB", (160, 28), PAPER)
         for top, colour in enumerate((WEAK, CONTACT)):
-            _shade(ramp, np.linspace(0.02, 1, 8)[None], colour, (0, 14 * top, 160, 14 * top + 14))
-        label = _paragraph("masked in few steps ... in all", width, TEXT_SIZE, MUTED)
-        keys.append(_stack([_stack([ramp], margin=6), label], gap=8, across=True))
-    return _stack(keys, gap=GUTTER * 2, across=True)
+            shade(ramp, np.linspace(0.02, 1, 8)[None], colour, (0, 14 * top, 160, 14 * top + 14))
+        label = paragraph("masked in few steps ... in all", width, TEXT_SIZE, MUTED)
+        keys.append(stack([stack([ramp], margin=6), label], gap=8, across=True))
+    return stack(keys, gap=GUTTER * 2, across=True)
 
 
 def _key(colour: Colour, text: str) -> Image.Image:
@@ -155,7 +161,7 @@ def _key(colour: Colour, text: str) -> Image.Image:
         draw.line([(4, 19), (LINE - 8, 19)], colour, 4)
     else:
         _marker(draw, (LINE / 2, 19), colour)
-    return _stack([swatch, _paragraph(text, TILE_WIDTH, TEXT_SIZE, MUTED)], across=True)
+    return stack([swatch, paragraph(text, TILE_WIDTH, TEXT_SIZE, MUTED)], across=True)
 
 
 def _marker(draw: ImageDraw.ImageDraw, point: Point, colour: Colour, scale: float = 1) -> None:
@@ -169,87 +175,10 @@ def _marker(draw: ImageDraw.ImageDraw, point: Point, colour: Colour, scale: floa
         draw.circle(point, 9 * scale, fill=colour, outline=OUTLINE, width=2)
 
 
-def _shade(tile: Image.Image, share: NDArray[np.floating], colour: Colour, box: Box) -> None:
-    opacity = np.where(share > 0, 0.25 + 0.6 * share, 0)  # a cell masked once still shows
-    cells = Image.fromarray((255 * opacity).astype(np.uint8))
-    left, top, right, bottom = box
-    size = (max(right - left, 1), max(bottom - top, 1))
-    tile.paste(colour, (left, top), cells.resize(size, Image.Resampling.NEAREST))
-
-
 def _image(entry: Round) -> Image.Image:
     return entry.image or Image.new("RGB", (1, 1), OUTLINE)  # a flagged round has none
-
-
-def _tile(image: Image.Image) -> Image.Image:
-    zoom = min(TILE_WIDTH / image.width, TILE_MAX_HEIGHT / image.height)
-    size = (max(round(image.width * zoom), 1), max(round(image.height * zoom), 1))
-    return image.convert("RGB").resize(size, Image.Resampling.LANCZOS)
-
-
-def _backdrop(image: Image.Image) -> Image.Image:
-    """Grey and dim, so that every colour drawn on it means something."""
-    return _tile(image).convert("L").point(lambda level: 14 + 0.42 * level).convert("RGB")
 
 
 def _on_tile(points: NDArray[np.floating], image: Image.Image, tile: Image.Image) -> list[Point]:
     centres = (points[:, :2] + 0.5) * tile.size / image.size - 0.5
     return [tuple(point) for point in centres.clip(-1e4, 1e4).round().tolist()]  # Pillow draws in C ints
-
-
-def _panel(tile: Image.Image, heading: str, detail: str, colour: Colour = INK) -> Image.Image:
-    panel = Image.new("RGB", (TILE_WIDTH, LINE + tile.height), PAPER)
-    left = _paragraph(heading, TILE_WIDTH, TEXT_SIZE, colour)
-    right = _paragraph(detail, TILE_WIDTH - left.width - 2 * GUTTER, TEXT_SIZE, MUTED, lines=1)
-    panel.paste(left)
-    panel.paste(right, (left.width + GUTTER, 0))
-    panel.paste(tile, (0, LINE))
-    return panel
-
-
-def _paragraph(text: str, width: int, size: int, colour: Colour, lines: int = 2) -> Image.Image:
-    """`text` wrapped to `width`, and cut short after `lines` lines."""
-    font = _font(size)
-    rest = _printable(text)
-    wrapped: list[str] = []
-    while rest and len(wrapped) < lines:
-        end = min(len(rest), 4 * width // size)
-        while end > 1 and font.getlength(rest[:end]) > width - size:  # with room for the ellipsis
-            end = rest.rfind(" ", 1, end) if " " in rest[1:end] else end - 1
-        wrapped.append(rest[:end])
-        rest = rest[end:].lstrip()
-    if rest:
-        wrapped[-1] += "..."
-    height = OVERSAMPLING * round(1.3 * size / OVERSAMPLING)  # what follows stays on whole pixels
-    extent = (int(max(map(font.getlength, wrapped), default=0)) + 2, height * len(wrapped))
-    picture = Image.new("RGB", extent, PAPER)
-    for number, line in enumerate(wrapped):
-        ImageDraw.Draw(picture).text((0, number * height), line, colour, font)
-    return picture
-
-
-def _printable(text: str) -> str:
-    """Pillow's own font has little beyond ASCII: accents go, and other scripts leave a mark."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
-    plain = " ".join(plain.translate(str.maketrans("‘’“”–—", "''\"\"--")).split())
-    return re.sub(r"[^ -~]+( [^ -~]+)*", "[...]", plain)
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
-
-
-def _stack(
-    parts: Sequence[Image.Image], *, gap: int = 0, margin: int = 0, across: bool = False
-) -> Image.Image:
-    """`parts` one under another, or side by side, aligned at the top left."""
-    axis = 0 if across else 1
-    sizes = np.array([part.size for part in parts])
-    corners = np.full_like(sizes, margin)
-    corners[1:, axis] += (sizes[:-1, axis] + gap).cumsum()
-    width, height = ((corners + sizes).max(axis=0) + margin).tolist()
-    picture = Image.new("RGB", (width, height), PAPER)
-    for part, (x, y) in zip(parts, corners.tolist(), strict=True):
-        picture.paste(part, (x, y))
-    return picture

@@ -1,0 +1,80 @@
+"""`hoifast inpaint`."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ..errors import InputError
+from ..request import InpaintRequest, PlacementName
+from . import options as shared
+from .generate import MAX_IMAGES
+from .run import RUN_OPTIONS, run
+
+
+def _parse_box(text: str) -> tuple[float, ...]:
+    try:
+        x1, y1, x2, y2 = map(float, text.strip("()[] ").replace(",", " ").split())
+    except ValueError:
+        raise ValueError(f"{text!r} is no box: write X1,Y1,X2,Y2 in pixels, such as 40,10,300,480") from None
+    return x1, y1, x2, y2
+
+
+BOX: dict[str, Any] = {"metavar": "X1,Y1,X2,Y2", "type": _parse_box}
+
+
+@click.command(short_help="Put an object into a photo, so that a person interacts with it.")
+@click.argument("image")
+@click.argument("prompt")
+@click.option("--object", metavar="NAME", help='What to put there, such as "cup". Needed with an adapter.')
+@click.option("--mask", metavar="FILE", help="What to repaint: where it is white, or transparent.")
+@click.option("--box", "boxes", **BOX, multiple=True, help="Or a box to repaint. Repeatable.")
+@click.option("--invert-mask", is_flag=True, help="Repaint the rest instead.")
+@click.option("--object-mask", metavar="FILE", help="Where the object goes.")
+@click.option("--object-box", **BOX, help="Or its box.")
+@click.option(
+    "--placement",
+    type=click.Choice(get_args(PlacementName)),
+    help="Or attention places it: to its words in PROMPT, or to its name alone.  [default: token]",
+)
+@click.option("--control-scale", type=float, help="The ControlNet's strength.  [default: 0.9]")
+@click.option("-n", type=click.IntRange(1, MAX_IMAGES), default=1, show_default=True, help="Images to make.")
+@click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
+@shared.sampler_choice("ddpm")
+@shared.sampling_options(45)
+@shared.fast_option
+@shared.inpaint_model_options
+@shared.output_options
+def inpaint(
+    image: str, prompt: str, mask: str | None, object_mask: str | None, n: int, **options: Any
+) -> None:
+    """Repaint a part of IMAGE as PROMPT describes it, with the object where the person meets it."""
+    from ..edit import Edit
+    from ..loading.adapter import choose_adapter
+
+    settings = shared.take(options, RUN_OPTIONS)
+    requests = InpaintRequest.batch([prompt], n, **options)
+    request, seeds = requests[0], [each.seed for each in requests]
+    adapter = choose_adapter(settings.get("adapter"), settings.get("model"), settings.get("adapter_lora", 1))
+    if adapter is not None and request.object is None:
+        raise InputError("give --object NAME, which is the ControlNet's prompt, or --adapter none")
+    masks = {
+        name: Path(file).expanduser() for name, file in (("mask", mask), ("object_mask", object_mask)) if file
+    }
+    edit = Edit.of(
+        Path(image).expanduser(),
+        request,
+        masks.get("mask"),
+        masks.get("object_mask"),
+        has_adapter=bool(adapter),
+    )
+    run(
+        lambda pipeline, progress: pipeline.inpaint_seeds(
+            edit.photo, request, seeds, progress=progress, **masks
+        ),
+        requests,
+        task="inpaint",
+        source=image,
+        masks=map(str, masks.values()),
+        **settings,
+    )

@@ -1,0 +1,68 @@
+"""What the commands that make pictures share: load, work, write and report."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import HoifastError
+from ..request import Sampling
+from .options import MODEL_OPTIONS
+
+if TYPE_CHECKING:
+    from ..batching import OnProgress
+    from ..pipeline import Pipeline
+    from ..png import TaskName
+    from ..result import Result
+
+RUN_OPTIONS = (*MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
+
+
+def run(
+    work: Callable[[Pipeline, OnProgress], Iterable[Result]],
+    requests: Sequence[Sampling],
+    *,
+    task: TaskName,
+    source: str | None,
+    output: str,
+    explain: bool,
+    as_json: bool,
+    keep_all: bool = False,
+    masks: Iterable[str] = (),
+    **model: Any,
+) -> None:
+    """`source` is the photo or the prompts file."""
+    from .console import display
+    from .output import Output, slug
+
+    files = Output(
+        output,
+        images=len(requests),
+        rounds=getattr(requests[0], "rounds", 0),
+        keep_all=keep_all,
+        explain=explain,
+        inputs=[source, *masks] if source else [],
+    )
+    withheld = 0
+    with display(len(requests)) as shown:
+        from ..pipeline import Pipeline
+
+        with Pipeline.load(task="inpaint" if task == "inpaint" else "generate", **model) as pipeline:
+            for result in work(pipeline, shown.advance):
+                stem = slug(result.request.prompt) if task == "generate" else Path(source or "").stem[:50]
+                record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
+                withheld += result.flagged
+                for line in result.warnings:
+                    shown.say(line, "yellow")
+                shown.say(_summary(result))
+                shown.deliver(json.dumps(record) if as_json else record["path"] or "")
+    if withheld:
+        raise HoifastError(f"the safety checker withheld {withheld} of {len(requests)} images")
+
+
+def _summary(result: Result) -> str:
+    scores = " → ".join(f"{entry.score:.3f}" for entry in result.rounds if entry.score is not None)
+    kept = f", score {scores}, kept round {result.best_round}" if scores else ""
+    return f"Seed {result.seed}: {result.timings['total']:.2f} s{kept}."

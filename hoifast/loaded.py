@@ -1,0 +1,152 @@
+"""One checkpoint on its engine, and the jobs that run on it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from hoifast_engines import selection
+from hoifast_engines.digests import Weights
+from hoifast_engines.engine import Networks
+from hoifast_engines.usage import BATCH_CELLS
+
+from .errors import InputError
+from .failures import explained_failures
+from .loading.source import Lora, Source
+from .png import Origin, TaskName
+from .presets import PartName
+from .request import EngineName, Request
+from .result import Result
+from .sampling.frame import Size, working_sizes
+from .sampling.model import Model
+from .sampling.tasks import Task
+from .sampling.work import Job, SafetyCheck, Work
+
+if TYPE_CHECKING:
+    from .loading.adapter import Adapter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What a pipeline's checkpoints have in common."""
+
+    engine: EngineName
+    device: torch.device
+    dtype: torch.dtype
+    safety_checker: bool
+    batch_size: int | None
+
+
+class Loaded:
+    def __init__(
+        self,
+        name: str | Path,
+        source: Source,
+        runtime: Runtime,
+        loras: Sequence[Lora] = (),
+        adapter: Adapter | None = None,
+    ) -> None:
+        from .loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
+        from .loading.safety import load_safety_checker
+        from .loading.text import TextEncoder
+
+        device, dtype = runtime.device, runtime.dtype
+        label = source.path.name if name != "mini" and Path(name).expanduser().exists() else str(name)
+        merged = [*loras, *([adapter.lora] if adapter and adapter.lora else [])]
+        parts = [(source.files, 1.0), *((lora.files, lora.scale) for lora in merged)]
+        names = [label, *(f"{lora.path.name}:{lora.scale:g}" for lora in loras)]
+        if adapter is not None:
+            parts.append(((adapter.controlnet.config, *adapter.controlnet.weights), 1.0))
+            names.append(adapter.path.name)
+        weights = Weights(" + ".join(names), parts)
+
+        self.notes: list[str] = []
+        with explained_failures():
+            backend = selection.choose_backend(runtime.engine, device, dtype)
+            checkpoint = load_checkpoint(source, loras, adapter)
+            tokens = checkpoint.tokenizer.model_max_length
+            networks = Networks(
+                checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens
+            )
+            engine = selection.prepare(
+                networks, backend, named=runtime.engine != "auto", warn=self.notes.append
+            )
+            with engine.turn():
+                text = TextEncoder(checkpoint.tokenizer, checkpoint.text_encoder, device, dtype)
+                self.safety: SafetyCheck | None = load_safety_checker(source, device, dtype)
+        self.engine, self.model = engine, Model(engine, text, checkpoint.scheduler_config)
+        self.source, self.runtime = source, runtime
+        self.origin = Origin(
+            model=label,
+            loras=tuple((lora.path.name, lora.scale) for lora in loras),
+            adapter=adapter and adapter.path.name,
+            adapter_lora=adapter and (adapter.lora.scale if adapter.lora else 0),
+            engine=engine.name,
+            dtype=next(name for name, value in selection.DTYPES.items() if value == dtype),
+        )
+        self.photo_sizes = working_sizes(networks.native_size, networks.factor)
+        self.warmed: dict[Size, bool] = {}  # and whether for SAG too
+        self.parts: set[PartName] = set()  # whose pose models are loaded
+        self._borrows = runtime.safety_checker and name != "mini"
+        self._borrowed: SafetyCheck | None = None
+        self._borrowing = threading.Lock()
+        log.info("Running %s on the %s engine (%s, %s).", label, engine.name, device, self.origin.dtype)
+
+    def photo_safety(self) -> SafetyCheck | None:
+        """Work on people's photos is checked even where the checkpoint brings no checker."""
+        with self._borrowing:
+            if self._borrows and self.safety is None and self._borrowed is None:
+                from .loading.safety import borrow_safety_checker
+
+                with explained_failures(), self.engine.turn():
+                    self._borrowed = borrow_safety_checker(self.runtime.device, self.runtime.dtype)
+        return self.safety or self._borrowed
+
+    def sized(self, request: Request) -> tuple[Request, Size]:
+        native = self.engine.networks.native_size
+        size = width, height = request.width or native, request.height or native
+        self.check_warmed(size, sag=request.method == "sag")
+        return request.replace(width=width, height=height), size
+
+    def check_warmed(self, size: Size, *, sag: bool = False) -> None:
+        """After a warm-up, no request may start a build, which would hold up all others for minutes."""
+        if not (self.warmed and self.engine.backend.compiles):
+            return
+        cold = f"the {self.engine.name} engine was not warmed for"
+        if size not in self.warmed:
+            raise InputError(
+                f"{cold} {size[0]}x{size[1]}: use {', '.join(f'{w}x{h}' for w, h in self.warmed)}"
+            )
+        if sag and not self.warmed[size]:
+            raise InputError(f"{cold} SAG: use another method")
+
+    def fitting(self, size: Size | None = None) -> int:
+        """How many images of `size`, by default the model's own, make a batch."""
+        networks, chosen = self.engine.networks, self.runtime.batch_size
+        width, height = size or (networks.native_size,) * 2
+        if chosen is None:
+            return max(1, min(16, BATCH_CELLS * networks.factor**2 // (width * height)))
+        return max(1, min(chosen, chosen * networks.native_size**2 // (width * height)))
+
+    def job(self, task: TaskName, work: Work, steps: Job) -> Generator[Task, Any, Result]:
+        """Takes `steps`, which fill `work`."""
+        began = time.perf_counter()
+        yield from steps
+        return Result(
+            work.request,
+            tuple(work.rounds),
+            self.origin.model_copy(update={"task": task}),
+            self.source.path,
+            {**work.timings, "total": time.perf_counter() - began},
+            (*self.notes, *work.notes),
+            work.trace,
+        )

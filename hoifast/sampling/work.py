@@ -1,0 +1,49 @@
+"""What the jobs of every method gather on the way to a result."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from ..request import Sampling
+from ..result import Round, Trace
+from .model import Model
+from .tasks import Task
+
+SafetyCheck = Callable[[Tensor], list[bool]]
+Job = Generator[Task, Any, None]
+
+
+class Work:
+    def __init__(self, model: Model, request: Sampling, safety: SafetyCheck | None) -> None:
+        self.model, self.request, self.safety = model, request, safety
+        self.rounds: list[Round] = []
+        self.trace: Trace | None = None
+        self.timings: dict[str, float] = defaultdict(float)
+        self.notes = [
+            f"The {name} is too long for the text encoder. This was cut: {cut}"
+            for name, text in (("prompt", request.prompt), ("negative prompt", request.negative_prompt))
+            if (cut := model.text.cut(text))
+        ]
+
+    def flagged(self, image: Image.Image) -> bool:
+        """If the safety checker flags it, an empty round takes its place."""
+        if self.safety is None:
+            return False
+        with self.timed("safety"):
+            (flagged,) = self.safety(self.model.upload(image).permute(2, 0, 1)[None])
+        if flagged:
+            which = f"round {len(self.rounds)}" if self.rounds else "this image"
+            self.notes.append(f"The safety checker flagged {which}, so it is withheld.")
+            self.rounds.append(Round(None))
+        return flagged
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.timings[stage] += time.perf_counter() - start

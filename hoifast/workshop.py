@@ -1,0 +1,168 @@
+"""A pipeline's checkpoints. What a caller asks of them is checked and made into jobs in its own thread."""
+
+import threading
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hoifast_engines.engine import Engine
+
+from .edit import Edit
+from .errors import InputError
+from .failures import explained_failures
+from .images import ImageSource, read_image
+from .loaded import Loaded, Runtime
+from .loading.adapter import choose_adapter
+from .loading.files import read_json
+from .loading.source import DEFAULT_MODELS, Lora, Source, TaskName, locate
+from .perception.perceiver import Perceiver
+from .request import InpaintRequest, Request
+from .result import Result
+from .sampling.gecho import Canvas, Inpainting
+from .sampling.iir import Drafts, Refinement, Score
+from .sampling.tasks import Task
+from .scheduler import closed
+
+
+@dataclass(frozen=True)
+class Order:
+    engine: Engine
+    jobs: Iterable[Generator[Task, Any, Any]]
+    size: int  # how many such jobs make a batch
+    count: int = 1
+
+
+class Workshop:
+    def __init__(
+        self,
+        runtime: Runtime,
+        perceiver: Perceiver,
+        model: str | Path | None,
+        task: TaskName | None,
+        config: str | Path | None,
+        loras: Sequence[Lora],
+        inpaint_model: str | Path | None,
+        adapter: str | Path | None,
+        adapter_lora: float,
+    ) -> None:
+        self.runtime, self.perceiver, self._loading = runtime, perceiver, threading.Lock()
+        self._inpaint_model = inpaint_model or ("mini" if model == "mini" else DEFAULT_MODELS["inpaint"])
+        self.adapter = choose_adapter(adapter, self._inpaint_model, adapter_lora)
+        name = DEFAULT_MODELS[task or "generate"] if model is None else model
+        source = locate(name, task=task, safety_checker=runtime.safety_checker, config=config)
+        if source.inpainting and inpaint_model is not None:
+            raise InputError(f"{name} is an inpainting checkpoint itself: leave the second one out")
+        self.tasks = ("inpaint",) if source.inpainting else ("generate", "refine", "inpaint")
+        first = self._load(name, source, loras)
+        self._loaded: dict[TaskName, Loaded] = {"inpaint" if source.inpainting else "generate": first}
+        perceiver.adopt = first.engine.backend.adopt
+
+    def first(self) -> Loaded:
+        """The checkpoint that was named as the model."""
+        for loaded in list(self._loaded.values()):
+            return loaded
+        raise closed()
+
+    def loaded(self, task: TaskName) -> Loaded:
+        first = self.first()
+        if task == "generate" and first.source.inpainting:
+            raise InputError(f"{first.origin.model} is an inpainting checkpoint: give a text-to-image one")
+        if task == "generate":
+            return first
+        with self._loading:
+            if task not in self._loaded:
+                self.first()
+                source = locate(self._inpaint_model, task=task, safety_checker=self.runtime.safety_checker)
+                self._loaded[task] = self._load(self._inpaint_model, source, ())
+            return self._loaded[task]
+
+    def generate(self, prompt: str | Request, *, score: Score | None = None, **options: Any) -> Order:
+        return self.generate_all([Request.of(prompt, options)], score)
+
+    def generate_all(
+        self, requests: Sequence[Request], score: Score | None, drafts: Drafts | None = None
+    ) -> Order:
+        loaded = self.loaded("generate")
+        sized = [loaded.sized(request) for request in requests]
+        self._load_perception(loaded, requests)
+
+        def job(request: Request, width: int, height: int) -> Generator[Task, Any, Result]:
+            work = Refinement(loaded.model, request, loaded.safety, score)
+            return (yield from loaded.job("generate", work, work.generate(width, height, drafts)))
+
+        size = min((loaded.fitting(size) for _, size in sized), default=1)
+        return Order(loaded.engine, (job(request, *size) for request, size in sized), size, len(sized))
+
+    def variants(self, requests: Sequence[Request], *, score: Score | None = None) -> Order:
+        order = self.generate_all(requests, score, drafts={})
+
+        def in_turn() -> Generator[Task, Any, list[Result]]:
+            results = []
+            for job in order.jobs:
+                results.append((yield from job))
+            return results
+
+        return Order(order.engine, [in_turn()], order.size)
+
+    def refine(
+        self, image: ImageSource, prompt: str | Request, *, score: Score | None = None, **options: Any
+    ) -> Order:
+        request, photo = Request.of(prompt, options).for_refining(), read_image(image)
+        loaded = self.loaded("generate")
+        loaded.check_warmed(loaded.photo_sizes[0])
+        work = Refinement(loaded.model, request, loaded.photo_safety(), score)
+        self._load_perception(loaded, [request])
+        job = loaded.job("refine", work, work.refine(photo, loaded.photo_sizes))
+        return Order(loaded.engine, [job], loaded.fitting())
+
+    def inpaint(
+        self,
+        image: ImageSource,
+        prompt: str | InpaintRequest,
+        *,
+        mask: ImageSource | None = None,
+        object_mask: ImageSource | None = None,
+        **options: Any,
+    ) -> Order:
+        request = InpaintRequest.of(prompt, options)
+        return self.inpaint_all(image, request, [request.seed], mask, object_mask)
+
+    def inpaint_all(
+        self,
+        image: ImageSource,
+        request: InpaintRequest,
+        seeds: Sequence[int],
+        mask: ImageSource | None,
+        object_mask: ImageSource | None,
+    ) -> Order:
+        edit = Edit.of(image, request, mask, object_mask, has_adapter=self.adapter is not None)
+        requests = [edit.request.replace(seed=seed) for seed in seeds]
+        loaded = self.loaded("inpaint")
+        canvas, safety = Canvas(loaded.model, edit, loaded.photo_sizes), loaded.photo_safety()
+
+        def job(request: InpaintRequest) -> Generator[Task, Any, Result]:
+            work = Inpainting(loaded.model, request, safety)
+            return (yield from loaded.job("inpaint", work, work.paint(canvas)))
+
+        return Order(loaded.engine, map(job, requests), loaded.fitting(), len(requests))
+
+    def close(self) -> None:
+        for loaded in list(self._loaded.values()):
+            loaded.engine.backend.closing.set()
+        with self._loading:
+            self._loaded, self.perceiver = {}, Perceiver(self.runtime.device)
+
+    def _load(self, name: str | Path, source: Source, loras: Sequence[Lora]) -> Loaded:
+        adapter = self.adapter if source.inpainting else None
+        if adapter is not None:
+            adapter.check_fits(read_json(source.unet.config) | {"in_channels": 9})
+        return Loaded(name, source, self.runtime, loras, adapter)
+
+    def _load_perception(self, loaded: Loaded, requests: Iterable[Request]) -> None:
+        """A detector that cannot be had should fail before the sampling, not after it."""
+        parts = {part for request in requests if request.rounds for part in request.guidance.parts}
+        if not parts <= loaded.parts:
+            with explained_failures(), loaded.engine.turn():
+                self.perceiver.load(parts)
+            loaded.parts |= parts

@@ -1,0 +1,65 @@
+"""GeCHO's two kernels, and their references, against stored matrices and torch's quantile."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hoifast_kernels import object_mask, token_attention
+from hoifast_kernels.attention import split_heads
+from tests.support.compare import DEVICE, random, relative_error
+from tests.support.plain_gecho import mask_from
+
+pytest.importorskip("triton")
+KINDS = pytest.mark.parametrize("kind", ["reference", "fused"])
+gpu = pytest.mark.gpu
+
+
+@KINDS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("cells", "tokens", "heads", "size"),
+    [
+        (35, 77, 2, 40),
+        (4, 9, 3, 8),
+        pytest.param(1024, 77, 10, 64, marks=gpu),
+        pytest.param(256, 77, 8, 160, marks=gpu),
+    ],
+)
+def test_token_attention(kind, dtype, cells, tokens, heads, size):
+    query = 3 * random(2, 2, cells, heads * size, dtype=dtype)
+    context = random(2, 2, tokens, 3 * heads * size, dtype=dtype)
+    query, key = query[:, 1], context[:, 1].chunk(3, -1)[1]  # strided, as in the U-Net
+    chosen = (random(2, tokens) > 0.5).float()
+    q, k = (split_heads(x.double(), heads) for x in (query, key))
+    expected = ((q @ k.mT / size**0.5).softmax(-1) * chosen[:, None, None]).sum(-1).mean(1)
+    assert relative_error(getattr(token_attention, kind)(query, key, chosen, heads), expected) < 1e-5
+
+
+@KINDS
+@given(
+    cells=st.tuples(st.integers(2, 12), st.integers(2, 12)),
+    zoom=st.sampled_from([1, 4]),
+    seed=st.integers(0, 99),
+)
+def test_object_mask(kind, cells, zoom, seed):
+    maps, holes = random(2, 3, *cells, seed=seed).exp(), random(2, *(zoom * side for side in cells)) > -1
+    expected = mask_from(maps.double().mean(1), holes[:, None].double())[:, 0] > 0
+    assert torch.equal(getattr(object_mask, kind)(maps, holes), expected)
+
+
+@KINDS
+@pytest.mark.parametrize(
+    ("cells", "pixels"), [((5, 3), (72, 40)), pytest.param((32, 32), (512, 512), marks=gpu)]
+)
+def test_object_mask_at_uneven_and_full_sizes(kind, cells, pixels):
+    maps, holes = random(1, 5, *cells).exp(), random(1, *pixels) > -1
+    expected = mask_from(maps.double().mean(1), holes[:, None].double())[:, 0] > 0
+    assert expected.any()
+    assert torch.equal(getattr(object_mask, kind)(maps, holes), expected)
+
+
+@KINDS
+def test_even_attention_places_nothing(kind):
+    holes = torch.ones(1, 8, 8, dtype=torch.bool, device=DEVICE)
+    assert not getattr(object_mask, kind)(torch.full((1, 2, 4, 4), 0.25, device=DEVICE), holes).any()
