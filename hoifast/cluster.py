@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 from unittest import mock
+from urllib.parse import urlsplit
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -55,8 +57,11 @@ def _connected(address: str) -> Iterator[None]:
             stack.enter_context(local_ray(object_store_memory=2**29))  # by default it claims 30% of memory
         else:
             try:
+                head = urlsplit(address if "://" in address else f"//{address}")
+                if head.port:  # Ray itself would go on trying for minutes
+                    socket.create_connection((head.hostname, head.port), timeout=10).close()
                 ray.init(address, **_QUIET)
-            except (ConnectionError, ValueError) as error:
+            except (OSError, ValueError) as error:
                 raise InputError(
                     f"there is no Ray cluster at {address} ({_first_line(error)}): give its head's "
                     "HOST:PORT, or --ray alone for a local one"
@@ -115,8 +120,8 @@ def on_cluster(
     with _connected(address):
         count, share = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], workers)
         log.info("Starting %d Ray worker%s.", count, "s" * (count > 1))
-        kind: Any = ray.remote(max_restarts=-1, max_task_retries=RETRIES, max_concurrency=AT_ONCE, **share)
-        actors = [kind(Worker).remote(make_worker) for _ in range(count)]
+        options = share | {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": AT_ONCE}
+        actors: list[Any] = [ray.remote(Worker).options(**options).remote(make_worker) for _ in range(count)]
         try:
             yield from _in_order(actors, chain(first, chunks))
         except RayTaskError as error:

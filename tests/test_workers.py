@@ -1,6 +1,8 @@
 import ipaddress
 import os
 import signal
+import socket
+import subprocess
 import sys
 import threading
 from contextlib import closing
@@ -70,6 +72,14 @@ def test_ray_is_needed_only_when_asked_for(monkeypatch):
         spread(lambda: str, [1], ray="local")
     with pytest.raises(InputError, match="add --ray"):
         spread(lambda: str, [1], workers=2)
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", pytest.fail)
+    with socket.socket() as silent, pytest.raises(InputError, match=r"no Ray cluster at .*refused"):
+        silent.bind(("127.0.0.1", 0))
+        list(spread(lambda: str, [1], ray=f"127.0.0.1:{silent.getsockname()[1]}"))
 
 
 HEAD, GPUS = {"CPU": 2}, {"CPU": 30, "GPU": 4}
@@ -168,3 +178,12 @@ def test_the_local_ray_keeps_to_loopback():
     assert not any(word.endswith("dashboard.py") for word in commands)  # the one that asks for cloud metadata
     assert hosts
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
+
+
+def test_a_cluster_is_joined_by_its_address_and_left_running(local_cluster):  # noqa: F811
+    """From a process with no connection yet. The fixture's environment keeps it on loopback too."""
+    address = local_cluster.get_runtime_context().gcs_address
+    program = f"from hoifast.workers import spread; print(*spread(lambda: str, range(5), ray={address!r}))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("0 1 2 3 4\n", "")
+    assert all(node["Alive"] for node in local_cluster.nodes())

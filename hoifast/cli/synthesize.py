@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from ..errors import HoifastError, InputError
-from ..request import SamplerName
 from ..synthesis.settings import SHARED_FIELDS, PlacementName, SamplingName, Settings
 from . import options as shared
 
 if TYPE_CHECKING:
-    from ..synthesis.run import Job
+    from ..synthesis.plan import Plan
     from ..synthesis.tally import Tally
     from ..synthesis.worker import Outcome
 
@@ -38,11 +38,9 @@ def _setting(name: str, kind: type, help: str) -> Any:
     type=click.Choice(get_args(PlacementName)),
     help="Put the object in the source's box, or where attention picks. Needs an adapter.  [default: box]",
 )
-@click.option("--steps", type=int, help="Denoising steps.  [default: 45]")
-@click.option("--sampler", type=click.Choice(get_args(SamplerName)), help="The sampler.  [default: ddpm]")
-@click.option("--guidance-scale", type=float, help="Classifier-free guidance.  [default: 7.5]")
-@click.option("--control-scale", type=float, help="The ControlNet's weight.  [default: 0.9]")
-@click.option("--negative-prompt", help="What to steer away from.")
+@click.option("--control-scale", type=float, help="The ControlNet's strength.  [default: 0.9]")
+@shared.sampler_choice("ddpm")
+@shared.sampling_options(45)
 @shared.fast_option
 @click.option(
     "--detector",
@@ -77,7 +75,10 @@ def synthesize(
         from ..synthesis.models import Models
         from ..synthesis.run import Job
 
-        _print_plan(Job.prepare(annotations, images or ".", settings, Models(**models)), count, as_json)
+        job = Job.prepare(annotations, images or ".", settings, Models(**models))
+        if output:
+            job.store(output).check()
+        _print_plan(job.plan, count, job.missing if images else None, as_json)
     elif images is None or output is None:
         raise InputError("give --images DIR and -o DIR, or --dry-run to see only the plan")
     else:
@@ -87,19 +88,16 @@ def synthesize(
 def _run(
     annotations: str, images: str, output: str, count: int, settings: Settings, as_json: bool, **options: Any
 ) -> None:
-    from pathlib import Path
-
     from ..synthesis import run
     from ..synthesis.store import IMAGES
     from ..synthesis.summary import SUMMARY
     from .console import display
 
     def report(outcome: Outcome, tally: Tally) -> None:
-        if name := outcome.record.file_name:
-            path = str(Path(output, IMAGES, name))
-            line = outcome.details | outcome.record.model_dump(exclude={"cause"}) | {"path": path}
-            shown.done = tally.accepted - 1  # a resumed run does not start from 0
-            shown.deliver(json.dumps(line) if as_json else path)
+        if as_json and (name := outcome.record.file_name):
+            path = {"path": str(Path(output, IMAGES, name))}
+            shown.deliver(json.dumps(path | outcome.details | outcome.record.model_dump(exclude={"cause"})))
+        shown.count(f"{tally.accepted:,} of {count:,} accepted, {tally.tried:,} tried", tally.accepted, count)
 
     with display(count) as shown:
         tally = run.synthesize(annotations, images, output, count, settings, progress=report, **options)
@@ -114,25 +112,20 @@ def _run(
         )
 
 
-def _print_plan(job: Job, count: int, as_json: bool) -> None:
-    plan = job.plan
-    rows = [
-        {"id": c.id, "verb": c.verb, "object": c.object, "pairs": plan.before[c], "share": share}
-        | {"images": share * count}
-        for c, share in plan.shares.items()
-    ]
+def _print_plan(plan: Plan, count: int, missing: list[str] | None, as_json: bool) -> None:
     if as_json:
-        click.echo(
-            json.dumps(
-                {"count": count, "sources": len(plan.names), "missing": job.missing, "categories": rows}
-            )
-        )
+        rows = [
+            {"id": c.id, "verb": c.verb, "object": c.object, "pairs": plan.before[c], "images": share * count}
+            for c, share in plan.shares.items()
+        ]
+        click.echo(json.dumps({"sources": len(plan.names), "missing": missing, "categories": rows}))
         return
     click.echo(f"{'id':>3}  {'category':<32}{'pairs':>7}{'share':>9}{'images':>10}")
-    for row in rows:
-        name = "{verb} {object}".format_map(row)
-        click.echo("{id:>3}  {name:<32}{pairs:>7,}{share:>9.3%}{images:>10,.1f}".format(name=name, **row))
+    for each, share in plan.shares.items():
+        name = f"{each.verb} {each.object}"
+        click.echo(f"{each.id:>3}  {name:<32}{plan.before[each]:>7,}{share:>9.3%}{share * count:>10,.1f}")
+    absent = "" if missing is None else f", of which {len(missing):,} are missing"
     click.echo(
-        f"{count:,} images, shared as above if all {len(rows)} categories are accepted alike, from "
-        f"{len(plan.names):,} source images. {len(job.missing):,} of those are not in {job.images}."
+        f"{count:,} images, shared as above if all {len(plan.shares)} categories are accepted alike, from "
+        f"{len(plan.names):,} source images{absent}."
     )

@@ -44,7 +44,8 @@ class Finder:
         """Only images of one size share a batch, because padding changes what a detector finds."""
         # With fixed classes, one pass over an image answers all its queries.
         passes = [(id(image), name if self.names is None else None) for image, name, _ in queries]
-        by_size, found = defaultdict(list), {}
+        by_size = defaultdict(list)
+        found: dict[tuple[int, str | None], list[_Found]] = {}
         for key, query in dict(zip(passes, queries, strict=True)).items():
             by_size[query[0].size].append((key, query))
         least = min((score for _, _, score in queries), default=0)

@@ -24,7 +24,7 @@ class Models:
             weights = [*source.unet.weights, *source.vae.weights, *source.text_encoder.weights]
             model, label = (
                 model if mini else source.path,
-                _named(model if mini else source.path.name, weights),
+                _named("mini" if mini else source.path.name, weights),
             )
         loras = [
             lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in options.get("loras", ())
@@ -37,7 +37,7 @@ class Models:
         self.detector, detector_label = _detector(detector or ("mini" if mini else DEFAULT_DETECTOR))
 
         # Paths are absolute, because Ray's workers start in another folder. Mini's lie in their own package.
-        self.options = options | {"model": model, "loras": loras}
+        self.options: dict[str, Any] = options | {"model": model, "loras": loras}
         if adapter and options.get("adapter"):
             self.options["adapter"] = adapter.path
         if options.get("model_config"):

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt
 
 from ..errors import InputError
-from ..request import InpaintRequest, describe
+from ..request import InpaintRequest, Options
 
 if TYPE_CHECKING:
     from .labels import Target
@@ -15,11 +15,7 @@ PlacementName = Literal["box", "token", "prompt"]
 SHARED_FIELDS = ("steps", "sampler", "guidance_scale", "control_scale", "negative_prompt", "fast")
 
 
-class Settings(BaseModel):
-    """A bad value raises `InputError`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class Settings(Options):
     seed: int = Field(default=0, ge=0, lt=2**63)
     sampling: SamplingName = "inverse"
     rare_below: PositiveInt | None = None  # draw only the categories with fewer source pairs
@@ -29,12 +25,6 @@ class Settings(BaseModel):
     object_score: float = Field(default=0.45, gt=0, le=1)
     inpainting: dict[str, Any] = Field(default_factory=dict)  # SHARED_FIELDS, as `InpaintRequest` takes them
 
-    def __init__(self, **options: Any) -> None:
-        try:
-            super().__init__(**options)
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
-
     def resolved(self, has_adapter: bool) -> Self:
         """With every default filled in, so that the data set records it."""
         if not has_adapter and (self.placement or "control_scale" in self.inpainting):
@@ -42,7 +32,7 @@ class Settings(BaseModel):
             raise InputError(f"{option} needs a ControlNet: give --adapter, or leave it out")
         if unknown := set(self.inpainting) - set(SHARED_FIELDS):
             raise InputError(f"inpainting takes {', '.join(SHARED_FIELDS)}, and not {min(unknown)!r}")
-        request = InpaintRequest("", **self.inpainting)
+        request = InpaintRequest(prompt="", **self.inpainting)
         inpainting = {name: getattr(request, name) for name in SHARED_FIELDS}
         placement = self.placement or ("box" if has_adapter else None)
         return self.model_copy(update={"placement": placement, "inpainting": inpainting})
@@ -51,5 +41,5 @@ class Settings(BaseModel):
         place = {"object_box": target.object} if self.placement == "box" else {"placement": self.placement}
         boxes = target.person, target.object
         return InpaintRequest(
-            target.prompt, object=target.name, boxes=boxes, seed=seed, **place, **self.inpainting
+            prompt=target.prompt, object=target.name, boxes=boxes, seed=seed, **place, **self.inpainting
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -62,11 +63,8 @@ class Worker:
     def __call__(self, chunk: Sequence[Candidate]) -> list[Outcome]:
         trials = [_Trial(each.draw, Target.of(each.draw.pair, each.draw.image.pairs)) for each in chunk]
         photos = [self._read(trial, each.photo) for trial, each in zip(trials, chunk, strict=True)]
-        futures = [  # back to back, so that they start as one batch
-            (trial, self.pipeline.submit_inpaint(photo, self.settings.request(trial.target, trial.draw.seed)))
-            for trial, photo in zip(trials, photos, strict=True)
-            if photo
-        ]
+        # Back to back, so that they start as one batch.
+        futures = [(t, self._submit(t, photo)) for t, photo in zip(trials, photos, strict=True) if photo]
         painted, queries = [], []
         for trial, future in futures:
             try:
@@ -88,6 +86,16 @@ class Worker:
             else:
                 trial.end(verdict)
         return [trial.outcome for trial in trials]
+
+    def _submit(self, trial: _Trial, photo: Image.Image) -> Future[Result]:
+        request = self.settings.request(trial.target, trial.draw.seed)
+        try:
+            return self.pipeline.submit_inpaint(photo, request)
+        except InputError:
+            if request.placement != "token":
+                raise
+        # Many verbs have pushed the object's name past the text encoder's last token.
+        return self.pipeline.submit_inpaint(photo, request.replace(placement="prompt"))
 
     def _read(self, trial: _Trial, photo: bytes | str) -> Image.Image | None:
         """None if the trial ends here."""

@@ -101,6 +101,29 @@ def test_two_ray_workers_make_what_one_process_does_though_one_is_killed(scenes,
             assert data == theirs[name]
 
 
+@pytest.mark.usefixtures("local_cluster")
+def test_sample_makes_the_same_images_on_ray(tmp_path):
+    usual = ["sample", "--model", "mini", "--device", "cpu", "--method", "plain", "-n", "1", "--steps", "2"]
+    for name, flags in ("here", []), ("ray", ["--ray"]):
+        result = CliRunner().invoke(
+            main, [*usual, "-o", str(tmp_path / name), *flags], catch_exceptions=False
+        )
+        assert (result.exit_code, "Ray worker" in result.stderr) == (0, bool(flags))
+    here, there = (sorted((tmp_path / name).rglob("*.png")) for name in ("here", "ray"))
+    assert len(here) == 6
+    assert all(pixel_gap(*map(Image.open, pair)) <= 1 for pair in zip(here, there, strict=True))
+
+
+def test_token_placement_falls_back_where_the_prompt_is_cut_before_the_object(scenes, out):
+    """Mini reads 24 tokens, and "riding, sitting on and straddling" takes most of them."""
+    result = hoifast(
+        scenes, "-o", out, "--placement", "token", "--sampling", "uniform", "--count", 6, "--json"
+    )
+    used = {(line["object"], line["placement"]) for line in map(json.loads, result.stdout.splitlines())}
+    assert ("bicycle", "prompt") in used
+    assert {placement for name, placement in used if name != "bicycle"} == {"token"}
+
+
 def test_giving_everything_up_is_a_failure_with_a_summary(scenes, out):
     result = hoifast(
         scenes, "-o", out, "--rare-below", 2, "--give-up", 1, "--object-score", 1, "--steps", 1, code=1
@@ -117,7 +140,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(scenes, out, monkeypatch):
     assert [row["images"] for row in plan["categories"]] == pytest.approx([400] * 2 + [25] * 8)
     table = hoifast(scenes, "--dry-run", "--images", out).stdout.splitlines()
     assert table[1].split() == ["494", "hold", "sports", "ball", "1", "40.000%", "6.4"]
-    assert f"66 of those are not in {out}" in table[-1]
+    assert "from 66 source images, of which 66 are missing" in table[-1]
     assert not out.exists()
 
 
