@@ -1,0 +1,115 @@
+"""`hoifast serve`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from ..errors import InputError, needs_extra
+from ..presets import PartName
+from ..request import Request
+from ..server import MODULES
+from ..server.limits import Limits, TaskName
+from . import options as shared
+
+if TYPE_CHECKING:
+    from ..pipeline import Pipeline
+
+KEY_VARIABLE = "HOIFAST_API_KEY"
+
+
+def _limit_options(command: Any) -> Any:
+    for limit in reversed(fields(Limits)):
+        name = f"--{limit.name.replace('_', '-')}"
+        command = click.option(name, default=limit.default, show_default=True, **limit.metadata)(command)
+    return command
+
+
+def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
+    sizes = [shared.parse_size(context, option, text) for text in texts]
+    for width, height in sizes:
+        Request(prompt="", width=width, height=height)
+    return sizes
+
+
+@click.command(short_help="Serve OpenAI's image API, and a page for people.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs an API key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 is any.")
+@click.option("--api-key-file", metavar="FILE", help=f"Holds the key.  [default: the key in ${KEY_VARIABLE}]")
+@click.option(
+    "--task",
+    "tasks",
+    type=click.Choice(get_args(TaskName)),
+    multiple=True,
+    help="What to offer. Repeatable.  [default: all]",
+)
+@click.option(
+    "--size",
+    "sizes",
+    metavar="WxH",
+    multiple=True,
+    callback=_parse_sizes,
+    help="A size to warm up; trt and onnx serve no other. Repeatable.  [default: the model's]",
+)
+@click.option(
+    "--part",
+    "parts",
+    type=click.Choice(get_args(PartName)[1:]),
+    multiple=True,
+    help="Load this pose model too, so that requests may use it. Repeatable.",
+)
+@click.option(
+    "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
+)
+@_limit_options
+@shared.model_options
+@click.option(
+    "--inpaint-model", metavar="ID|DIR|FILE|mini", help="For edits.  [default: Stable Diffusion 2 inpainting]"
+)
+@shared.adapter_options
+def serve(host: str, port: int, api_key_file: str | None, **options: Any) -> None:
+    """Serve generation, edits and refinement over HTTP, until SIGTERM or Ctrl-C."""
+    needs_extra("serve", *MODULES)
+    from ..server.running import run
+
+    limits = Limits(**shared.take(options, tuple(limit.name for limit in fields(Limits))))
+    model = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size"))
+    if set(options["tasks"]) == {"inpaint"}:  # then there is one checkpoint, and either option may name it
+        model |= {"task": "inpaint", "model": model.pop("inpaint_model", model.get("model"))}
+
+    def load() -> Pipeline:
+        from ..pipeline import Pipeline
+
+        return Pipeline.load(**model)
+
+    key = _read_key(api_key_file) if api_key_file is not None else os.environ.get(KEY_VARIABLE)
+    _log_to_stderr()
+    run(load, host, port, key, limits, **options)
+
+
+def _read_key(name: str) -> str:
+    try:
+        return Path(name).expanduser().read_text("utf-8-sig").strip()
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not UTF-8 text: save it as UTF-8") from None
+
+
+def _log_to_stderr() -> None:
+    """With times and tracebacks, as a service's log is read later."""
+    from .console import LOGGERS
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    levels = dict.fromkeys((*LOGGERS, "uvicorn.access"), logging.INFO) | {"uvicorn.error": logging.WARNING}
+    for name, level in levels.items():
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        logger.addHandler(handler)
+        click.get_current_context().call_on_close(lambda logger=logger: logger.removeHandler(handler))

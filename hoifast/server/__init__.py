@@ -1,0 +1,43 @@
+"""The HTTP server: OpenAI's image API over a `Pipeline`. It needs the extra `serve`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ..errors import needs_extra
+from ..presets import PartName
+from .limits import Limits, TaskName
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from ..pipeline import Pipeline
+
+__all__ = ["Limits", "create_app"]
+MODULES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
+
+
+def create_app(
+    pipeline: Pipeline,
+    *,
+    api_key: str | None = None,
+    limits: Limits | None = None,
+    tasks: Iterable[TaskName] = (),
+    sizes: Iterable[tuple[int, int]] = (),
+    parts: Iterable[PartName] = ("body",),
+    trust_callers: bool = False,
+) -> FastAPI:
+    """Warms `pipeline` up, and returns an ASGI app to run or to mount. The caller closes the pipeline.
+
+    Without `api_key` only this machine is answered, unless `trust_callers` says that something in front
+    of the app checks them. `tasks` are by default all of the pipeline's.
+    """
+    needs_extra("serve", *MODULES)
+    from .access import Access
+    from .app import build
+    from .service import Service
+
+    access, service = Access(api_key, trust_callers=trust_callers), Service(limits or Limits())
+    service.open(pipeline, tasks, sizes, parts)
+    return build(service, access)

@@ -1,0 +1,52 @@
+"""Who may call: whoever has the key or, where there is none, programs and pages of this machine."""
+
+import hmac
+import re
+from ipaddress import IPv6Address, ip_address
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from ..errors import InputError
+from .errors import Refusal
+
+SHORTEST_KEY = 16
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: what a name resolves to is up to whoever owns the name."""
+    try:
+        address = ip_address(host.strip("[]"))
+    except ValueError:
+        return host.lower() == "localhost"
+    return ((isinstance(address, IPv6Address) and address.ipv4_mapped) or address).is_loopback
+
+
+class Access:
+    """A FastAPI dependency. It runs before any of a body is read."""
+
+    def __init__(self, key: str | None, *, trust_callers: bool = False) -> None:
+        if key is not None and not re.fullmatch(rf"[!-~]{{{SHORTEST_KEY},}}", key):
+            raise InputError(
+                f"the API key should be {SHORTEST_KEY} or more ASCII characters with no spaces: "
+                "`openssl rand -hex 24` makes one"
+            )
+        self._key, self._trusts = key, trust_callers
+
+    async def __call__(self, http: Request, bearer: Bearer) -> None:
+        if self._key is not None:
+            if not hmac.compare_digest(self._key.encode(), bearer.credentials.encode() if bearer else b""):
+                raise Refusal(401, "invalid_api_key", "send this server's key as `Authorization: Bearer KEY`")
+        elif not self._trusts:
+            _check_local(http)
+
+
+def _check_local(http: Request) -> None:
+    """Any site can make a browser post to a loopback port, or point its own name there to read answers."""
+    host = http.headers.get("host", "")
+    if not (http.client and is_loopback(http.client.host) and is_loopback(re.sub(r":\d+$", "", host))):
+        raise Refusal(403, "not_local", "without an API key, only this machine is answered, as localhost")
+    if http.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
+        raise Refusal(403, "foreign_origin", "without an API key, pages of other sites are not answered")

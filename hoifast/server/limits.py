@@ -1,0 +1,63 @@
+"""What one request, and all of them together, may ask of a server."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from ..errors import InputError
+from ..request import InpaintRequest, Request
+
+TaskName = Literal["generate", "refine", "inpaint"]
+
+# A step's cost in plain steps, which evaluate the U-Net twice. A guided step evaluates it four times,
+# and one of null-text inversion runs it forward and back up to ten times.
+GUIDED_STEP = 2
+INVERSION_STEP = {"replay": 0, "direct": 2, "null-text": 16}
+
+
+def _limit(default: float, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_upload_mb: float = _limit(50.0, "Megabytes in a request with files.")
+    max_photo_pixels: int = _limit(25_000_000, "Pixels in an uploaded photo or mask.")
+    max_pixels: int = _limit(1536 * 1024, "Pixels in a generated image.")
+    max_steps: int = _limit(100, "Denoising steps.")
+    max_work: int = _limit(4000, "A request's images, steps, rounds and size together, in plain steps.")
+    max_queue: int = _limit(64, "Images accepted and not yet delivered.")
+    timeout: float = _limit(600.0, "Seconds for a request's images, waiting included.")
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not 0 < value < 1e12:
+                raise InputError(f"{name} should be a positive number, not {value}")
+
+    def check(self, requests: Sequence[Request | InpaintRequest], native_size: int) -> None:
+        """`requests` differ only in their seeds."""
+        first = requests[0]
+        width, height = (getattr(first, side, None) or native_size for side in ("width", "height"))
+        if len(requests) > self.max_queue:
+            raise InputError(f"n is {len(requests)}, and this server's limit is {self.max_queue}")
+        if first.steps > self.max_steps:
+            raise InputError(f"steps is {first.steps}, and this server's limit is {self.max_steps}")
+        if width * height > self.max_pixels:
+            raise InputError(
+                f"{width}x{height} has {width * height:,} pixels, and this server's limit is "
+                f"{self.max_pixels:,}: ask for a smaller size"
+            )
+        # A small image costs a whole step's launches all the same.
+        work = len(requests) * plain_steps(first) * max(1, width * height / native_size**2)
+        if work > self.max_work:
+            raise InputError(
+                f"this is up to {work:,.0f} plain steps of work, and this server's limit is "
+                f"{self.max_work:,}: lower n, steps, rounds or size"
+            )
+
+
+def plain_steps(request: Request | InpaintRequest) -> int:
+    """About the most that one image of the model's own size can cost."""
+    if isinstance(request, InpaintRequest) or request.method == "sag":
+        return request.steps * GUIDED_STEP
+    return request.steps * (1 + request.rounds * (GUIDED_STEP + INVERSION_STEP[request.inversion]))

@@ -1,0 +1,42 @@
+// Calls to the server. Addresses are relative, so that the page works wherever the app is mounted.
+
+const ENDPOINTS = { generate: "generations", inpaint: "edits", refine: "refinements" };
+let apiKey = ""; // in memory only, and so gone with the tab
+
+async function call(path, options = {}) {
+  const headers = { ...options.headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
+  const response = await fetch(path, { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null); // a proxy's refusal may not be JSON
+  throw Object.assign(new Error(body?.error?.message ?? `HTTP ${response.status}`), { status: response.status });
+}
+
+// Yields the events of one request. EventSource can neither post nor send a key.
+async function* events(task, fields, signal) {
+  let content = { body: JSON.stringify(fields), headers: { "Content-Type": "application/json" } };
+  if (task !== "generate") {
+    content = { body: new FormData() };
+    for (const [name, value] of Object.entries(fields)) content.body.append(name, value);
+  }
+  const response = await call(`v1/images/${ENDPOINTS[task]}`, { method: "POST", signal, ...content });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let pieces = []; // of the line that has not ended yet
+  for (let chunk; !(chunk = await reader.read()).done; ) {
+    const lines = chunk.value.split("\n");
+    pieces.push(lines[0]);
+    if (lines.length === 1) continue;
+    lines[0] = pieces.join("");
+    pieces = [lines.pop()];
+    for (const line of lines.filter((text) => text.startsWith("data: "))) {
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+}
+
+function pngFile(base64, name) {
+  const text = atob(base64), bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return new File([bytes], name, { type: "image/png" });
+}

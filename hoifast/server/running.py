@@ -1,0 +1,105 @@
+"""Runs the app on uvicorn: it listens at once, takes work when warm, and drains before it stops."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ..errors import HoifastError, InputError
+from .access import Access, is_loopback
+from .app import build
+from .limits import Limits
+from .service import Service
+
+if TYPE_CHECKING:
+    from ..pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+LAST_BYTES_SECONDS = 10  # for answers that are still on their way when the server stops
+TICK = 0.05
+
+
+def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (socket.gaierror, UnicodeError):
+        raise InputError(f"{host!r} is no address: give --host one of this machine's") from None
+    if not has_key and not is_loopback(str(address[0])):
+        raise InputError(f"other machines can reach {host}: set HOIFAST_API_KEY, or give --api-key-file")
+    try:
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise InputError(f"cannot listen: {error.strerror}: give another --host or --port") from None
+    # asyncio sets this only on sockets that it made. Without it, small answers wait 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def serving(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
+    """Answers on another thread during the block, and yields its URL."""
+    host, port = listener.getsockname()[:2]
+    config = uvicorn.Config(
+        app, log_config=None, ws="none", server_header=False, timeout_graceful_shutdown=LAST_BYTES_SECONDS
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="hoifast-http", daemon=True)
+    thread.start()
+    try:
+        while not server.started:
+            thread.join(TICK)
+            if not thread.is_alive():
+                raise HoifastError("the HTTP server did not start: the log has the cause")
+        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def run(
+    load: Callable[[], Pipeline], host: str, port: int, api_key: str | None, limits: Limits, **offer: Any
+) -> None:
+    """Serves until SIGTERM or SIGINT. `offer` is the rest of `Service.open`'s arguments.
+
+    The model loads on the calling thread, so that its failure or a signal ends the start-up at once.
+    """
+    access, service = Access(api_key), Service(limits)
+    with listen(host, port, has_key=api_key is not None) as listener, ExitStack() as stack:
+        url = stack.enter_context(serving(build(service, access), listener))
+        log.info("Listening on %s, and loading the model.", url)
+        service.open(stack.enter_context(load()), **offer)
+        with _caught(SIGNALS) as signals:
+            log.info("Ready: open %s, or point an OpenAI client at %s/v1.", url, url)
+            _wait(lambda: bool(signals))
+            service.state = "draining"
+            log.info("Draining. A second signal drops the images that are under way (%d).", service.accepted)
+            _wait(lambda: not service.accepted or len(signals) > 1)
+            service.state = "stopping"
+    log.info("Stopped.")
+
+
+@contextmanager
+def _caught(numbers: tuple[signal.Signals, ...]) -> Iterator[list[int]]:
+    caught: list[int] = []
+    before = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _wait(until: Callable[[], bool]) -> None:
+    """It polls, because a signal handler may take no lock."""
+    while not until():
+        time.sleep(TICK)

@@ -1,0 +1,103 @@
+"""A server's state: its pipeline, whether it takes work, and how much it has taken."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from ..errors import InputError
+from ..presets import PartName
+from .answers import Model
+from .bodies import Body
+from .errors import Refusal
+from .limits import Limits, TaskName
+from .metrics import Metrics
+
+if TYPE_CHECKING:
+    from ..pipeline import Pipeline
+
+T = TypeVar("T")
+State = Literal["starting", "ready", "draining", "stopping"]
+
+
+class Service:
+    """It answers probes from the start, and takes work once it has been opened."""
+
+    pipeline: Pipeline
+    model: Model
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.state: State = "starting"
+        self.accepted = 0  # images whose answers have not been sent; only the event loop changes it
+        self.metrics = Metrics()
+        self.metrics.gauge("ready", "1 while work is taken.", lambda: self.state == "ready")
+        self.metrics.gauge("images_accepted", "Images that count against max_queue.", lambda: self.accepted)
+        self._parts: set[PartName] = set()
+        # Few, because each may hold several copies of a photo.
+        self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "hoifast-pictures")
+
+    def open(
+        self,
+        pipeline: Pipeline,
+        tasks: Iterable[TaskName],
+        sizes: Iterable[tuple[int, int]],
+        parts: Iterable[PartName],
+    ) -> None:
+        """Warms up, which may take minutes. No `tasks` means all of the pipeline's."""
+        offered: list[Any] = list(dict.fromkeys(tuple(tasks) or pipeline.tasks))
+        if unable := [task for task in offered if task not in pipeline.tasks]:
+            raise InputError(f"{pipeline.name} cannot {unable[0]}: its tasks are {', '.join(pipeline.tasks)}")
+        self._parts = {"body", *parts}
+        pipeline.warmup(list(sizes), tasks=offered, parts=sorted(self._parts))
+        self.pipeline = pipeline
+        self.model = Model(
+            id=pipeline.name,
+            created=int(time.time()),
+            tasks=offered,
+            native_size=pipeline.native_size,
+            has_adapter=pipeline.has_adapter,
+            engine=pipeline.engine,
+            limits=self.limits,
+        )
+        self.metrics.watch(pipeline)
+        self.state = "ready"
+
+    def check_ready(self) -> None:
+        if self.state != "ready":
+            raise Refusal(503, self.state, f"the server is {self.state}")
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, "hoifast", self.model.id):
+            message = f"this server has no model {name!r:.60}: ask for {self.model.id!r}, or leave model out"
+            raise Refusal(404, "model_not_found", message, param="model")
+
+    def check_task(self, task: TaskName) -> None:
+        if task not in self.model.tasks:
+            raise Refusal(404, "task_not_served", f"this server was started without the task {task!r}")
+
+    def requests_of(self, body: Body) -> list[Any]:
+        """One for each image, if they are within what this server offers."""
+        self.check_model(body.model)
+        requests = body.requests()
+        self.limits.check(requests, self.model.native_size)
+        if body.task != "inpaint" and (cold := sorted({*requests[0].guidance.parts} - self._parts)):
+            raise InputError(f"this server has no pose model for {cold[0]}: start it with --part {cold[0]}")
+        return requests
+
+    def take(self, images: int) -> None:
+        if self.accepted + images > self.limits.max_queue:
+            raise Refusal(
+                429, "queue_full", f"the queue of {self.limits.max_queue} images is full: try again"
+            )
+        self.accepted += images
+
+    def release(self, images: int) -> None:
+        self.accepted -= images
+
+    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)

@@ -1,0 +1,145 @@
+"""`hoifast serve`: its refusals, its start and its end."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from click.testing import CliRunner
+
+from hoifast.cli import main
+from hoifast.server import running
+from tests.server.support import (
+    GENERATIONS,
+    KEY,
+    PATIENCE,
+    QUICK,
+    Client,
+    events_of,
+    eventually,
+    image_of,
+    refusal,
+)
+
+
+@pytest.fixture(autouse=True)
+def no_key(monkeypatch):
+    monkeypatch.delenv("HOIFAST_API_KEY", raising=False)
+
+
+def invoke(*arguments, env=None):
+    return CliRunner().invoke(
+        main, ["serve", "--port", "0", *map(str, arguments)], env=env, catch_exceptions=False
+    )
+
+
+def refused(*arguments, env=None):
+    result = invoke(*arguments, env=env)
+    assert result.exit_code == 2, result.output
+    return result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "0"])
+def test_other_addresses_need_a_key(host, monkeypatch):
+    monkeypatch.delattr(socket, "create_server")  # so nothing listens there, whatever happens
+    assert "HOIFAST_API_KEY" in refused("--host", host)
+
+
+def test_refusals(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as taken:
+        patch.delattr("hoifast.pipeline.Pipeline.load")
+        assert "already in use" in refused("--port", taken.getsockname()[1])
+        assert "16 or more" in refused(env={"HOIFAST_API_KEY": ""})
+        assert "cannot be read" in refused("--api-key-file", tmp_path / "missing")
+        (tmp_path / "key").write_text(KEY, "utf-16")
+        assert "save it as UTF-8" in refused("--api-key-file", tmp_path / "key")
+        assert "multiple of 8" in refused("--size", "100")
+        assert "max_queue" in refused("--max-queue", 0)
+    assert "nothing" in refused("--model", tmp_path / "nothing")
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert 'pip install "hoifast[serve]"' in invoke().stderr
+
+
+def test_it_is_ready_only_when_warm_and_a_second_signal_drops_the_work(tmp_path, monkeypatch):
+    """The command runs on this thread, which gets the signals, and its user on another."""
+    from hoifast import Pipeline
+
+    (tmp_path / "key").write_bytes(f"\ufeff{KEY}\r\n".encode())
+    listener, probed, warmup = (
+        running.listen("127.0.0.1", 0, has_key=True),
+        threading.Event(),
+        Pipeline.warmup,
+    )
+    monkeypatch.setattr(running, "listen", lambda *_, **__: listener)
+    monkeypatch.setattr(Pipeline, "warmup", lambda *a, **k: probed.wait(PATIENCE) and warmup(*a, **k))
+    client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", KEY)
+
+    def use():
+        try:
+            early = (
+                client.get("/health").json(),
+                client.get("/ready").status_code,
+                client.generate().status_code,
+            )
+        finally:
+            probed.set()
+        eventually(lambda: client.get("/ready").is_success)
+        try:
+            long = QUICK | {"steps": 100, "rounds": 15, "min_gain": -1, "stream": True}
+            response = client.send(client.build_request("POST", GENERATIONS, json=long), stream=True)
+        finally:
+            os.kill(os.getpid(), signal.SIGINT)
+        eventually(lambda: client.get("/health").json()["status"] == "draining")
+        os.kill(os.getpid(), signal.SIGINT)
+        return early, events_of(response)
+
+    with client, ThreadPoolExecutor(1) as thread:
+        user = thread.submit(use)
+        result = invoke("--model", "mini", "--task", "generate", "--api-key-file", tmp_path / "key")
+        early, (last,) = user.result()
+    assert early == ({"status": "starting"}, 503, 503)
+    assert last["error"]["code"] == "stopping"
+    assert result.exit_code == 0
+    assert KEY not in result.output
+
+
+def test_sigterm_drains():
+    command = [
+        sys.executable,
+        "-m",
+        "hoifast",
+        "serve",
+        "--model",
+        "mini",
+        "--port",
+        "0",
+        "--task",
+        "generate",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            ready = next(line for line in process.stderr if "Ready" in line)
+            with Client(re.search(r"http://127\.0\.0\.1:\d+", ready)[0]) as client:
+                image_of(client.generate())
+                # The upload's last byte is held back, so the request is under way for as long as needed.
+                body = b'{"prompt": "", "steps": 2, "rounds": 0}'
+                with client.by_hand(body[:-1], content_length=len(body), connection="close") as under_way:
+                    eventually(lambda: client.metric("hoifast_images_accepted") == 1)
+                    process.terminate()
+                    eventually(lambda: client.get("/ready").status_code == 503)
+                    assert "draining" in refusal(client.generate(), 503)
+                    under_way.sendall(body[-1:])
+                    with under_way.makefile("rb") as answer:
+                        assert re.match(rb"HTTP/1.1 200.*b64_json.*}$", answer.read(), re.DOTALL)
+            assert process.wait(PATIENCE) == 0
+            assert "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()

@@ -1,0 +1,56 @@
+"""schemathesis against a running server. `HOIFAST_FUZZ_EXAMPLES=1000` goes deeper."""
+
+import os
+from collections import Counter
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
+
+from hoifast import InpaintRequest, Request
+from tests.server.support import EDITS, GENERATIONS, REFINEMENTS, as_file
+
+EXAMPLES = int(os.environ.get("HOIFAST_FUZZ_EXAMPLES", 15))
+CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
+
+
+@pytest.mark.parametrize("path", [GENERATIONS, EDITS, REFINEMENTS, "/v1/models/{name}"])
+def test_no_server_error(serve, photo, path):
+    client, statuses = serve(max_work=60), Counter()
+    document = client.get("/openapi.json").json()
+    (method,) = document["paths"][path]
+    operation = schemathesis.openapi.from_dict(document)[path][method]
+    cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
+
+    @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
+    @given(cases, st.data())
+    def fuzz(case, data):
+        def send():
+            statuses[case.call_and_validate(base_url=client.url, checks=CHECKS).status_code] += 1
+
+        send()
+        # Made-up bodies nearly always fail the first check, so a few of their fields also go into a good one.
+        if isinstance(case.body, dict) and (names := sorted(case.body.keys() - {"image"})):
+            kept = data.draw(st.sets(st.sampled_from(names), max_size=3))
+            case.body = good | {name: case.body[name] for name in kept}
+            send()
+
+    good = {"prompt": "a person riding a horse", "steps": 2} | {
+        EDITS: {"image": as_file(photo)[1], "boxes": "40,30,100,90", "object": "horse"},
+        REFINEMENTS: {"image": as_file(photo)[1], "rounds": 1},
+    }.get(path, {"rounds": 1})
+    fuzz()
+    print(dict(statuses))
+    assert {200, 422} <= statuses.keys() if method == "post" else statuses[404]
+
+
+def test_the_schema_has_every_option_of_the_requests(api):
+    document = api.get("/openapi.json").json()
+    schemathesis.openapi.from_dict(document).validate()
+    for path, kind in (GENERATIONS, Request), (REFINEMENTS, Request), (EDITS, InpaintRequest):
+        (body,) = document["paths"][path]["post"]["requestBody"]["content"].values()
+        assert kind.model_fields.keys() - body["schema"]["properties"].keys() <= {"width", "height"}
