@@ -117,7 +117,11 @@ def _print_tables(evaluation: Evaluation) -> None:
     console = Console(markup=False, emoji=False, highlight=False, width=10_000)  # a figure is never cut
     for group in evaluation.groups:
         table = Table(
-            group.name, *(Column(name, justify="right") for name in group.scores), box=box.SIMPLE_HEAD
+            group.name,
+            *(Column(name, justify="right") for name in group.scores),
+            box=box.SIMPLE_HEAD,
+            pad_edge=False,
+            collapse_padding=True,
         )
         table.add_row("Images", *(f"{group.counts[name]:,}" for name in group.scores))
         for key, metric in rows(group.scores).items():

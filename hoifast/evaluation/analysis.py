@@ -12,7 +12,7 @@ from PIL import Image
 
 from hoifast_engines.digests import digest_of
 
-from ..edit import _fitted
+from ..edit import read_fitted_mask
 from ..errors import HoifastError, InputError
 from ..images import read_image
 from .bootstrap import Values
@@ -42,7 +42,7 @@ class _Picture:
 
     @cached_property
     def masked(self) -> Image.Image:
-        mask = _fitted(io.BytesIO(self.mask), self.whole.size, "mask")
+        mask = read_fitted_mask(io.BytesIO(self.mask), self.whole.size, "mask")
         return Image.composite(self.whole, Image.new("RGB", self.whole.size), mask)
 
 

@@ -11,6 +11,7 @@ from .metrics import BINS
 
 REPLICATES = 1000
 KNOTS = 32  # enough for the spread of a Wasserstein distance; the value itself is exact
+ROUNDING = 1e-6  # two batches may differ by this on one picture
 
 Values = Mapping[str, Array]  # by quantity, a row an image
 Draws = dict[str, Array]  # by metric [1 + REPLICATES]: the value, then those of the resamples
@@ -23,7 +24,7 @@ class Estimate(NamedTuple):
 
     @property
     def excludes_zero(self) -> bool:
-        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+        return self.low is not None and self.high is not None and max(self.low, -self.high) > ROUNDING
 
 
 def resamples(count: int, seed: int) -> Iterator[Array]:
@@ -51,15 +52,8 @@ def draw(values: Values, real: Values, seed: int) -> Draws:
             _metrics(weights, values, real, KNOTS if index else None)
             for index, weights in enumerate(resamples(count, seed))
         ]
-    draws = {}
-    for metric, (value,) in blocks[0].items():
-        if not np.isnan(value):
-            replicates = np.concatenate([block[metric] for block in blocks[1:]])
-            # A distance between samples grows when one is resampled, so only the replicates' spread counts.
-            if metric not in values and not np.isnan(replicates).all():
-                replicates += value - np.nanmean(replicates)
-            draws[metric] = np.concatenate([[value], replicates])
-    return draws
+    defined = [metric for metric, (value,) in blocks[0].items() if not np.isnan(value)]
+    return {metric: np.concatenate([block[metric] for block in blocks]) for metric in defined}
 
 
 def _metrics(weights: Array, values: Values, real: Values, knots: int | None) -> Draws:
@@ -91,11 +85,19 @@ class Average:
             if np.isnan(values[1:]).all():
                 self.lone.add(metric)
 
-    def estimates(self) -> dict[str, Estimate]:
+    def estimates(self, *, differences: bool = False) -> dict[str, Estimate]:
         estimates = {}
         for metric, totals in self.totals.items():
             counted = self.counts[metric] > 0
-            value, *replicates = totals[counted] / self.counts[metric][counted]
-            interval = () if metric in self.lone else np.quantile(replicates, [0.025, 0.975]).tolist()
-            estimates[metric] = Estimate(float(value), *interval)
+            draws = totals[counted] / self.counts[metric][counted]
+            value, replicates = float(draws[0]), draws[1:]
+            if metric in self.lone:
+                estimates[metric] = Estimate(value)
+                continue
+            # Resampling inflates a distance between samples, so its replicates give only the spread.
+            # In a difference that bias cancels.
+            if metric.rpartition("_")[0] in BINS and not differences:
+                replicates = np.maximum(replicates + value - replicates.mean(), 0)
+            low, high = np.quantile(replicates, [0.025, 0.975]).tolist()
+            estimates[metric] = Estimate(value, min(low, value), max(high, value))
         return estimates

@@ -105,7 +105,7 @@ class Scorer:
         group.scores = {
             each.name: averages[each.name].estimates() for each in everyone if group.counts[each.name]
         }
-        group.differences = {name: each.estimates() for name, each in differences.items()}
+        group.differences = {name: each.estimates(differences=True) for name, each in differences.items()}
         self._score_features(group, whole)
 
     @staticmethod

@@ -77,7 +77,7 @@ def evaluate(
         groups = form_groups(sets)
         scorer = Scorer(analysis, sets, references, baseline or names[0], pooled, confidences)
         for done, group in enumerate(groups):
-            count(progress, "scoring", done, len(groups))
+            count(progress, "splits scored", done, len(groups))
             scorer.score(group)
 
     computed = {metric for group in groups for name in names for metric in group.scores.get(name, {})}

@@ -53,3 +53,23 @@ def test_distances_average_the_columns_that_the_real_images_have():
     assert estimates["pdd_body_w"].value == pytest.approx(np.mean(columns))
     assert all(low < value < high for value, low, high in estimates.values())
     assert draw({"pdd_body": generated}, {"pdd_body": real * np.nan}, 0) == {}
+
+
+def difference(ours, theirs, real):
+    first, second = (draw({"hodd_body": each}, {"hodd_body": real}, 0) for each in (ours, theirs))
+    return Average({metric: first[metric] - second[metric] for metric in first}).estimates(differences=True)
+
+
+def test_equal_methods_seldom_differ_in_a_distance():
+    random = np.random.default_rng(0)
+    trials = [
+        difference(*random.exponential(0.04, (2, 50)), random.exponential(0.03, 200)) for _ in range(100)
+    ]
+    for metric in "hodd_body_kl", "hodd_body_w":
+        assert 0 < sum(trial[metric].excludes_zero for trial in trials) <= 10
+
+
+def test_one_changed_image_makes_no_difference():
+    theirs, real = np.linspace(0.05, 0.1, 10), np.linspace(0, 0.05, 30)
+    for estimate in difference(np.append(theirs[:-1], 0.02), theirs, real).values():
+        assert estimate.value < 0 and not estimate.excludes_zero

@@ -203,7 +203,7 @@ def test_the_report_in_a_browser(compared, page, tmp_path):
     assert page.get_by_text("A method that selects by PCS is favoured by PCS").is_visible()
     cell = page.locator("tr", has_text="PCS body").first.locator("td").nth(1)
     value, low, high = (f"{100 * end:.2f}" for end in compared.groups[0].scores["broken"]["pcs_body"])
-    assert cell.inner_text().split() == ["▼", value, low, "to", high]
+    assert cell.inner_text().split() == ["▼", value, f"{low}–{high}"]
     widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
     assert len(widths) > 8 and set(widths) == {128}
     assert page.locator(".chart", has_text="kick sports ball").first.locator("i").count() == 2 * 4
