@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import InputError, needs_extra
+from ..errors import needs_extra
 
 if TYPE_CHECKING:
     from ..evaluation.scoring import Evaluation
@@ -95,13 +95,12 @@ def evaluate(
 
 
 def _destination(output: str | None, name: str) -> Path:
+    from .output import check_writable
+
     if output is None:
         names = (f"{name[:50]}-evaluation{f'-{k}' if k > 1 else ''}" for k in count(1))
         output = next(each for each in names if not os.path.lexists(each))
-    folder = Path(output).expanduser()
-    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write into {nearest}: give -o a folder that you can write to")
+    check_writable(folder := Path(output).expanduser())
     return folder
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from hoifast_engines.digests import digest_of
@@ -63,13 +64,17 @@ class Analysis:
                 except (InputError, OSError):
                     images.unreadable.append(entry.name)
             for role, subjects in waiting.items():
-                self._keep(subjects, self.extractors[role](list(subjects.values())), role)
+                try:
+                    vectors = self.extractors[role](list(subjects.values()))
+                except torch.OutOfMemoryError as error:
+                    raise HoifastError("the GPU is out of memory: use a smaller --batch-size") from error
+                self._keep(subjects, vectors, role)
             yield len(batch)
         unreadable = set(images.unreadable)
         images.entries = [entry for entry in images.entries if entry.name not in unreadable]
 
     def _queue(self, folder: Path, entry: Entry, waiting: dict[str, dict[str, Subject]]) -> None:
-        picture, object = _Picture(folder, entry), entry.category and entry.category.object
+        picture, object = _Picture(folder, entry), entry.category.object if entry.category else None
         views = {role: (role, False) for role in self.extractors}
         if "clip" in views:
             views["masked"] = ("clip", bool(entry.mask))
@@ -111,7 +116,7 @@ class Analysis:
         values: dict[str, list[float]] = defaultdict(list)
         for entry, *keys in zip(entries, whole.keys, masked.keys, captions.keys, strict=True):
             image, inside, caption = (self.cache[key] for key in keys)
-            values["clip_distance"].append(1 - inside @ caption if entry.caption else np.nan)
+            values["clip_distance"].append(1 - float(inside @ caption) if entry.caption else np.nan)
             for name, hit in accuracies(image, inside, own, competing).items() if category else ():
                 values[name].append(hit)
         return {name: np.array(column) for name, column in values.items()}

@@ -57,7 +57,7 @@ def draw(values: Values, real: Values, seed: int) -> Draws:
 
 
 def _metrics(weights: Array, values: Values, real: Values, knots: int | None) -> Draws:
-    metrics = {}
+    metrics: Draws = {}
     for name, rows in values.items():
         if name not in BINS:
             metrics[name] = weights @ np.nan_to_num(rows) / (weights @ ~np.isnan(rows))

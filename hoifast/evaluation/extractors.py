@@ -144,19 +144,25 @@ class _Transformer(Extractor):
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"{self.folder} cannot be loaded ({cause}): correct {self.option}") from error
 
-    def _inputs(self, subjects: Sequence[Subject]) -> torch.Tensor:
-        batch = self.loaded[1](images=[image for image, _ in subjects], return_tensors="pt")
-        return batch.pixel_values.to(self.device)
+    def _inputs(self, pictures: Iterable[Image.Image], **options: bool) -> torch.Tensor:
+        return self.loaded[1](images=list(pictures), return_tensors="pt", **options).pixel_values.to(
+            self.device
+        )
 
 
 class Dino(_Transformer):
-    """DINOv2's class token."""
+    """DINOv2's class token, of the whole image: a centre crop would cut the person off a tall reference."""
 
     option, kinds = "--dino", ("dinov2", "dinov2_with_registers")
 
     @torch.inference_mode()
     def __call__(self, subjects: Sequence[Subject]) -> Vectors:
-        return self.loaded[0](self._inputs(subjects)).pooler_output.numpy(force=True)
+        network, processor = self.loaded
+        size = processor.crop_size["width"], processor.crop_size["height"]
+        whole = (image.resize(size, Image.Resampling.BICUBIC) for image, _ in subjects)
+        return network(self._inputs(whole, do_resize=False, do_center_crop=False)).pooler_output.numpy(
+            force=True
+        )
 
 
 class Clip(_Transformer):
@@ -166,7 +172,8 @@ class Clip(_Transformer):
 
     @torch.inference_mode()
     def __call__(self, subjects: Sequence[Subject]) -> Vectors:
-        return _unit(self.loaded[0].get_image_features(self._inputs(subjects)).pooler_output)
+        pixels = self._inputs(image for image, _ in subjects)
+        return _unit(self.loaded[0].get_image_features(pixels).pooler_output)
 
     @torch.inference_mode()
     def texts(self, texts: Sequence[str]) -> Vectors:

@@ -79,7 +79,7 @@ def open_set(folder: str | Path) -> ImageSet:
     folder = open_folder(folder)
     if Manifest.read(folder):
         raise InputError(f"{folder} holds several sets of images: give one of them, such as {folder / REAL}")
-    manifest = Manifest.read(folder.parent)
+    manifest = Manifest.read(folder.parent) if folder.name in (*METHODS, REAL) else None
     own = {each.name: each for each in manifest.categories} if manifest else {}
     names = sorted(_files(folder))
     suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
@@ -89,7 +89,7 @@ def open_set(folder: str | Path) -> ImageSet:
         if (path := PurePosixPath(name)).suffix.lower() in suffixes:
             clues = (*reversed(path.parent.parts), path.stem, folder.name)
             category = own.get(path.parent.name) or next(filter(None, map(recognise, clues)), None)
-            entries[name] = Entry(name, category, category and category.prompt)
+            entries[name] = Entry(name, category, category.prompt if category else None)
     if (folder / METADATA).is_file():
         _describe(entries, folder)
     if not entries:
@@ -110,9 +110,8 @@ def _describe(entries: dict[str, Entry], folder: Path) -> None:
         with on_line(folder / METADATA, line):
             entry = entries[existing(row["file_name"])]
             category = from_row(row) or entry.category
-            caption = (
-                row.get("prompt") or row.get("caption") or row.get("text") or (category and category.prompt)
-            )
+            written = row.get("prompt") or row.get("caption") or row.get("text")
+            caption = written or (category.prompt if category else None)
             mask = existing(row["mask"]) if "mask" in row else None
             entries[entry.name] = replace(entry, category=category, caption=caption, mask=mask)
     for mask in {entry.mask for entry in entries.values() if entry.mask}:

@@ -135,7 +135,7 @@ class Scorer:
                 {quantity: each[rows] for quantity, each in parts[name].values.items()}, reference, seed
             )
 
-        gaps = {}
+        gaps: dict[str, Draws] = {}
         for name in draws:
             if name != self.baseline and (
                 pairs := _paired(parts[name].entries, parts[self.baseline].entries)

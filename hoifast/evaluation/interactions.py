@@ -61,7 +61,7 @@ def from_row(row: Row) -> Interaction | None:
     """By the columns `verb` and `object`, or else `hoi_id`."""
     if "verb" in row or "object" in row:
         return Interaction.of(row.get("verb", ""), row.get("object", ""))
-    if (number := row.get("hoi_id")) is None:
+    if not (number := row.get("hoi_id", "").removesuffix(".0")):  # as pandas writes a column with gaps
         return None
     if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= len(HICO)):
         raise InputError(f"hoi_id should be from 1 to {len(HICO)}, not {number!r:.40}")

@@ -6,7 +6,7 @@ Files appear whole, so they are themselves the record of what is done. The manif
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
@@ -19,13 +19,13 @@ from ..request import Request
 from .interactions import Interaction
 from .methods import METHODS
 
-VERSION = 1
+FORMAT, VERSION = "hoifast-samples", 1
 MANIFEST, REAL = "samples.json", "real"
 WITHHELD = ".withheld"  # the suffix of an empty file that stands for a flagged image
 
 
 class Manifest(BaseModel):
-    format: Literal["hoifast-samples"] = "hoifast-samples"
+    format: str = FORMAT
     version: int = VERSION
     model: str  # a hub name or a file's name, never a path
     request: Request  # of every image, apart from its prompt, seed and method
@@ -38,13 +38,14 @@ class Manifest(BaseModel):
         if not (path := folder / MANIFEST).is_file():
             return None
         stored = load_json(path)
-        version = stored.get("version") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > VERSION:
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            return None  # other programs use that name too
+        if isinstance(version := stored.get("version"), int) and version > VERSION:
             raise InputError(f"{folder} holds samples of version {version}: upgrade hoifast to read them")
         try:
             return cls.model_validate(stored)
         except ValidationError:
-            raise InputError(f"{path} is no manifest of `hoifast sample`: restore or remove it") from None
+            raise InputError(f"{path} is damaged: copy the folder again") from None
 
     def _settings(self) -> dict[str, Any]:
         request = self.request.model_dump(mode="json")
@@ -54,11 +55,7 @@ class Manifest(BaseModel):
 @contextmanager
 def claimed(folder: Path, wanted: Manifest) -> Iterator[None]:
     """Holds `folder` for one run, which may add methods, categories and seeds but change nothing."""
-    if (
-        folder.exists()
-        and not (folder / MANIFEST).exists()
-        and (folder.is_file() or any(folder.glob("[!.]*")))
-    ):
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not Manifest.read(folder)):
         raise InputError(f"{folder} holds files that `hoifast sample` did not make: give -o a new folder")
     wanted = wanted.model_copy(update={"categories": _distinct(wanted.categories, "name each one once")})
     folder.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
 
 from ..errors import HoifastError, InputError
 from ..loading.files import absolute, exists
-from ..loading.source import MINI
+from ..loading.source import HUB_NAME, MINI
 from ..perception.maskrcnn import fetch_weights
 from ..perception.parts import PARTS
 from ..perception.pose import fetch_model
@@ -18,7 +18,7 @@ from ..pipeline import find_device
 from .extractors import FILES, Clip, Dino, Extractor, Inception, Poses
 
 CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
-OPTIONS = {
+OPTIONS: dict[str, str] = {
     "detector": "--detector",
     **{name: part.option for name, part in PARTS.items()},
     **{name: f"--{name}" for name in ("clip", "inception", "dino")},
@@ -61,7 +61,8 @@ class Models:
         choices = detector, pose_model, hand_model, animal_model, clip, inception, dino
         self.given = {role: each for role, each in zip(OPTIONS, choices, strict=True) if each is not None}
         for role, each in self.given.items():
-            hub_name = role in _ON_THE_HUB and str(each).count("/") == 1 and str(each)[0].isalnum()
+            owner = str(each).partition("/")[0]  # "models/clpi" beside a folder "models" is a typing error
+            hub_name = role in _ON_THE_HUB and HUB_NAME.fullmatch(str(each)) and not exists(absolute(owner))
             if each != "none" and not hub_name and not exists(absolute(each)):
                 raise InputError(
                     f"there is no file or folder {each}: correct {OPTIONS[role]}, or leave it out"

@@ -23,7 +23,7 @@ def rivals(category: Interaction, group: Iterable[Interaction]) -> dict[str, set
 
 def accuracies(whole: Array, masked: Array, own: Array, competing: Mapping[str, Array]) -> dict[str, float]:
     """For one image, from unit vectors: the image's, its prompt's, and [m, d] of each kind of `rivals`."""
-    hits = {}
+    hits: dict[str, float] = {}
     for name, texts in competing.items():
         similarities = (np.vstack([own, texts]) * (whole if name == "r" else masked)).sum(1)
         ahead = np.count_nonzero(similarities[1:] >= similarities[0])  # a tie is no hit

@@ -27,6 +27,9 @@ from .references import References, write_crops
 
 log = logging.getLogger(__name__)
 
+PERCEPTION_OPTIONS = "detector", "pose_model", "hand_model", "animal_model"
+FILE_OPTIONS = "model", "model_config", *PERCEPTION_OPTIONS
+
 
 class Job(NamedTuple):
     """One category and seed."""
@@ -94,6 +97,9 @@ def sample(
         raise InputError("rounds should be at least 1: for unguided images, use --method plain")
     for each in categories:
         base.replace(prompt=each.prompt)  # refuses one that is too long
+    for name in FILE_OPTIONS:  # a cluster's workers start in another folder
+        if isinstance(given := options.get(name), str | Path) and given != "mini" and exists(absolute(given)):
+            options[name] = absolute(given)
     crops = references.plan(categories) if references else []
     model = options.get("model") or DEFAULT_MODEL
     manifest = Manifest(
@@ -160,7 +166,7 @@ def _networks(model: str | Path, options: Mapping[str, Any]) -> dict[str, Any]:
     if model == "mini" or exists(absolute(model)):
         source = locate(model, task="generate", safety_checker=checked, config=options.get("model_config"))
         networks["--model"] = content(*source.files, *source.text_encoder.weights)
-    for name in "detector", "pose_model", "hand_model", "animal_model":
+    for name in PERCEPTION_OPTIONS:
         given, option = options.get(name), "--" + name.replace("_", "-")
         if isinstance(given, str | Path):
             if not absolute(given).is_file():

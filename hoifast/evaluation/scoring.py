@@ -156,6 +156,8 @@ def _notes(
             )
         if 0 < (bare := sum(not entry.category for entry in each.entries)) < len(each.entries):
             yield f"{each.name}: {bare:,} of the images have no category. Together they weigh as much as one."
+    if scorer.confidences and (unseen := [s.name for s in sets if s.folder not in scorer.confidences]):
+        yield f"HOIF is not computed for {', '.join(unseen)}, because no detection names their images."
     if len({frozenset(entry.stem for entry in each.entries) for each in sets}) > 1:
         yield "The sets' file names differ. Paired differences count only the names that two sets share."
     if real and scorer.pooled:

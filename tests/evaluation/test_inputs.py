@@ -71,6 +71,7 @@ def test_categories_come_from_metadata_folders_or_file_names(tmp_path):
         "y.png": "",
     }
     pictures(tmp_path, *named, "mask.png", "._y.png", ".ipynb_checkpoints/y.png", "notes.txt")
+    (tmp_path / "samples.json").write_text('{"samples": []}')  # another program's
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "metadata.csv").write_text(
         "file_name,verb,object,hoi_id,mask\nride_horse\\2.webp,juggle,pineapple\n./x.png,,,1,mask.png\n"

@@ -97,6 +97,13 @@ def test_inception_gives_the_librarys_features_and_runs_no_pickle(sound, tmp_pat
     np.testing.assert_allclose(features[1], library(pixels)[0][0], atol=1e-4)
     assert np.abs(features[0] - features[1]).max() > 1e-2
 
+    for k, image in enumerate(images):
+        image.save(f"{k}.png")
+    (group,) = evaluate(["."], ".", models=only(inception="random.pth")).groups
+    scores, kernel = group.scores[tmp_path.name], (features.astype(float) @ features.T / 2048 + 1) ** 3
+    assert scores["fid"].value == pytest.approx(0, abs=1e-2)
+    assert scores["kid"].value == pytest.approx(2 * kernel[0, 1] - 2 * kernel.mean(), abs=1e-5)
+
     class Code:
         def __reduce__(self):
             return (tmp_path / "ran").touch, ()

@@ -132,7 +132,7 @@ def test_a_run_that_made_nothing_binds_nothing():
     ],
 )
 def test_refusals_come_before_any_model_or_file(arguments, cause):
-    Path("mine.txt").touch()
+    Path("samples.json").write_text("{}")  # another program's
     assert cause in refusal("sample", *QUICK, "-o", "run", *arguments)
     assert not Path("run").exists()
 
