@@ -1,4 +1,4 @@
-"""Fast generation and repair of pictures of people interacting with things."""
+"""Fast generation, repair and inpainting of pictures of people interacting with things."""
 
 import logging
 from importlib import import_module
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .result import Result as Result
     from .result import Round as Round
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, because torch takes seconds and `hoifast --help` should not.
 _HOMES = {

@@ -40,7 +40,9 @@ class Edit:
         if (mask is None) == (not request.boxes):
             raise InputError("say what to repaint with either --mask or --box")
         photo = read_image(image)
-        hole = _drawn(request.boxes, photo.size) if mask is None else _fitted(mask, photo.size, "mask")
+        hole = (
+            _drawn(request.boxes, photo.size) if mask is None else read_fitted_mask(mask, photo.size, "mask")
+        )
         if request.invert_mask:
             hole = ImageChops.invert(hole)
         if not hole.getbbox():
@@ -50,7 +52,7 @@ class Edit:
         if request.object_box is not None:
             place = _drawn([request.object_box], photo.size)
         elif object_mask is not None:
-            place = _fitted(object_mask, photo.size, "object mask")
+            place = read_fitted_mask(object_mask, photo.size, "object mask")
         if place is not None and not ImageChops.darker(place, hole).getbbox():
             raise InputError(
                 "the object's box or mask has no pixel among those to repaint: put it inside them"
@@ -99,11 +101,11 @@ def _drawn(boxes: Sequence[Box], size: tuple[int, int]) -> Image.Image:
     return mask
 
 
-def _fitted(source: ImageSource, size: tuple[int, int], role: str) -> Image.Image:
+def read_fitted_mask(source: ImageSource, size: tuple[int, int], role: str) -> Image.Image:
     mask, (width, height) = read_mask(source), size
     # The smaller of the two was rounded to whole pixels.
     if abs(mask.width * height - mask.height * width) > max(*size, *mask.size):
         raise InputError(
-            f"the {role} is {mask.width}x{mask.height} and the image {width}x{height}: give them the same shape"
+            f"the {role} is {mask.width}x{mask.height} and the image {width}x{height}: give them one shape"
         )
     return mask if mask.size == size else mask.resize(size, Image.Resampling.NEAREST)

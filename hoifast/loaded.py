@@ -88,8 +88,8 @@ class Loaded:
         self.origin = Origin(
             model=label,
             loras=tuple((lora.path.name, lora.scale) for lora in loras),
-            adapter=adapter and adapter.path.name,
-            adapter_lora=adapter and (adapter.lora.scale if adapter.lora else 0),
+            adapter=adapter.path.name if adapter else None,
+            adapter_lora=adapter.lora.scale if adapter and adapter.lora else None,
             engine=engine.name,
             dtype=next(name for name, value in selection.DTYPES.items() if value == dtype),
         )

@@ -55,6 +55,7 @@ class Settings(BaseModel):
 
 def _parameters(settings: Settings, size: tuple[int, int]) -> str:
     request, origin = settings.request, settings.origin
+    method: dict[str, object]
     if isinstance(request, Request):
         method = {"HOI method": request.method, "HOI preset": request.preset, "HOI round": settings.round}
     else:

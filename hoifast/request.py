@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -129,6 +129,10 @@ class Request(Sampling):
     min_gain: float = 0.01  # a round that raises the score by less is the last
     inversion: InversionName = "replay"
 
+    if TYPE_CHECKING:  # type checkers would make one up from the fields
+
+        def __init__(self, prompt: str | None = None, **options: Any) -> None: ...
+
     def for_refining(self) -> Self:
         """An outside picture has no run to replay, so its default is direct inversion."""
         if self.width or self.height:
@@ -184,6 +188,10 @@ class InpaintRequest(Sampling):
     object_box: Corners | None = None
     placement: PlacementName | None = None  # None: the object's box or mask if there is one, else "token"
     control_scale: float = Field(default=0.9, ge=0, le=10)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, prompt: str | None = None, **options: Any) -> None: ...
 
     def object_span(self) -> tuple[int, int]:
         """Where the prompt last names the object, in characters."""

@@ -105,7 +105,8 @@ class Scheduler:
         def ticket(index: int, job: Job[T]) -> Ticket[T]:
             made = Ticket(job, progress and events.put, index)
             futures[index] = made.future
-            made.future.add_done_callback(lambda _: (hold_if_ahead(), events.put(None)))
+            made.future.add_done_callback(lambda _: hold_if_ahead())
+            made.future.add_done_callback(lambda _: events.put(None))
             return made
 
         line = Line(engine, (ticket(*each) for each in enumerate(jobs)), count, size, timeout)
@@ -192,7 +193,7 @@ class Scheduler:
             if (load := load + 1 / line.size) > 1 + 1e-9:
                 break  # and no later one goes first, or a large image might wait for ever
             line.admit()
-        batches = defaultdict(list)
+        batches: dict[Engine, list[Ticket[Any]]] = defaultdict(list)
         for line in lines:
             if line.running:
                 batches[line.engine] += line.running

@@ -1,6 +1,6 @@
 import pytest
 
-from hoifast import Guidance, InputError, Request
+from hoifast import Guidance, InpaintRequest, InputError, Request
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,24 @@ def test_given_constants_replace_only_themselves(given):
 def test_a_change_of_preset_brings_its_constants():
     changed = Request("", rounds=1, guidance={"blur_sigma": 2}).replace(preset="released")
     assert (changed.guidance.blur_sigma, changed.guidance.pose_scale) == (2, 3)
+
+
+@pytest.mark.parametrize("kind", [Request, InpaintRequest])
+def test_fast_changes_defaults_and_leaves_choices(kind):
+    exact, fast = kind("", seed=0), kind("", seed=0, fast=True)
+    assert fast.steps < exact.steps and fast.sampler != exact.sampler
+    assert (exact.replace(fast=True), fast.replace(fast=False), kind("", seed=0, fast="no")) == (
+        fast,
+        exact,
+        exact,
+    )
+    assert kind("", steps=30, fast=True).steps == kind("", steps=30).replace(fast=True).steps == 30
+    assert kind(**fast.model_dump()) == fast
+
+
+def test_fast_keeps_to_ddim_where_there_is_an_inversion():
+    for request in Request("", fast=True).for_refining(), Request("", fast=True, inversion="direct"):
+        assert (request.sampler, request.guidance.merge_degraded) == ("ddim", True)
 
 
 def test_image_k_of_a_batch_uses_seed_plus_k():

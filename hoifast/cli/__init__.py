@@ -9,7 +9,13 @@ from .. import __version__
 from ..errors import HoifastError, InputError
 from .doctor import doctor
 from .engines import engines
+from .evaluate import evaluate
 from .generate import generate, refine
+from .inpaint import inpaint
+from .sample import sample
+from .serve import serve
+from .synthesize import synthesize
+from .train import train
 
 
 class Refusal(click.ClickException):
@@ -34,11 +40,11 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="hoifast")
 def main() -> None:
-    """Generate and repair pictures of people interacting with things."""
+    """Generate, repair and inpaint pictures of people interacting with things."""
     # Set before torch loads. OpenMP's long spin slows a run many times over on a busy machine, and none at
     # all halves the speed of small networks on an idle one.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
-for command in generate, refine, engines, doctor:
+for command in generate, refine, inpaint, train, sample, evaluate, synthesize, serve, engines, doctor:
     main.add_command(command)

@@ -58,7 +58,7 @@ def inpaint(
     adapter = choose_adapter(settings.get("adapter"), settings.get("model"), settings.get("adapter_lora", 1))
     if adapter is not None and request.object is None:
         raise InputError("give --object NAME, which is the ControlNet's prompt, or --adapter none")
-    masks = {
+    masks: dict[str, Any] = {
         name: Path(file).expanduser() for name, file in (("mask", mask), ("object_mask", object_mask)) if file
     }
     edit = Edit.of(

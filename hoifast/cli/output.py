@@ -19,6 +19,12 @@ def slug(prompt: str) -> str:
     return "-".join(re.findall(r"[^\W_]+", prompt.lower()))[:50].strip("-") or "image"
 
 
+def check_writable(folder: Path) -> None:
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write into {nearest}: give -o a folder that you can write to")
+
+
 class Output:
     """A file that the user named is replaced, unless it is an input. Other names are always new."""
 
@@ -46,9 +52,7 @@ class Output:
         for target in self._files(path) if self.named else []:
             if target.exists() and any(target.samefile(given) for given in existing):
                 raise InputError(f"{target} is an input, and would be overwritten: give -o another name")
-        nearest = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise InputError(f"cannot write into {nearest}: give -o a folder that you can write to")
+        check_writable(self.folder)
 
     def write(self, result: Result, stem: str, suffix: str) -> dict[str, Any]:
         """Returns the result's JSON, with its paths. Unless the user named it, it is `stem`-`suffix`.png."""

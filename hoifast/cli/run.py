@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -18,6 +19,20 @@ if TYPE_CHECKING:
     from ..result import Result
 
 RUN_OPTIONS = (*MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
+
+
+def load_pipeline(**options: Any) -> Pipeline:
+    """The imports make a million objects that live to the end. Searching them for cycles takes a second."""
+    gc.disable()
+    try:
+        from ..pipeline import Pipeline
+
+        pipeline = Pipeline.load(**options)
+    finally:
+        gc.enable()
+    gc.collect()
+    gc.freeze()
+    return pipeline
 
 
 def run(
@@ -46,18 +61,16 @@ def run(
         inputs=[source, *masks] if source else [],
     )
     withheld = 0
-    with display(len(requests)) as shown:
-        from ..pipeline import Pipeline
-
-        with Pipeline.load(task="inpaint" if task == "inpaint" else "generate", **model) as pipeline:
-            for result in work(pipeline, shown.advance):
-                stem = slug(result.request.prompt) if task == "generate" else Path(source or "").stem[:50]
-                record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
-                withheld += result.flagged
-                for line in result.warnings:
-                    shown.say(line, "yellow")
-                shown.say(_summary(result))
-                shown.deliver(json.dumps(record) if as_json else record["path"] or "")
+    kind = "inpaint" if task == "inpaint" else "generate"
+    with display(len(requests)) as shown, load_pipeline(task=kind, **model) as pipeline:
+        for result in work(pipeline, shown.advance):
+            stem = slug(result.request.prompt) if task == "generate" else Path(source or "").stem[:50]
+            record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
+            withheld += result.flagged
+            for line in result.warnings:
+                shown.say(line, "yellow")
+            shown.say(_summary(result))
+            shown.deliver(json.dumps(record) if as_json else record["path"] or "")
     if withheld:
         raise HoifastError(f"the safety checker withheld {withheld} of {len(requests)} images")
 

@@ -37,7 +37,7 @@ class Labelled:
 def read_hico(path: str | Path) -> list[Labelled]:
     content = load_json(path)
     if isinstance(content, list):
-        entries = map(_from_ppdm, content)
+        entries: Iterator[Labelled] = map(_from_ppdm, content)
     elif isinstance(content, dict) and "filenames" in content:
         entries = _from_fredzzhang(content)
     else:
@@ -48,7 +48,7 @@ def read_hico(path: str | Path) -> list[Labelled]:
     images: list[Labelled] = []
     try:
         images.extend(entries)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it lacks or does not know {error}" if isinstance(error, KeyError) else error
         raise InputError(
             f"image {len(images) + 1} of {path} is not laid out as HICO-DET's are ({cause}): correct it"
@@ -86,8 +86,8 @@ def _from_ppdm(entry: Json) -> Labelled:
     boxes, pairs = dict(enumerate(entry["annotations"])), []
     for link in entry["hoi_annotation"]:
         # The published files hold a few ids of boxes that are not there, which their own loaders skip too.
-        if link["subject_id"] in boxes and link["object_id"] in boxes:
-            person, thing = boxes[link["subject_id"]], boxes[link["object_id"]]
+        person, thing = (boxes.get(int(link[end])) for end in ("subject_id", "object_id"))
+        if person is not None and thing is not None:
             if "hoi_category_id" in link:
                 category = _BY_INDEX[int(link["hoi_category_id"]) - 1]
             else:

@@ -41,7 +41,7 @@ class Refinement(Work):
         if key not in drafts:
             with self.timed("draft"):
                 run, _ = self.model.run_from_noise(request, width, height)
-                yield (draft := Pass(run, sag and sag_guide(run, sag), label="draft"))
+                yield (draft := Pass(run, sag_guide(run, sag) if sag else None, label="draft"))
                 drafts[key] = run, self.model.decode(draft.latent)
         run, image = drafts[key]
         if (seen := (key, request.rounds > 0 and request.guidance)) in drafts:

@@ -74,7 +74,9 @@ def _predict_degraded(engine: Engine, passes: Sequence[Pass], degraded: Tensor, 
             ((k,), degraded[row, k]) for k in (0, 1) if p.guide.evaluated[p.step][k]
         ]
         if p.guide.merged and len(wanted) == 2:  # Σ wₖ·ε(x̌ₖ) is (Σ wₖ)·ε(their mean), to first order
-            wanted = [((0, 1), torch.lerp(*degraded[row], p.guide.weights[1] / sum(p.guide.weights)))]
+            wanted = [
+                ((0, 1), degraded[row, 0].lerp(degraded[row, 1], p.guide.weights[1] / sum(p.guide.weights)))
+            ]
         for terms, latent in wanted:
             served.append((row, terms))
             inputs.append((latent, p.run.times[p.step], p.run.contexts[p.step].narrow(0, p.guide.prompt, 1)))

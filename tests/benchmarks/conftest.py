@@ -6,6 +6,7 @@ from tests.support.rtmpose import export_rtmpose, needs_mmpose
 
 from . import files, report
 from .contenders import MODELS, Contenders
+from .inpainting import inpainters  # noqa: F401
 from .workload import ON_GPU, Workload
 
 WORKLOAD = pytest.StashKey[Workload]()
@@ -15,7 +16,7 @@ WORKLOAD = pytest.StashKey[Workload]()
 def pytest_collection_modifyitems(config, items):
     def place(item):
         case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
-        return list(MODELS).index(case) if case in MODELS else -1
+        return "inpainters" in item.fixturenames, list(MODELS).index(case) if case in MODELS else -1
 
     if config.getoption("benchmark"):
         items.sort(key=place)

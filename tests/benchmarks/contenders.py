@@ -34,21 +34,29 @@ class Contenders:
 
     def __getitem__(self, case):
         """A `Pipeline` for an engine, and diffusers' networks with a `Perceiver` for a peer."""
-        if MODELS[case] != self._name:
+        if case in ENGINES:
+            return self.only(case, lambda: self._pipeline(case))
+        return self.only(MODELS[case], lambda: self._stock(MODELS[case]))
+
+    def only(self, name, load):
+        if name != self._name:
             self._name = self._loaded = None
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
-            self._loaded = self._pipeline(case) if case in ENGINES else self._stock(MODELS[case])
-            self._name = MODELS[case]
+            self._loaded = load()
+            self._name = name
         return self._loaded
 
-    def _pipeline(self, engine):
-        """Skips an engine that cannot run here. One that can, and then fails its proof, is a failure."""
+    def skip_if_unusable(self, engine):
+        """An engine that can run here, and then fails its proof, is a failure."""
         try:
             choose_backend(engine, DEVICE, HALF)
         except EngineError as error:
             pytest.skip(str(error))
+
+    def _pipeline(self, engine):
+        self.skip_if_unusable(engine)
         workload = self.workload
         pipeline = Pipeline.load(workload.checkpoint, engine=engine, device=DEVICE, **counted(workload))
         assert pipeline.engine == engine

@@ -32,7 +32,10 @@ def once(path, write):
 
 
 def write_checkpoint(path, full):
-    pipeline = random_pipeline(SD15 if full else SMALL, safety="passes")
+    save_halved(random_pipeline(SD15 if full else SMALL, safety="passes"), path)
+
+
+def save_halved(pipeline, path):
     for network in pipeline.unet, pipeline.vae, pipeline.text_encoder, pipeline.safety_checker:
         torch.nn.Module.half(network)  # diffusers' own `half` warns
     pipeline.save_pretrained(path)

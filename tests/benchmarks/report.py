@@ -9,10 +9,11 @@ import torch
 
 from .contenders import ENGINES
 from .detectors import DETECTIONS
-from .workload import HALF, ON_GPU
+from .workload import DEFAULT_ENGINE, HALF, ON_GPU
 
 OURS = [*ENGINES, "fused"]
-JOBS = ["generate", "3 rounds", "refine", "8 images", "U-Net step", "VAE decode", "start-up"]
+JOBS = ["generate", "fast", "3 rounds", "refine", "8 images", "inpaint", "inpaint, given mask", "synthesize"]
+JOBS += ["U-Net step", "VAE decode", "start-up"]
 GUIDANCE_JOBS = [
     f"{name} {way}"
     for name in ("attention_masks", "degrade", "guided_update")
@@ -25,13 +26,16 @@ GPU_SPEED_UPS = {
     ("generate", "triton", "released-compiled"): 2,
     ("generate", "triton", "tuned-compiled"): 1.5,
     ("generate", "trt", "released-compiled"): 1.5,
+    ("fast", "triton", "released-compiled"): 5,
+    ("inpaint", "triton", "compiled"): 2,
+    ("synthesize", "triton", "compiled"): 2,
     ("3 rounds", "triton", "null-text"): 10,
     ("refine", "triton", "null-text"): 20,
     ("8 images", "triton", "released-compiled"): 2,
 } | {(job, "fused", "reference"): 10 for job in GUIDANCE_JOBS}
 CPU_SPEED_UPS = {(job, "torch", "eager"): 1 for job in ("U-Net step", "VAE decode")}
 GPU_SECONDS = {"--help": 0.3, "first image, warm": 15, "first image, cold": 60}
-GPU_GIGABYTES, GUIDANCE_SHARE = 5, 0.01
+GPU_GIGABYTES, GUIDANCE_SHARE, ATTENTION_MASK_SHARE = 5, 0.01, 0.05
 
 
 def lines(benchmarks, workload):
@@ -62,10 +66,11 @@ def lines(benchmarks, workload):
 def _timed_rows(runs, seconds, speed_ups):
     for (job, case), run in runs.items():
         own, stats = seconds[job, case], run.stats
-        peers = [peer for other, peer in runs if other == job and peer not in OURS and case in OURS]
+        exact = "generate" if job == "fast" else job  # the peers have no approximations
+        peers = [peer for other, peer in runs if other == exact and peer not in OURS and case in OURS]
         verdicts = []
         for peer in peers:
-            ratio, target = seconds[job, peer] / own, speed_ups.get((job, case, peer))
+            ratio, target = seconds[exact, peer] / own, speed_ups.get((job, case, peer))
             verdicts.append(
                 (f"{ratio:.2f}× {peer}", _verdict(f"{target}×", ratio >= target) if target else "")
             )
@@ -81,13 +86,19 @@ def _timed_rows(runs, seconds, speed_ups):
 
 
 def _share_rows(seconds):
-    """The device's time in the two kernels that every guided step runs, against one batch-2 U-Net call."""
+    """The device's time in a guided step's two kernels against one U-Net call, and the attention mask's."""
     parts = [("degrade graphed", "fused"), ("guided_update graphed", "fused"), ("U-Net step", "triton")]
     if all(part in seconds for part in parts):
         *kernels, step = (seconds[part] for part in parts)
         share = sum(kernels) / step
         verdict = _verdict(f"under {GUIDANCE_SHARE:.0%}", share < GUIDANCE_SHARE)
         yield "guidance kernels", "share of a step", f"{share:.2%}", "", "", verdict
+    if all(parts := [seconds.get((job, DEFAULT_ENGINE)) for job in ("inpaint", "inpaint, given mask")]):
+        added = parts[0] / parts[1] - 1
+        verdict = (
+            _verdict(f"under {ATTENTION_MASK_SHARE:.0%}", added < ATTENTION_MASK_SHARE) if ON_GPU else ""
+        )
+        yield "attention mask", "adds to a given one", f"{added:.1%}", "", "", verdict
 
 
 def _memory_rows(runs):

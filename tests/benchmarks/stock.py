@@ -48,14 +48,14 @@ class StockNetworks:
         """Returns a copy, because a CUDA graph's next replay overwrites its output."""
         if self.compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        with _autotuning(self.compiled):
+        with autotuning(self.compiled):
             latents = latents.to(self.dtype, memory_format=self.layout, copy=True)
             (output,) = network(latents, *others, return_dict=False)
         return output.to(torch.float32, copy=True)
 
 
 @contextmanager
-def _autotuning(enabled):
+def autotuning(enabled):
     """The compiled peers get cuDNN's autotuning, as hoifast's convolutions do."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
     try:

@@ -1,5 +1,7 @@
 """Whole jobs: hoifast through its public interface, and its peers on diffusers."""
 
+import math
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -68,6 +70,20 @@ def time_null_text(benchmark, contenders, job, work, *, inversions):
 @pytest.mark.parametrize("case", [*ENGINES, "released", "released-compiled", "tuned-compiled"])
 def test_generate(benchmark, contenders, case):
     time_generate(benchmark, contenders, "generate", case, images=1, rounds=1, repeats=repeats(case))
+
+
+@pytest.mark.parametrize("case", [DEFAULT_ENGINE])
+def test_generate_fast(benchmark, contenders, workload, case):
+    """It takes the same share of the workload's steps as `--fast` does of the usual 50."""
+    steps = math.ceil(Request("", fast=True).steps * workload.steps / Request("").steps)
+
+    def run():
+        return contenders[case].generate(*new_prompts(), seed=0, steps=steps, rounds=1, fast=True)
+
+    run()
+    draft, guided = measure(benchmark, "fast", case, run, repeats=repeats(case)).rounds
+    assert guided.masks[0].any((1, 2)).all()
+    assert pixel_gap(draft.image, guided.image)
 
 
 @pytest.mark.parametrize("case", [DEFAULT_ENGINE, "released-compiled"])

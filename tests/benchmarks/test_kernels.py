@@ -62,6 +62,14 @@ def interleave(batch, side, channels):
     return (half(batch, side + 1, side + 1, 4 * channels),)
 
 
+def token_attention(cells, width, heads):
+    return half(1, cells, width), half(1, 77, width), random(1, 77).sigmoid(), heads
+
+
+def object_mask():
+    return random(1, 5, 32, 32).exp(), random(1, 512, 512) > -1
+
+
 GUIDANCE = {make.__name__: make for make in (attention_masks, degrade, guided_update)}
 NETWORK = {
     "group_norm-64x64x320": partial(group_norm, 64, 320, 0),
@@ -71,6 +79,8 @@ NETWORK = {
     "geglu-256x1280": partial(geglu, 256, 1280),
     "interleave-32x32x640": partial(interleave, 2, 32, 640),
     "interleave-256x256x256": partial(interleave, 1, 256, 256),  # the VAE's largest
+    "token_attention-1024x640": partial(token_attention, 1024, 640, 10),
+    "object_mask-32x32": object_mask,
 }
 
 

@@ -1,13 +1,17 @@
 """The peers must do hoifast's mathematics, or the ratios mean nothing. These are ordinary tests."""
 
+import shutil
+
 import pytest
 import torch
+from PIL import Image
 
 from hoifast import Pipeline, Request
 from hoifast.perception.perceiver import Perceiver
 from tests.support.compare import pixel_gap
 from tests.support.scenes import FixedDetector
 
+from .inpainting import InpaintingPeer
 from .peers import Peer
 from .stock import StockNetworks
 from .workload import PROMPT
@@ -42,3 +46,20 @@ def test_the_papers_loop_gives_hoifasts_null_text_rounds(pipeline, stock):
     for image, entry in zip(images, result.rounds, strict=True):
         assert pixel_gap(image, entry.image) <= 1
     assert pixel_gap(*images[1:]) > 4
+
+
+def test_the_inpainting_peer_gives_hoifasts_images(tiny_inpainting, tmp_path):
+    model, adapter = tiny_inpainting[0], tmp_path / "adapter"
+    shutil.copytree(tiny_inpainting[1], adapter, ignore=shutil.ignore_patterns("lora"))
+    photo, mask = (
+        Image.effect_mandelbrot((128, 128), (-2, -1, 1, 1), 50).convert("RGB"),
+        Image.new("L", (128, 128)),
+    )
+    mask.paste(255, (0, 0, 128, 96))
+    names, inner = ["horse", "person"], (0, 0, 128, 90)  # the peer has no seam
+    peer = InpaintingPeer(model, adapter, CPU, torch.float32, compiled=False)
+    images = peer.inpaint([photo] * 2, [mask] * 2, [PROMPT] * 2, names, STEPS, [0, 1])
+    pipeline = Pipeline.load(model, adapter=adapter, device=CPU, safety_checker=False)
+    for seed, (name, image) in enumerate(zip(names, images, strict=True)):
+        result = pipeline.inpaint(photo, PROMPT, mask=mask, object=name, steps=STEPS, seed=seed)
+        assert pixel_gap(image.crop(inner), result.image.crop(inner)) <= 1

@@ -125,8 +125,8 @@ class Gpu:
         )
         self.library.api = SimpleNamespace(**vars(real.api) | {"Runtime": lambda logger: runtime})
 
-        def build_and_keep(_, graph, profiles, folder, device):
-            build(real, graph, profiles, folder, device)
+        def build_and_keep(_, graph, profiles, folder, *rest):
+            build(real, graph, profiles, folder, *rest)
             plan = (folder / builder.PLAN).read_bytes()
             self.built[hashlib.sha256(plan).digest()] = Engine(self, open_session(graph), profiles)
 

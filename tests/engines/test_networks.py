@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
 
 from hoifast_engines.errors import UnsupportedArchitecture
+from hoifast_engines.networks.control import ControlledUNet, ControlNet, MaskEmbedding
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
 from hoifast_engines.networks.vae import Decoder, Encoder
@@ -104,6 +105,34 @@ def test_real_configs_match_diffusers(name):
 
     assert unet_error(network(UNet2DConditionModel, "unet"), (16, 12), latents=1) < 5e-5
     assert vae_error(network(AutoencoderKL, "vae"), (5, 6)) < 5e-5
+
+
+@needs_shared
+def test_the_full_size_controlnet_steers_sd2_inpainting_as_in_diffusers():
+    config = json.loads((SHARED / "sd-configs/sd2-inpainting/unet/config.json").read_text())
+    source = quickly_random(UNet2DConditionModel, config)
+    steering = quickly_random(ControlNetModel, {**source.config, "in_channels": 4})
+    x, text, mask = random(1, 9, 8, 8), random(3, 77, 1024), (random(1, 1, 64, 64) > 0).float()
+    x, text, mask, t = x.cpu(), text.cpu(), mask.cpu(), torch.tensor([500.0])
+    down, middle = steering(
+        x[:, :4], t, text[2:], mask.repeat(1, 3, 1, 1), 0.9, guess_mode=True, return_dict=False
+    )
+    residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+    expected = torch.cat([source(x, t, text[:1]).sample, source(x, t, text[1:2], **residuals).sample])
+
+    unet, controlnet = UNet(FP32, source), ControlNet(FP32, steering)
+    outputs, maps = ControlledUNet(unet, controlnet)(
+        x.permute(0, 2, 3, 1),
+        unet.conditioning.time(t),
+        unet.conditioning.text(text[None, :2]),
+        controlnet.conditioning.time(t),
+        controlnet.conditioning.text(text[None, 2:]),
+        *MaskEmbedding(FP32, steering)(mask.permute(0, 2, 3, 1)),
+        torch.tensor([[0, 0.9]]),
+        torch.ones(1, 77),
+    )
+    assert relative_error(outputs[0].permute(0, 3, 1, 2), expected) < 5e-5
+    torch.testing.assert_close(maps, torch.ones(1, 5, 4, 4))  # all tokens have all the attention
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The `trt` engine without a GPU: TensorRT-RTX builds every graph, and `stand_in` runs it."""
 
 import logging
+import threading
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -163,7 +165,7 @@ def test_a_graph_that_tensorrt_refuses_is_one_line_and_no_noise(tmp_path, capfd)
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_build_reports_progress_and_stops_at_ctrl_c(tmp_path, monkeypatch, caplog):
+def test_a_build_reports_progress_and_stops_at_ctrl_c_or_on_closing(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "hoifast_engines")
     path = toys.export(toys.Brightest(), tmp_path / "pose.onnx")
     arguments = library.load("tensorrt_rtx"), path, [((n, 3, 64, 48),) for n in (1, 2, 4)], tmp_path, CPU
@@ -174,6 +176,10 @@ def test_a_build_reports_progress_and_stops_at_ctrl_c(tmp_path, monkeypatch, cap
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(builder, "wait", interrupt)
         builder.build(*arguments)
+    (closing := threading.Event()).set()
+    with monkeypatch.context() as patch, pytest.raises(EngineError):
+        patch.setattr(builder, "wait", lambda *_: SimpleNamespace(done=False))
+        builder.build(*arguments, closing)
     assert not (tmp_path / builder.PLAN).exists()
     monkeypatch.setattr(builder, "REPORT_SECONDS", 0.001)
     builder.build(*arguments)

@@ -60,6 +60,14 @@ def test_the_ablations(pipe, stock, decoded, method, maps):
     assert_same_guidance(*decoded, plain.sample(stock, PROMPT, 3, SIZE, STEPS, maps=maps)[0])
 
 
+def test_the_approximations_are_the_ones_stated(pipe, stock, decoded):
+    shortcuts = {"merge_degraded": True, "guided_share": 0.5, "pose_scale": 2}
+    pipe.generate(PROMPT, rounds=1, guidance=shortcuts, **OPTIONS)
+    merged = np.stack([MAPS[0], MAPS[0], MAPS[1]])
+    expected, _ = plain.sample(stock, PROMPT, 3, SIZE, STEPS, maps=[merged], scales=[3], until=STEPS / 2)
+    assert_same_guidance(*decoded, expected)
+
+
 @pytest.mark.parametrize("preset", ["standard", "released"])
 def test_an_empty_mask_costs_no_evaluation(tiny_folder, stock, decoded, preset):
     pipe, released, rows = load(tiny_folder, detector=finds(SOUND, HORSE)), preset == "released", []

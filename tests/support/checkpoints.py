@@ -59,6 +59,16 @@ SD15 = {
     "text": clip(768, 12, 12),
     "vision": {**clip(1024, 24, 16), "image_size": 224, "patch_size": 14},
 }
+SD2_INPAINT = SD15 | {
+    "unet": {
+        "sample_size": 64,
+        "in_channels": 9,
+        "cross_attention_dim": 1024,
+        "attention_head_dim": [5, 10, 20, 20],
+        "use_linear_projection": True,
+    },
+    "text": clip(1024, 23, 16) | {"hidden_act": "gelu"},
+}
 
 
 def perturbed(module, seed=0):

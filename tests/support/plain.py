@@ -52,7 +52,17 @@ def attention_maps(joints, object_mask, released=False):
 
 @torch.no_grad()
 def sample(
-    pipe, prompt, seed, size, steps, sampler="ddim", maps=(), scales=(1, 1), released=False, kept=None
+    pipe,
+    prompt,
+    seed,
+    size,
+    steps,
+    sampler="ddim",
+    maps=(),
+    scales=(1, 1),
+    released=False,
+    kept=None,
+    until=None,
 ):
     """One pass. Returns the last latent, NCHW, and each step's guidance term."""
     config = pipe.scheduler.config
@@ -79,7 +89,11 @@ def sample(
         threshold = 0.6 * (1 + 0.6 * math.cos(math.pi * float(t) / 2000))
         term = 0 if kept is None else kept[step]
         for attention, scale in zip(maps, scales, strict=False):
-            mask = torch.from_numpy(attention > threshold)[::8, ::8]
+            if until is not None and step >= until:
+                continue
+            # Several maps in one term are merged: their masks' mean degrades the latent.
+            masks = torch.from_numpy(attention > threshold)[..., ::8, ::8].float()
+            mask = masks.mean(0) if masks.ndim == 3 else masks
             degraded = x + alpha**0.5 * mask * (gaussian_blur(clean, 9, 1.0) - clean)
             term = term + scale / 2 * (
                 e_u - epsilon(degraded, t, alpha, conditional if released else unconditional)

@@ -1,6 +1,7 @@
-"""python -m tools.mini render | train | export | study | probe | audit | rounds"""
+"""python -m tools.mini render | train | export | study | probe | audit | rounds | ablation | shortcuts"""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -9,11 +10,13 @@ import torch
 
 from hoifast.loading.source import MINI
 
+from .ablation import ablation
 from .audit import audit
 from .probe import probe
 from .render.datasets import write_dataset
 from .render.scene import SIZE, render
 from .rounds import report_rounds
+from .shortcuts import shortcuts
 from .study import load_pipeline, measure, report
 from .train.export import export
 from .train.loop import Paused, Run
@@ -84,34 +87,35 @@ def export_command(folder: Path, work: Path) -> None:
         raise click.ClickException(str(error)) from error
 
 
-@main.command("study")
-@_model
-@_device
-@click.option("--count", type=click.IntRange(2), default=240)
-@_first_seed
-def study_command(model: Path, device: str, count: int, seed: int) -> None:
-    """Measures the drafts, and the change that each preset's guidance makes."""
-    click.echo(report(measure(model, range(seed, seed + count), device)))
+def _study(name: str, count: int, run: Callable[[Path, range, str], str], help: str) -> None:
+    @main.command(name, help=help)
+    @_model
+    @_device
+    @click.option("--count", type=click.IntRange(2), default=count)
+    @_first_seed
+    def command(model: Path, device: str, count: int, seed: int) -> None:
+        click.echo(run(model, range(seed, seed + count), device))
 
 
-@main.command("probe")
-@_model
-@_device
-@click.option("--count", type=click.IntRange(2), default=96)
-@_first_seed
-def probe_command(model: Path, device: str, count: int, seed: int) -> None:
-    """Measures how the standard preset's effect varies with its strength and its masks."""
-    click.echo(probe(model, range(seed, seed + count), device))
-
-
-@main.command("rounds")
-@_model
-@_device
-@click.option("--count", type=click.IntRange(2), default=200)
-@_first_seed
-def rounds_command(model: Path, device: str, count: int, seed: int) -> None:
-    """Measures how well each inversion reproduces a picture, and the score by round."""
-    click.echo(report_rounds(load_pipeline(model, device), range(seed, seed + count)))
+_study(
+    "study",
+    240,
+    lambda *given: report(measure(*given)),
+    "Measures the drafts, and the change that each preset's guidance makes.",
+)
+_study(
+    "probe", 96, probe, "Measures how the standard preset's effect varies with its strength and its masks."
+)
+_study(
+    "rounds",
+    200,
+    lambda model, seeds, device: report_rounds(load_pipeline(model, device), seeds),
+    "Measures how well each inversion reproduces a picture, and the score by round.",
+)
+_study(
+    "ablation", 200, ablation, "Measures what the ControlNet, the LoRA and each placement do in inpainting."
+)
+_study("shortcuts", 96, shortcuts, "Measures what each candidate for --fast saves and costs.")
 
 
 @main.command("audit")

@@ -8,11 +8,12 @@ from hoifast.result import Result
 
 from .study import load_pipeline, mean_interval, plan, table
 
+# As many latent cells across as the masks of a 512 px image.
+WIDE_MASKS = {"pose_variance": 16 * 2000, "interaction_variance": 16 * 1000}
 VARIANTS = {
     "standard": {},
     "scales × 4": {"guidance": {"pose_scale": 4, "interaction_scale": 4}},
-    # As many latent cells across as the masks of a 512 px image.
-    "masks 4 times as wide": {"guidance": {"pose_variance": 16 * 2000, "interaction_variance": 16 * 1000}},
+    "masks 4 times as wide": {"guidance": WIDE_MASKS},
     "blur everywhere": {"method": "blur"},
 }
 
