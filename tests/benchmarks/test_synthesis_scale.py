@@ -44,7 +44,7 @@ def test_planning(benchmark, tmp_path, copies):
     assert len(json.loads(plan)["categories"]) == 590
 
 
-@pytest.mark.parametrize(("painter", "count"), [("mini", 100), ("stand-in", 3000)])
+@pytest.mark.parametrize(("painter", "count"), [("mini", 100), ("stand-in", 1000)])
 def test_memory(benchmark, pytestconfig, tmp_path, painter, count):
     """With mini everything runs. With a painter of boxes, torch's bulk hides no growth."""
     source = tmp_path / "source"

@@ -13,6 +13,7 @@ from hoifast.synthesis.detectors import load_finder
 from hoifast.synthesis.labels import Target
 from hoifast.synthesis.models import Models
 from tests.support.checkpoints import SHARED, needs_shared
+from tests.support.grounding_dino import write_grounding_dino
 from tests.support.hub import hub_model
 
 CPU = torch.device("cpu")
@@ -41,28 +42,7 @@ def test_detr_accepts_a_real_skier_for_skis_and_not_for_a_bicycle(capfd):
 
 @pytest.fixture(scope="module")
 def grounding_dino(tmp_path_factory):
-    """Grounding DINO's architecture and processor, tiny and with random weights."""
-    folder = tmp_path_factory.mktemp("dino")
-    # The model finds the phrases by BERT's own ids of [CLS], [SEP] and the full stop.
-    words = {0: "[PAD]", 100: "[UNK]", 101: "[CLS]", 102: "[SEP]", 103: "[MASK]", 1012: "."}
-    words |= dict(enumerate(["person", "sports", "ball"], start=1013))
-    tokenizer = transformers.BertTokenizer({words.get(k, f"[unused{k}]"): k for k in range(1040)})
-    images = transformers.GroundingDinoImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})
-    transformers.GroundingDinoProcessor(images, tokenizer).save_pretrained(folder)
-    text = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    swin = {"embed_dim": 8, "depths": [1] * 3, "num_heads": [1] * 3, "window_size": 2, "out_indices": [2, 3]}
-    config = transformers.GroundingDinoConfig(
-        backbone_config=transformers.SwinConfig(**swin),
-        text_config={"model_type": "bert", "vocab_size": 1040, **text},
-        **dict.fromkeys(["d_model", "encoder_ffn_dim", "decoder_ffn_dim"], 32),
-        **dict.fromkeys(["encoder_layers", "decoder_layers", "num_feature_levels"], 2),
-        **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 2),
-        num_queries=6,
-    )
-    torch.manual_seed(0)
-    model = transformers.GroundingDinoForObjectDetection(config)
-    model.model.decoder.layer_norm.weight.data.fill_(0.5)
-    model.save_pretrained(folder)
+    write_grounding_dino(folder := tmp_path_factory.mktemp("dino"))
     return folder
 
 

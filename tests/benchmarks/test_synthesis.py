@@ -1,0 +1,147 @@
+"""`hoifast synthesize` beside the same job on compiled diffusers: candidates a minute, and the GPU's load.
+
+Both sides read JPEG files, inpaint batches of 8 with Token-Attention, run the safety checker and Grounding
+DINO, and write the same data set. The peer does one thing after the other, as a script would.
+"""
+
+import io
+import json
+import statistics
+import subprocess
+from contextlib import contextmanager
+from functools import partial
+from itertools import count, islice
+from types import SimpleNamespace
+
+import pytest
+import torch
+from PIL import Image
+
+from hoifast.data.categories import CATEGORIES
+from hoifast.data.hico import Labelled, Pair, to_ppdm
+from hoifast.synthesis.detectors import TransformersFinder
+from hoifast.synthesis.labels import Detection
+from hoifast.synthesis.worker import Worker
+from hoifast.workers import spread
+from tests.support.compare import DEVICE
+from tests.support.grounding_dino import write_grounding_dino
+from tests.synthesis.stand_ins import Painted, prepare
+
+from . import files
+from .inpainting import models, photo_and_mask, steps
+from .timing import TIMED, measure
+from .workload import DEFAULT_ENGINE, ON_GPU
+
+pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
+BATCH, BATCHES, WARM_UP = 8, 16 if ON_GPU else 3, 4 if ON_GPU else 1
+BUSY = 0.9
+
+
+class CountedFinder(TransformersFinder):
+    """Random weights find nothing, so the network is run and its answer is replaced: all is accepted."""
+
+    def __call__(self, queries):
+        super().__call__(queries)
+        return [[Detection(1, boxes(image.width)[name != "person"])] for image, name, _ in queries]
+
+
+class LastingWorker(Worker):
+    def close(self):
+        """Leaves the pipeline open for the next run."""
+
+
+class PeerPipeline:
+    """Collects a chunk's submissions, and inpaints them as one batch when a result is first asked for."""
+
+    def __init__(self, peer):
+        self.peer, self.waiting, self.images = peer, [], {}
+
+    def submit_inpaint(self, photo, request):
+        mask = Image.new("L", photo.size)
+        for box in request.boxes:
+            mask.paste(255, tuple(map(int, box)))
+        self.waiting.append((photo, mask, request.prompt, request.object, request.seed))
+        return SimpleNamespace(result=partial(self.result, request))
+
+    def result(self, request):
+        if self.waiting:
+            *inputs, seeds = map(list, zip(*self.waiting, strict=True))
+            self.images = dict(zip(seeds, self.peer.inpaint(*inputs, request.steps, seeds), strict=True))
+            self.waiting = []
+        return Painted(self.images[request.seed])
+
+
+def boxes(side):
+    return [tuple(side * each // 8 for each in box) for box in ((1, 1, 4, 8), (3, 4, 7, 8))]
+
+
+@pytest.fixture
+def source(workload, tmp_path):
+    """A photo for each category, at the model's size, so that neither side crops."""
+    (tmp_path / "images").mkdir()
+    photo_and_mask(workload)[0].save(encoded := io.BytesIO(), "JPEG")
+    images = [Labelled(f"{each.id}.jpg", (Pair(*boxes(workload.size), each),)) for each in CATEGORIES]
+    for image in images:
+        (tmp_path / "images" / image.name).write_bytes(encoded.getvalue())
+    (tmp_path / "pairs.json").write_text(json.dumps(list(map(to_ppdm, images))))
+    return tmp_path
+
+
+@contextmanager
+def gpu_load():
+    """Afterwards it holds the driver's samples of the share of time in which a kernel was running."""
+    samples = []
+    if not ON_GPU:
+        yield samples
+        return
+    gpu = f"--id=GPU-{torch.cuda.get_device_properties(DEVICE).uuid}"
+    command = [
+        "nvidia-smi",
+        gpu,
+        "--query-gpu=utilization.gpu",
+        "--format=csv,noheader,nounits",
+        "-lms",
+        "200",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as monitor:
+        try:
+            yield samples
+        finally:
+            monitor.terminate()
+        samples += [int(line) / 100 for line in monitor.stdout if line.strip().isdigit()]
+
+
+@pytest.mark.parametrize("case", [DEFAULT_ENGINE, "compiled"])
+def test_synthesize(benchmark, inpainters, workload, source, monkeypatch, case):
+    folder = workload.checkpoint.with_name(f"{workload.checkpoint.name}-grounding-dino")
+    finder = CountedFinder(str(files.once(folder, partial(write_grounding_dino, full=workload.full))), DEVICE)
+    contender, peer, runs = inpainters(case), case == "compiled", count()
+    settings = {
+        "placement": "token",
+        "person_score": 1,
+        "object_score": 1,
+        "inpainting": {"steps": steps(workload)},
+    }
+
+    def run(batches):
+        def only(make_worker, chunks):  # so that no work runs ahead of the last candidate
+            chunks = islice(chunks, batches)
+            yield from map(make_worker(), chunks) if peer else spread(make_worker, chunks)
+
+        monkeypatch.setattr("hoifast.synthesis.run.spread", only)
+        job = prepare(source, {"adapter": models(workload)[1]}, seed=(seed := next(runs)), **settings)
+        worker = partial(LastingWorker, PeerPipeline(contender) if peer else contender, finder, job.settings)
+        return job.run(source / f"out-{seed}", batches * BATCH, worker, BATCH)
+
+    if not peer:
+        contender.warmup(tasks=["inpaint"])
+    run(WARM_UP)
+    with gpu_load() as load:
+        tally = measure(benchmark, "synthesize", case, partial(run, BATCHES), repeats=2 if ON_GPU else 1)
+    assert tally.accepted == tally.tried == BATCHES * BATCH
+    note = f"{tally.tried} candidates at {60 * tally.tried / benchmark.stats.stats.median:.0f} a minute"
+    if load:
+        busy = statistics.mean(load)
+        note += f"; the GPU was busy {busy:.0%} of the time"
+        note += "" if peer else f" ({BUSY:.0%}: {'met' if busy >= BUSY else 'MISSED'})"
+    benchmark.extra_info["note"] = f"{note}; its only detector is Grounding DINO"
