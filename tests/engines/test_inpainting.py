@@ -50,7 +50,7 @@ def assert_like_torch(pipe, reference, decoded, requests=REQUESTS):
     for each in pipe, reference:
         with gated(each):
             futures = [each.submit_inpaint(PHOTO, request) for request in requests]
-        masks.append([future.result(300).trace.places for future in futures])
+        masks.append([future.result().trace.places for future in futures])
     assert all(map(np.array_equal, *masks))
     assert max(map(relative_error, decoded[: len(requests)], decoded[len(requests) :])) < 1e-4
 
