@@ -123,13 +123,17 @@ def lora(**options: Any) -> None:
 
 
 def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> None:
+    from ..loading.files import absolute
     from ..training.plan import make_plan
     from .console import display
+    from .output import check_writable
 
     needs_extra("train", "accelerate", "peft", "tensorboard")
     recipe = kind(**shared.take(options, tuple(kind.model_fields)))
     data = Data(**shared.take(options, tuple(Data.model_fields)))
     running = Running(**shared.take(options, tuple(Running.model_fields)))
+    for folder in filter(None, (options["output"], options["work"])):
+        check_writable(absolute(folder))
     with display(1) as shown:
         if os.environ.get("RANK", "0") != "0":
             shown.bars.stop()  # a launcher's processes share one terminal

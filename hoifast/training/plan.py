@@ -116,9 +116,6 @@ def _base_of(adapter: Adapter) -> str:
 
 def _check_free(output: Path, first: Adapter | None, work: Path) -> None:
     """Trained weights are never replaced. A LoRA may join the ControlNet that it is trained with."""
-    for folder in output, work:
-        if not (nearest := next(filter(exists, (folder, *folder.parents)))).is_dir():
-            raise InputError(f"{nearest} is a file: give a folder")
     if work.resolve() == output.resolve():
         raise InputError(f"{work} is the adapter's own folder: give --work another")
     taken = [name for name in ("lora", "controlnet") if exists(output / name)]
