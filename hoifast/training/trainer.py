@@ -41,7 +41,7 @@ class Trainer:
             base.unet.enable_gradient_checkpointing()
             controlnet.enable_gradient_checkpointing()
 
-        vae = torch.nn.Module.to(base.vae, device, self.dtype, memory_format=torch.channels_last)
+        vae = torch.nn.Module.to(base.vae, device, self.dtype).to(memory_format=torch.channels_last)
         prompts = Prompts(
             TextEncoder(base.tokenizer, base.text_encoder, device, self.dtype), plan.examples.items
         )
