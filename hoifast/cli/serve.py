@@ -54,7 +54,7 @@ def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[s
     metavar="WxH",
     multiple=True,
     callback=_parse_sizes,
-    help="A size to warm up; trt and onnx serve no other. Repeatable.  [default: the model's]",
+    help="A size to warm up besides the model's own; trt and onnx serve no other. Repeatable.",
 )
 @click.option(
     "--part",

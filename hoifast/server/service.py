@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import os
+import platform
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 State = Literal["starting", "ready", "draining", "stopping"]
+TRIM_EVERY = 32  # images
 
 
 class Service:
@@ -37,6 +40,7 @@ class Service:
         self.metrics = Metrics()
         self.metrics.gauge("ready", "1 while work is taken.", lambda: self.state == "ready")
         self.metrics.gauge("images_accepted", "Images that count against max_queue.", lambda: self.accepted)
+        self._untrimmed = 0
         self._parts: set[PartName] = set()
         # Few, because each may hold several copies of a photo.
         self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "hoifast-pictures")
@@ -53,7 +57,9 @@ class Service:
         if unable := [task for task in offered if task not in pipeline.tasks]:
             raise InputError(f"{pipeline.name} cannot {unable[0]}: its tasks are {', '.join(pipeline.tasks)}")
         self._parts = {"body", *parts}
-        pipeline.warmup(list(sizes), tasks=offered, parts=sorted(self._parts))
+        if sizes := list(sizes):  # `auto` must still work
+            sizes = list(dict.fromkeys([(pipeline.native_size, pipeline.native_size), *sizes]))
+        pipeline.warmup(sizes, tasks=offered, parts=sorted(self._parts))
         self.pipeline = pipeline
         self.model = Model(
             id=pipeline.name,
@@ -98,6 +104,16 @@ class Service:
 
     def release(self, images: int) -> None:
         self.accepted -= images
+        self._untrimmed += images
+        if self._untrimmed >= TRIM_EVERY:
+            self._untrimmed = 0
+            self._threads.submit(_trim_heap)
 
     async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+
+def _trim_heap() -> None:
+    """Mixed sizes leave holes in glibc's heap that it never gives back unasked, so the process would grow."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

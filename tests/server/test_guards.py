@@ -163,6 +163,19 @@ def test_a_cut_off_picture(api, photo, format):
         assert "the image" in refusal(api.upload(REFINEMENTS, image=whole[:length]), 422)
 
 
+def test_an_engine_that_builds_graphs_serves_only_warm_sizes(api, mini, monkeypatch):
+    monkeypatch.setattr(mini._model.engine.backend, "compiles", True)
+    assert "use 128x128" in refusal(api.generate(size="64x64"), 422)
+    assert api.generate(size="128x128").is_success
+
+
+def test_the_size_of_auto_is_always_warmed(mini, monkeypatch):
+    warmed = []
+    monkeypatch.setattr(mini, "warmup", lambda sizes, **_: warmed.extend(sizes))
+    create_app(mini, sizes=[(64, 96)])
+    assert warmed == [(128, 128), (64, 96)]
+
+
 def test_a_task_that_is_not_offered(serve, photo):
     with pytest.raises(InputError, match="cannot train"):
         serve(tasks=["train"])
