@@ -29,7 +29,7 @@ MODEL_OPTIONS = (
 )
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -96,7 +96,7 @@ def _model_option(default: str) -> Callable[[F], F]:
     return click.option("--model", metavar="ID|DIR|FILE|mini", help=f"The checkpoint.  [default: {default}]")
 
 
-_loading_options: Callable[[Any], Any] = _together(
+_loading_options: Callable[[Any], Any] = together(
     click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
     click.option(
         "--lora",
@@ -114,7 +114,7 @@ _loading_options: Callable[[Any], Any] = _together(
     ),
 )
 
-model_options: Callable[[Any], Any] = _together(
+model_options: Callable[[Any], Any] = together(
     _model_option("Stable Diffusion 1.5"),
     _loading_options,
     click.option("--detector", metavar="FILE", help="Mask R-CNN weights, or an ONNX segmenter."),
@@ -123,7 +123,7 @@ model_options: Callable[[Any], Any] = _together(
     click.option("--animal-model", metavar="FILE", help="The same for --parts animal."),
 )
 
-adapter_options: Callable[[Any], Any] = _together(
+adapter_options: Callable[[Any], Any] = together(
     click.option(
         "--adapter",
         metavar="DIR|none",
@@ -134,7 +134,7 @@ adapter_options: Callable[[Any], Any] = _together(
     ),
 )
 
-inpaint_model_options: Callable[[Any], Any] = _together(
+inpaint_model_options: Callable[[Any], Any] = together(
     _model_option("Stable Diffusion 2 inpainting"), adapter_options, _loading_options
 )
 
@@ -142,7 +142,7 @@ fast_option: Callable[[Any], Any] = click.option(
     "--fast", is_flag=True, help="Trade exactness for speed: fewer steps and evaluations."
 )
 
-ray_option: Callable[[Any], Any] = _together(
+ray_option: Callable[[Any], Any] = together(
     click.option(
         "--ray",
         metavar="[ADDRESS]",
@@ -155,7 +155,7 @@ ray_option: Callable[[Any], Any] = _together(
 
 
 def sampling_options(steps: int) -> Callable[[Any], Any]:
-    return _together(
+    return together(
         click.option("--negative-prompt", default="", help="What to steer away from."),
         click.option(
             "--steps",
@@ -173,7 +173,7 @@ def sampler_choice(default: str) -> Callable[[Any], Any]:
     return click.option("--sampler", type=click.Choice(get_args(SamplerName)), help=help)
 
 
-guidance_options: Callable[[Any], Any] = _together(
+guidance_options: Callable[[Any], Any] = together(
     sampling_options(50),
     click.option(
         "--rounds", type=int, help="The most guided rounds; 0 is none.  [default: 3; 1 for released]"
@@ -193,7 +193,7 @@ guidance_options: Callable[[Any], Any] = _together(
     ),
 )
 
-request_options: Callable[[Any], Any] = _together(
+request_options: Callable[[Any], Any] = together(
     guidance_options, choice("--method", MethodName, "PIBG, one of its ablations, or the SAG baseline.")
 )
 
@@ -203,7 +203,7 @@ keep_all_option: Callable[[Any], Any] = click.option(
     "--keep-all", is_flag=True, help="Also write every round, as NAME.roundK.png."
 )
 
-output_options: Callable[[Any], Any] = _together(
+output_options: Callable[[Any], Any] = together(
     click.option(
         "-o", "--output", metavar="FILE|DIR", default=".", help="A .png file or a folder.  [default: .]"
     ),

@@ -36,7 +36,7 @@ def _field(model: type[BaseModel], name: str, kind: Any, help: str, **more: Any)
 
 
 def _options(recipe: type[BaseModel], formats: str, model: str, *own: Decorator) -> Decorator:
-    return shared._together(
+    return shared.together(
         click.option("--annotations", type=_PATH, metavar="FILE", required=True, help=f"In {formats}."),
         click.option("--images", type=_PATH, metavar="DIR", required=True, help="The images that it names."),
         click.option("--captions", type=_PATH, metavar="FILE", help="Scene prompts.  [default: a template]"),

@@ -2,29 +2,18 @@
 
 import math
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt
 
-from ..errors import InputError
-from ..request import DtypeName, Side, describe
+from ..request import DtypeName, Options, Side
 
 Stage = Literal["controlnet", "lora"]
 ScheduleName = Literal["constant", "cosine"]
 SavedDtype = Literal["fp32", "fp16"]
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    def __init__(self, **options: Any) -> None:
-        try:
-            super().__init__(**options)
-        except ValidationError as error:
-            raise InputError(describe(error)) from None
-
-
-class Recipe(_Options):
+class Recipe(Options):
     """The defaults are the paper's, where it has one."""
 
     steps: PositiveInt | None = None  # None: one pass over the examples
@@ -59,14 +48,14 @@ class LoraRecipe(Recipe):
     alpha: PositiveInt = 32
 
 
-class Data(_Options):
+class Data(Options):
     annotations: Path
     images: Path
     captions: Path | None = None
     max_bad: float = Field(default=0.02, ge=0, le=1)  # the share of images that may be missing or unusable
 
 
-class Running(_Options):
+class Running(Options):
     """What may change between a run and its resumption."""
 
     device: Literal["auto", "cpu"] = "auto"

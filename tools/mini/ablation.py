@@ -7,12 +7,13 @@ import torch
 from PIL import Image
 
 from hoifast import Pipeline
-from hoifast.data.boxes import iou
+from hoifast.data.boxes import Box, iou
 from hoifast.perception.segmenter import Segmenter
 
 from .render.scene import box_of, render
 from .study import mean_interval, plan, share_interval, table
 
+GROWTH = 1.3  # of the mask's boxes: the mean in training. Tight ones would give the place away
 FOUND = 0.5  # the segmenter's score
 # name: (the adapter's LoRA scale, or None for no adapter; the request's options, where None is the true box)
 ARMS = {
@@ -23,6 +24,11 @@ ARMS = {
     "ControlNet and LoRA, Prompt-Attention": (1, {"placement": "prompt"}),
     "ControlNet and LoRA, given box, `--fast`": (1, {"object_box": None, "fast": True}),
 }
+
+
+def _grown(box: Box) -> Box:
+    centre = np.tile(np.add(box[:2], box[2:]) / 2, 2)
+    return tuple(centre + GROWTH * (box - centre))
 
 
 def measure_arm(model: Path, arm: str, seeds: range, device: str) -> np.ndarray:
@@ -40,7 +46,7 @@ def measure_arm(model: Path, arm: str, seeds: range, device: str) -> np.ndarray:
                 Image.fromarray(scene.image),
                 request.prompt,
                 object=what.object.name,
-                boxes=[person, place],
+                boxes=[_grown(person), _grown(place)],
                 seed=seed,
                 **given,
             )
