@@ -12,7 +12,7 @@ from typing import Any
 
 from ..data.files import inside
 from ..data.hico import Labelled, read_hico
-from ..errors import InputError
+from ..errors import HoifastError, InputError
 from ..loading.files import absolute, exists
 from ..workers import spread
 from .export import write_annotations
@@ -117,7 +117,17 @@ class Job:
         wanted = (draw for draw in draws if tally.wants(draw.pair.category, draw.attempt, draw.image.name))
         size = min(size, count - tally.accepted)
         while tally.accepted < count and (chunk := list(islice(wanted, size))):
-            yield [Candidate(draw, _read(inside(self.images, draw.image.name))) for draw in chunk]
+            yield [Candidate(draw, self._read(draw.image.name)) for draw in chunk]
+
+    def _read(self, name: str) -> bytes | str:
+        path = inside(self.images, name)
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if exists(path) or name in self.missing:
+                return f"it cannot be read ({error.strerror})"
+        # Skips are for good, and a disk that has dropped out would make one of every source.
+        raise HoifastError(f"{path} has vanished during the run: check its disk, and run the command again")
 
 
 def _commit(
@@ -143,13 +153,6 @@ def _commit(
             progress(Outcome(record, outcome.png, outcome.details), tally)
         if tally.accepted >= count:
             return
-
-
-def _read(path: Path) -> bytes | str:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        return f"it cannot be read ({error.strerror})"
 
 
 def _digest(images: Sequence[Labelled]) -> str:

@@ -215,6 +215,17 @@ def test_the_wrong_image_folder_is_refused_before_anything_is_written(source, ou
     assert not out.exists()
 
 
+def test_a_disk_that_drops_out_stops_the_run_and_costs_no_source(source, tmp_path, out):
+    def unmount(outcome, tally):
+        if tally.tried == 3:
+            (source / "images").rename(tmp_path / "away")
+
+    with pytest.raises(HoifastError, match="has vanished"):
+        run(source, out, 20, progress=unmount)
+    (tmp_path / "away").rename(source / "images")
+    assert run(source, out, 20).skipped == {}
+
+
 def test_a_run_ends_when_every_category_is_given_up(tmp_path, out):
     source = write_source(tmp_path / "source", {"hold umbrella": 2, "fly kite": 1})
     (source / "pairs.json").write_text(json.dumps(json.loads((source / "pairs.json").read_text())[1:]))
