@@ -113,7 +113,8 @@ class Batches:
                 log.warning("Another example stands in, because %s", views.faults[name])
             if (count := len(self.unusable)) > self.viewer.examples.spare:
                 raise InputError(
-                    f"too many images are unusable ({count} so far): mend them, or raise --max-bad"
+                    f"too many images are unusable ({count} so far): raise --max-bad to go on, or mend them "
+                    "and start afresh, since a checkpoint resumes only on the same files"
                 )
             yield views
 

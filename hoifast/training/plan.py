@@ -54,6 +54,7 @@ def make_plan(
     first = None if adapter is None else Adapter.open(adapter)
     output = absolute(output)
     work = absolute(work or output / "training")
+    _check_work(work, output)
     _check_free(output, first, work)
     examples = read_examples(data, recipe.stage, recipe.min_area)
 
@@ -114,10 +115,16 @@ def _base_of(adapter: Adapter) -> str:
     return name
 
 
+def _check_work(work: Path, output: Path) -> None:
+    """A level too high, the checkpoint would spoil an adapter. A level too deep, nothing is resumed."""
+    if work.resolve() == output.resolve() or exists(work / MANIFEST):
+        raise InputError(f"{work} is an adapter's own folder: give --work {work / 'training'}")
+    if exists(work / checkpoints.NAME):
+        raise InputError(f"{work} is one stage's folder: give --work {work.parent}")
+
+
 def _check_free(output: Path, first: Adapter | None, work: Path) -> None:
     """Trained weights are never replaced. A LoRA may join the ControlNet that it is trained with."""
-    if work.resolve() == output.resolve():
-        raise InputError(f"{work} is the adapter's own folder: give --work another")
     taken = [name for name in ("lora", "controlnet") if exists(output / name)]
     if first and taken == ["controlnet"] and exists(output / MANIFEST):
         own, there = first.controlnet.weights[0], Adapter.open(output).controlnet.weights[0]

@@ -244,6 +244,14 @@ class TestRefusals:
         torch.save({}, path)
         assert "pickle" in resume()
 
+    def test_a_work_folder_one_level_off(self, train, trained, tmp_path):
+        adapter = shutil.copytree(trained["controlnet"], tmp_path / "adapter")
+        before, lora = contents(adapter), ["lora", "--adapter", adapter]
+        for stage, work in (lora, adapter), (["controlnet"], adapter / "training/controlnet"):
+            result = train(*stage, "-o", tmp_path / "new", "--work", work, code=2)
+            assert refusal(result).endswith(f"--work {adapter / 'training'}")
+        assert contents(adapter) == before
+
     def test_a_work_folder_in_use(self, resume, tmp_path):
         with filelock.FileLock(tmp_path / "work/controlnet/.lock"):
             assert "another run" in resume()
