@@ -12,7 +12,7 @@ import click
 
 from ..errors import InputError, needs_extra
 from ..presets import PartName
-from ..request import Request
+from ..request import checked_sizes
 from ..server import MODULES
 from ..server.limits import Limits, TaskName
 from . import options as shared
@@ -31,10 +31,8 @@ def _limit_options(command: Any) -> Any:
 
 
 def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
-    sizes = [shared.parse_size(context, option, text) for text in texts]
-    for width, height in sizes:
-        Request(prompt="", width=width, height=height)
-    return sizes
+    sizes: list[Any] = [shared.parse_size(context, option, text) for text in texts]
+    return checked_sizes(sizes)
 
 
 @click.command(short_help="Serve OpenAI's image API, and a page for people.")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from dataclasses import replace
 from typing import Any, Literal
 
 from PIL import Image
@@ -10,7 +11,7 @@ from pydantic import BaseModel, Field
 from .. import png
 from ..result import Result
 from .bodies import Body
-from .errors import without_paths
+from .errors import for_clients
 from .limits import Limits, TaskName
 
 
@@ -81,8 +82,9 @@ class Models(BaseModel):
 
 def picture(result: Result, index: int, body: Body) -> Picture:
     """Encodes, so it does not belong on the event loop."""
+    result = replace(result, warnings=tuple(map(for_clients, result.warnings)))  # `explain` draws them too
     told = Picture(index=index, model=result.origin.model, **result.to_json())
-    told.warnings = list(map(without_paths, told.warnings))
+    told.warnings += body.warnings
     if result.image is None:
         return told
     told.size = "{}x{}".format(*result.image.size)

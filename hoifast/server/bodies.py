@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from PIL import Image
@@ -12,12 +13,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from starlette.datastructures import UploadFile
 
 from ..errors import InputError
-from ..images import read_image, read_mask, read_transparency
+from ..images import read_image, read_transparency
 from ..presets import Guidance
-from ..request import InpaintRequest, Request, describe
+from ..request import MAX_BOXES, InpaintRequest, Request, describe
 from ..result import Result
 from .errors import Refusal
 from .limits import TaskName
+from .masks import read_openai_mask
 from .reading import parse_json
 
 if TYPE_CHECKING:
@@ -26,6 +28,11 @@ if TYPE_CHECKING:
 Submit = Callable[..., Future[Result]]  # takes a request, `progress` and `timeout`
 SIZE = r"^(auto|[0-9]{1,5}x[0-9]{1,5})$"
 LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}
+HINTS = {  # programs written for OpenAI send them as a matter of course
+    "quality": "use `steps` or `fast`",
+    "style": "describe it in the prompt",
+    "moderation": "the server's safety checker stays as it is",
+}
 
 
 def _one_file(value: Any) -> UploadFile:
@@ -36,6 +43,13 @@ def _one_file(value: Any) -> UploadFile:
     return value
 
 
+def _size(value: Any) -> Any:
+    if not (isinstance(value, str) and re.fullmatch(SIZE, value)):
+        raise ValueError(f"should be auto or WIDTHxHEIGHT, such as 512x768, not {value!r:.60}")
+    return value
+
+
+Size = Annotated[str, BeforeValidator(_size), WithJsonSchema({"type": "string", "pattern": SIZE})]
 File = Annotated[
     UploadFile, BeforeValidator(_one_file), WithJsonSchema({"type": "string", "format": "binary"})
 ]
@@ -51,7 +65,7 @@ class Body(BaseModel):
 
     model: str | None = Field(None, description="If given, the id in /v1/models, or `hoifast`.")
     n: int = Field(1, ge=1, le=10, description="Image k uses seed + k.")
-    size: str = Field("auto", pattern=SIZE, description="WIDTHxHEIGHT. A photo keeps its own size.")
+    size: Size = Field("auto", description="WIDTHxHEIGHT. A photo keeps its own size.")
     response_format: Literal["b64_json", "url"] = Field("b64_json", description="`url` gives a data: URL.")
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100, description="The quality of JPEG and WebP.")
@@ -59,9 +73,10 @@ class Body(BaseModel):
     progress: bool = Field(False, description="With `stream`, also send an event after each step.")
     explain: bool = Field(False, description="Also return a picture of what was found and guided.")
     partial_images: int = Field(0, ge=0, le=3, description="Accepted. Only final images are sent.")
-    quality: Literal["auto", "standard"] = Field("auto", description="Use `steps` and `fast` instead.")
+    quality: str = Field("auto", description="Ignored, with a warning. Use `steps` or `fast`.")
+    style: str | None = Field(None, description="Ignored, with a warning. Put it in the prompt.")
     background: Literal["auto", "opaque"] = "auto"
-    moderation: Literal["auto"] = "auto"
+    moderation: Literal["auto", "low"] = Field("auto", description="Ignored, with a warning.")
     user: str | None = Field(None, description="Ignored.")
     safety_identifier: str | None = Field(None, description="Ignored.")
 
@@ -108,6 +123,14 @@ class Body(BaseModel):
     def dimensions(self) -> tuple[int, int] | None:
         width, _, height = self.size.partition("x")
         return None if self.size == "auto" else (int(width), int(height))
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"`{name}` has no effect here: {instead}."
+            for name, instead in HINTS.items()
+            if getattr(self, name) not in (None, "auto", "standard")
+        ]
 
     def requests(self) -> list[Any]:
         first = self._request(dict(self.model_extra or {}))
@@ -170,10 +193,12 @@ class Edit(PhotoBody):
 
     def submitter(self, pipeline: "Pipeline", max_pixels: int) -> Submit:
         photo = self._photo(max_pixels)
-        mask, object_mask = (upload and _mask(upload, max_pixels) for upload in (self.mask, self.object_mask))
+        mask, object_mask = (
+            each and read_openai_mask(each.file, photo, max_pixels) for each in (self.mask, self.object_mask)
+        )
         if mask is None and not (self.model_extra or {}).get("boxes"):
-            self.image.file.seek(0)
-            if (mask := read_transparency(self.image.file, max_pixels=max_pixels)) is None:
+            mask = read_transparency(self.image.file, max_pixels=max_pixels)
+            if mask is None:
                 raise InputError("nothing says where to paint: give a mask, boxes, or an image with a hole")
         return partial(pipeline.submit_inpaint, photo, mask=mask, object_mask=object_mask)
 
@@ -186,15 +211,8 @@ class Edit(PhotoBody):
         return InpaintRequest(**options)
 
 
-def _mask(upload: UploadFile, max_pixels: int) -> Image.Image:
-    """OpenAI's masks are often the photo itself with a hole, so transparency comes before colour."""
-    if (hole := read_transparency(upload.file, max_pixels=max_pixels)) is not None:
-        return hole
-    upload.file.seek(0)
-    return read_mask(upload.file, max_pixels=max_pixels)
-
-
 def _numbers(value: Any) -> list[str]:
     """A form flattens lists, so `1,2,3,4`, `[[1, 2, 3, 4]]` and a field for each number are alike."""
     texts = value if isinstance(value, list) else [value]
-    return [number for text in texts for number in re.findall(r"[^\s,\[\]()]+", str(text))]
+    numbers = (found[0] for text in texts for found in re.finditer(r"[^\s,\[\]()]+", str(text)))
+    return list(islice(numbers, 4 * (MAX_BOXES + 1)))  # enough to be refused: this is the event loop

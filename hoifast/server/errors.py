@@ -21,6 +21,19 @@ HEADERS = {
     503: {"Retry-After": "5"},
     504: {"X-Should-Retry": "false"},  # the openai client would repeat the same work twice
 }
+# The library's messages name the command line's options. These are what a client has in their place.
+FIELDS = {
+    "--mask": "`mask`",
+    "--box": "`boxes`",
+    "--object": "`object`",
+    "--object-box": "`object_box`",
+    "--object-mask": "`object_mask`",
+    "--control-scale": "`control_scale`",
+    "--placement": "`placement`",
+    "--placement prompt": '`placement` "prompt"',
+    "give --adapter": "start the server with --adapter",
+}
+_OPTIONS = re.compile(rf"(?<!\S)({'|'.join(sorted(FIELDS, key=len, reverse=True))})(?![\w-])")
 
 
 class Error(BaseModel):
@@ -46,8 +59,9 @@ class Refusal(Exception):
         return json.dumps({"error": self.error})
 
 
-def without_paths(text: str) -> str:
-    """An engine's or a loader's message may name a folder."""
+def for_clients(text: str) -> str:
+    """A message of the library, with fields for options, and without the folders that an engine may name."""
+    text = _OPTIONS.sub(lambda option: FIELDS[option[0]], text)
     return re.sub(r"""(?<![\w/])(?:/[^\s/'"]+){2,}""", "[path]", text)
 
 
@@ -56,7 +70,7 @@ def refusal_for(error: Exception) -> Refusal:
         case Refusal():
             return error
         case InputError():
-            return Refusal(422, "invalid_value", without_paths(str(error)))
+            return Refusal(422, "invalid_value", for_clients(str(error)))
         case NotFinite():
             log.warning("A request failed: %s", error)
             return Refusal(422, "not_finite", "sampling gave NaN or infinity: use milder scales")
@@ -64,6 +78,8 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(504, "timeout", "the images were not done in time: ask for less, or try later")
         case ClientDisconnect():
             return Refusal(CLIENT_LEFT, "client_left", "the client left")
+        case HTTPException(status_code=404):
+            return Refusal(404, "not_found", "there is no such endpoint: /docs lists them, most under /v1")
         case HTTPException():
             refusal = Refusal(error.status_code, "bad_request", error.detail)
             refusal.headers.update(error.headers or {})

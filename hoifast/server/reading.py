@@ -11,15 +11,16 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from ..errors import InputError
+from ..request import MAX_BOXES
 from .errors import Refusal
 
 JSON, MULTIPART = "application/json", "multipart/form-data"
-JSON_MB = 1  # it is parsed on the event loop, and the longest prompts need a quarter of this
+TEXT_MB = 1  # it is parsed on the event loop, and the longest prompts need a quarter of this
 UPLOAD_SECONDS = 120.0
 
 
 async def read_json(http: Request) -> dict[str, Any]:
-    async with _bounded(http, JSON, JSON_MB) as bounded:
+    async with _bounded(http, JSON, TEXT_MB) as bounded:
         body = await bounded.body()
     fields = parse_json(body, "the body")
     if not isinstance(fields, dict):
@@ -31,8 +32,11 @@ async def read_json(http: Request) -> dict[str, Any]:
 async def read_form(http: Request, megabytes: float) -> AsyncIterator[dict[str, Any]]:
     """The files stay open inside the block."""
     async with _bounded(http, MULTIPART, megabytes) as bounded:
-        form = await bounded.form(max_files=16)
+        form = await bounded.form(max_files=16, max_fields=4 * MAX_BOXES + 100)  # a field for each number
     try:
+        _check_size(
+            "text", sum(len(value) for _, value in form.multi_items() if isinstance(value, str)), TEXT_MB
+        )
         yield _nested(form.multi_items())
     finally:
         await form.close()
@@ -52,23 +56,24 @@ async def _bounded(http: Request, media_type: str, megabytes: float) -> AsyncIte
         raise Refusal(415, "unsupported_media_type", f"send this request as {media_type}")
     received = 0
 
-    def check(size: int) -> None:
-        if size > megabytes * 1e6:
-            raise Refusal(413, "body_too_large", f"the body is over this server's limit of {megabytes:g} MB")
-
     async def receive() -> Message:
         nonlocal received
         message = await http.receive()
         received += len(message.get("body", b""))
-        check(received)
+        _check_size("body", received, megabytes)
         return message
 
-    check(int(http.headers.get("content-length", 0)))
+    _check_size("body", int(http.headers.get("content-length", 0)), megabytes)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             yield Request(http.scope, receive)
     except TimeoutError:
         raise Refusal(408, "upload_timeout", f"the body did not arrive in {UPLOAD_SECONDS:g} s") from None
+
+
+def _check_size(name: str, size: int, megabytes: float) -> None:
+    if size > megabytes * 1e6:
+        raise Refusal(413, "body_too_large", f"the {name} is over this server's limit of {megabytes:g} MB")
 
 
 def _nested(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,43 +7,62 @@ from contextlib import suppress
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Message, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from .answers import Completed, Images, Picture, Step
 from .bodies import Body
 from .errors import Refusal
 from .order import Order
+from .reading import JSON
 
 EVENTS = "text/event-stream"
 STALL_SECONDS = 60.0
+PIECE = 2**18  # bytes
 
 
 async def reply(http: Request, order: Order, body: Body) -> Response:
+    order.watch(http.receive)
     if body.stream:
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # nginx would hold events back
-        return EventStream(_events(order, body), headers=headers, media_type=EVENTS)
-    order.watch(http.receive)
+        return Paced(_events(order, body), headers=headers, media_type=EVENTS)
     data = [event async for event in order.events() if isinstance(event, Picture)]
     images = Images(
         created=int(time.time()),
         model=data[0].model,
         output_format=body.output_format,
         size=next(each.size for each in data if each.size),
-        data=sorted(data, key=lambda each: each.index),
+        data=[],
     )
-    return Response(images.model_dump_json(exclude_none=True), media_type="application/json")
+    return Paced(_json(images, sorted(data, key=lambda each: each.index)), media_type=JSON)
 
 
-class EventStream(StreamingResponse):
-    async def stream_response(self, send: Send) -> None:
-        """A client that stays connected and reads nothing must not keep its place in the queue."""
+class Paced(StreamingResponse):
+    """Sent no faster than the client reads, or it would wait in the socket's buffer, which nothing limits."""
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(STALL_SECONDS):
                 await send(message)
 
-        with suppress(TimeoutError):  # the server closes the connection of an unfinished answer
-            await super().stream_response(send_in_time)
+        async def send_in_pieces(message: Message) -> None:
+            if not (whole := message.get("body")):
+                await send_in_time(message)
+                return
+            for first in range(0, len(whole), PIECE):
+                await send_in_time({**message, "body": whole[first : first + PIECE]})
+
+        with suppress(
+            OSError
+        ):  # such as the timeout: the server closes the connection of an unfinished answer
+            await self.stream_response(send_in_pieces)
+
+
+async def _json(images: Images, data: list[Picture]) -> AsyncIterator[str]:
+    """A picture at a time: ten photos are hundreds of megabytes, too many for one turn of the event loop."""
+    yield images.model_dump_json().removesuffix("]}")  # `data` is its last key
+    for each in data:
+        yield ("," if each.index else "") + each.model_dump_json(exclude_none=True)
+    yield "]}"
 
 
 async def _events(order: Order, body: Body) -> AsyncIterator[str]:

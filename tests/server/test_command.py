@@ -138,7 +138,9 @@ def test_sigterm_drains():
                     assert "draining" in refusal(client.generate(), 503)
                     under_way.sendall(body[-1:])
                     with under_way.makefile("rb") as answer:
-                        assert re.match(rb"HTTP/1.1 200.*b64_json.*}$", answer.read(), re.DOTALL)
+                        assert re.match(
+                            rb"HTTP/1.1 200.*b64_json.*]}\r\n0\r\n\r\n$", answer.read(), re.DOTALL
+                        )
             assert process.wait(PATIENCE) == 0
             assert "Traceback" not in process.stderr.read()
         finally:

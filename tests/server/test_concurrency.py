@@ -115,6 +115,16 @@ def test_a_client_that_reads_nothing_loses_its_place(serve, mini, gate, monkeypa
         assert (mini.activity().running, mini.activity().waiting) == (0, 0)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unread_answer_keeps_its_place_until_the_client_leaves(serve, monkeypatch, stream):
+    client = serve()
+    monkeypatch.setattr(answers, "_base64", lambda _: "A" * 30_000_000)  # more than the kernel's buffers
+    with client.by_hand(QUICK | {"stream": stream}) as connection, connection.makefile("rb") as answer:
+        assert b"AAAA" in answer.read(2000)
+        assert accepted(client) == 1
+    eventually(lambda: accepted(client) == 0)
+
+
 def test_a_quiet_stream_is_kept_alive(api, gate, monkeypatch):
     monkeypatch.setattr("hoifast.server.order.QUIET_SECONDS", 0.01)
     with gate.shut(), api.stream("POST", GENERATIONS, json=GUIDED | {"stream": True}) as response:

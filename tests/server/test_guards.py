@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 from hoifast import HoifastError, InputError
 from hoifast.errors import NotFinite
 from hoifast.server import Limits, create_app
-from hoifast.server.errors import without_paths
+from hoifast.server.errors import for_clients
 from tests.server.support import (
     EDITS,
     GENERATIONS,
@@ -112,6 +112,7 @@ def test_no_request_names_a_path_or_a_url(api, photo, tmp_path):
         ({"steps": 100, "rounds": 3, "inversion": "null-text"}, "5,500 plain steps"),
         ({"prompt": "a" * 10_001}, "limit is 10,000"),
         ({"guidance": {"parts": ["hands"]}}, "--part hands"),
+        ({"size": "512"}, "WIDTHxHEIGHT"),
         ({"prompt": None}, "prompt is needed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -137,6 +138,15 @@ def test_a_large_body_is_refused_before_its_end(serve, photo):
     with client.by_hand(16 * endless, content_length=None, transfer_encoding="chunked") as chunked:
         assert status_of(chunked) == 413
     assert client.post(GENERATIONS, content=iter([json.dumps(QUICK).encode()]), headers=JSON).is_success
+
+
+def test_a_form_holds_the_most_boxes_and_little_text(api, photo):
+    def edit(boxes):
+        return api.upload(EDITS, image=photo, boxes=boxes)
+
+    assert edit([0, 0, 50, 50] * 256).is_success
+    assert "not 257" in refusal(edit("0,0,9,9," * 100_000), 422)  # the others were never parsed
+    assert "the text is over" in refusal(edit(["0,0,9,9," * 100_000] * 2), 413)
 
 
 def test_a_stalled_upload_loses_its_place(api, monkeypatch):
@@ -205,8 +215,18 @@ def test_settings_that_overflow_are_the_clients_fault(api, monkeypatch):
 
 
 def test_paths_are_taken_out_of_messages():
-    assert without_paths("cannot write '/home/a/.cache/x.onnx': full") == "cannot write '[path]': full"
-    assert without_paths(text := "and/or org/model https://a.invalid/b/c") == text
+    assert for_clients("cannot write '/home/a/.cache/x.onnx': full") == "cannot write '[path]': full"
+    assert for_clients(text := "and/or org/model --ar --objective https://a.invalid/b/c") == text
+
+
+def test_an_explanation_draws_no_path(api, mini, photo, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(mini._workshop.loaded("inpaint"), "notes", ["/srv/engines is full."])
+    monkeypatch.setattr(
+        "hoifast.explain.inpainting.explain_inpainting", lambda *given: drawn.extend(given[-1]) or photo
+    )
+    assert api.upload(EDITS, image=photo, boxes="0,0,50,50", explain=True).is_success
+    assert drawn[0] == "[path] is full."
 
 
 def test_clients_cannot_add_metric_series(serve):

@@ -6,7 +6,7 @@ import io
 import openai
 import pytest
 from openai.types import ImagesResponse
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageOps
 
 from hoifast import read_settings
 from hoifast.loading.source import MINI
@@ -59,6 +59,13 @@ def test_auto_and_null_mean_the_defaults(api):
     fields = {"n": None, "size": "auto", "quality": "auto", "background": "auto", "user": "u", "style": None}
     (only,) = api.openai.images.generate(prompt="", **fields, extra_body=PLAIN | {"sampler": None}).data
     assert decoded(only.b64_json).size == (128, 128)
+    assert only.warnings == []
+
+
+def test_openais_hints_are_taken_with_a_warning(api):
+    hints = {"quality": "hd", "style": "vivid", "moderation": "low"}
+    (only,) = api.openai.images.generate(prompt=PROMPT, **hints, extra_body=PLAIN).data
+    assert [warning.split("`")[1] for warning in only.warnings] == list(hints)
 
 
 @pytest.mark.parametrize("format", ["jpeg", "webp"])
@@ -94,6 +101,21 @@ def test_a_plain_edit(api, mini, photo, mask, form):
     assert pixel_gap(edited, alone.image) == 0 < pixel_gap(edited, photo)
     assert pixel_gap(Image.composite(photo, edited, mask), photo) == 0
     assert any("ControlNet" in warning for warning in only.warnings)
+
+
+@pytest.mark.parametrize("form", ["drawing with a clear edge", "erased sheet", "black-and-white photo"])
+def test_masks_with_black_white_and_transparency(api, photo, mask, form):
+    if form == "black-and-white photo":
+        photo = photo.convert("1").convert("RGB")
+        given = with_hole(photo, mask)
+    elif form == "erased sheet":
+        given = Image.new("RGBA", photo.size, "white")
+        given.paste((0, 0, 0, 0), mask=mask)
+    else:
+        given = mask.convert("RGBA")
+        given.paste((0, 0, 0, 0), (0, 0, 160, 2))
+    edited = image_of(api.upload(EDITS, image=photo, mask=given))
+    assert ImageChops.difference(edited, photo).getbbox() == mask.getbbox()
 
 
 def test_without_a_mask_the_image_has_the_hole(api, mini, photo, mask):
@@ -174,10 +196,7 @@ def test_models(api):
 @pytest.mark.parametrize(
     "field",
     [
-        {"quality": "high"},
         {"background": "transparent"},
-        {"moderation": "low"},
-        {"style": "vivid"},
         {"output_format": "svg"},
         {"size": "large"},
         {"n": 11},
@@ -201,6 +220,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, field):
         ({"image": Image.new("L", (16_384, 50)), "output_format": "webp"}, "ask for png"),
         ({"progress": True}, "set stream too"),
         ({"seed": [1, 2]}, "seed"),
+        ({"mask": Image.new("L", (160, 120), 255)}, "either `mask` or `boxes`"),
+        ({"object": "cup"}, 'or use `placement` "prompt"'),
+        ({"control_scale": 1}, "`control_scale` needs `object`,"),
+        ({"object_box": "1,1,9,9", "placement": "token"}, "`object_box` and `placement` each"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
