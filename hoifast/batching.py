@@ -1,5 +1,6 @@
 """Runs jobs together. They join and leave the batch between steps, whatever stage each is at."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -11,12 +12,12 @@ import torch
 
 from hoifast_engines.engine import Engine
 
-from .failures import explained
+from .failures import detached, explained
 from .perception.perceiver import Perceiver
 from .sampling.loop import advance
 from .sampling.null_text import Tuning, tune
 from .sampling.run import Pass
-from .sampling.tasks import Look, Step, Task
+from .sampling.tasks import Later, Look, Step, Task
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class Ticket(Generic[T]):
     index: int = 0
     future: Future[T] = field(default_factory=Future)
     task: Task | None = None  # what it waits for; None before it starts
+    left: bool = False  # it needs the batch no more
 
     def __post_init__(self) -> None:
         # `wait` and `as_completed` learn of a cancellation only from this call.
@@ -50,21 +52,30 @@ class Ticket(Generic[T]):
         try:
             self.task = self.job.send(answer)
         except StopIteration as end:
-            with suppress(InvalidStateError):  # it was cancelled just now
-                self.future.set_result(end.value)
-        except Exception as error:
+            self.left, outcome = True, end.value
+            if isinstance(outcome, Later):
+                threading.Thread(target=self._settle, args=[outcome.finish], name="hoifast-finish").start()
+            else:
+                self._settle(lambda: outcome)
+        except BaseException as error:
+            self.fail(error)
+
+    def _settle(self, outcome: Callable[[], T]) -> None:
+        try:
+            self.future.set_result(outcome())
+        except BaseException as error:  # which may be that it was cancelled just now
             self.fail(error)
 
     def report(self, p: Pass) -> None:
         if self.progress is not None:
             try:
                 self.progress(Progress(self.index, p.label, p.step, p.steps))
-            except Exception as error:
+            except BaseException as error:
                 self.fail(error)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):
-            self.future.set_exception(explained(error))
+            self.future.set_exception(detached(explained(error)))
 
 
 def work(engine: Engine, perceiver: Perceiver, tickets: Sequence[Ticket[Any]]) -> None:
@@ -73,7 +84,7 @@ def work(engine: Engine, perceiver: Perceiver, tickets: Sequence[Ticket[Any]]) -
     def gathered(kind: type, key: Callable[[Any], Hashable]) -> list[list[Any]]:
         groups = defaultdict(list)
         for ticket in tickets:
-            if isinstance(ticket.task, kind) and not ticket.future.done():
+            if isinstance(ticket.task, kind) and not (ticket.left or ticket.future.done()):
                 groups[key(ticket.task)].append(ticket)
         return list(groups.values())
 

@@ -1,5 +1,6 @@
 """Turns what the engines and torch raise into the failures that hoifast explains."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,14 +11,22 @@ from hoifast_engines.errors import EngineError, UnsupportedArchitecture
 from .errors import HoifastError, InputError
 
 
-def explained(error: Exception) -> Exception:
-    if isinstance(error, torch.OutOfMemoryError):  # its traceback would hold on to that memory
+def explained(error: BaseException) -> BaseException:
+    if isinstance(error, torch.OutOfMemoryError):
         return HoifastError("the GPU is out of memory: use a smaller --batch-size or --size")
     if not isinstance(error, UnsupportedArchitecture | EngineError):
         return error
     known = (InputError if isinstance(error, UnsupportedArchitecture) else HoifastError)(str(error))
     known.__cause__ = error
     return known
+
+
+def detached(error: BaseException) -> BaseException:
+    """With its traceback as text. The frames would keep a job's tensors and the engine alive."""
+    if not isinstance(error, HoifastError) and error.__traceback__ is not None:
+        error.add_note("On the pipeline's thread:\n" + "".join(traceback.format_exception(error)).rstrip())
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageChops, ImageOps
 
 from .errors import InputError
 
@@ -31,14 +31,16 @@ def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Im
 
 
 def read_mask(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """Mode L: 255 where it is white, or, if it has transparency and is no black-and-white picture, clear."""
+    """Mode L: 255 where it is transparent; or white, if it is opaque or shows black and white."""
     image = _upright(source, "the mask", max_pixels)
-    grey = image.convert("RGBA" if image.has_transparency_data else "L").convert("L")
-    levels = grey.histogram()
+    grey, clear = image.convert("RGBA" if image.has_transparency_data else "L").convert("L"), _clear(image)
+    if clear is None:
+        return grey.point(lambda level: 255 * (level >= 128))
+    levels = grey.histogram(ImageOps.invert(clear))  # programs differ in the colour that they leave unseen
     black, white = sum(levels[:32]), sum(levels[-32:])
-    two_toned = black and white and black + white > 0.95 * sum(levels)
-    clear = None if two_toned else _clear(image)
-    return clear or grey.point(lambda level: 255 * (level >= 128))
+    if black and white and black + white > 0.95 * sum(levels):
+        return ImageChops.subtract(grey.point(lambda level: 255 * (level >= 128)), clear)
+    return clear
 
 
 def read_transparency(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image | None:
@@ -56,6 +58,10 @@ def _clear(image: Image.Image) -> Image.Image | None:
 def _upright(source: ImageSource, role: str, max_pixels: int) -> Image.Image:
     """Decoded, with 8 bits a channel."""
     name = source if isinstance(source, str | Path) else role
+    if not isinstance(source, str | Path | Image.Image) and not hasattr(source, "read"):
+        raise InputError(
+            f"{role} should be a path, a binary file or a PIL image, not {type(source).__name__}"
+        )
     too_large = f"{name} is over the limit of {max_pixels / 10**6:g} megapixels: scale it down first"
     try:
         if isinstance(source, Image.Image):

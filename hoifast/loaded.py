@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,14 +19,14 @@ from hoifast_engines.usage import BATCH_CELLS
 
 from .errors import InputError
 from .failures import explained_failures
-from .loading.source import Lora, Source
+from .loading.source import Lora, Source, locate_default_checker
 from .png import Origin, TaskName
 from .presets import PartName
 from .request import EngineName, Request
 from .result import Result
 from .sampling.frame import Size, working_sizes
 from .sampling.model import Model
-from .sampling.tasks import Task
+from .sampling.tasks import Later, Task
 from .sampling.work import Job, SafetyCheck, Work
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class Runtime:
     dtype: torch.dtype
     safety_checker: bool
     batch_size: int | None
+    closing: threading.Event = field(default_factory=threading.Event)
 
 
 class Loaded:
@@ -72,6 +73,7 @@ class Loaded:
         self.notes: list[str] = []
         with explained_failures():
             backend = selection.choose_backend(runtime.engine, device, dtype)
+            backend.closing = runtime.closing
             checkpoint = load_checkpoint(source, loras, adapter)
             tokens = checkpoint.tokenizer.model_max_length
             networks = Networks(
@@ -98,17 +100,18 @@ class Loaded:
         self.parts: set[PartName] = set()  # whose pose models are loaded
         self._borrows = runtime.safety_checker and name != "mini"
         self._borrowed: SafetyCheck | None = None
-        self._borrowing = threading.Lock()
         log.info("Running %s on the %s engine (%s, %s).", label, engine.name, device, self.origin.dtype)
 
     def photo_safety(self) -> SafetyCheck | None:
         """Work on people's photos is checked even where the checkpoint brings no checker."""
-        with self._borrowing:
-            if self._borrows and self.safety is None and self._borrowed is None:
-                from .loading.safety import borrow_safety_checker
+        if self._borrows and self.safety is None and self._borrowed is None:
+            from .loading.safety import borrow_safety_checker
 
-                with explained_failures(), self.engine.turn():
-                    self._borrowed = borrow_safety_checker(self.runtime.device, self.runtime.dtype)
+            locate_default_checker()  # so that no one waits for the engine during a download
+            with explained_failures(), self.engine.turn():
+                self._borrowed = self._borrowed or borrow_safety_checker(
+                    self.runtime.device, self.runtime.dtype
+                )
         return self.safety or self._borrowed
 
     def sized(self, request: Request) -> tuple[Request, Size]:
@@ -137,16 +140,22 @@ class Loaded:
             return max(1, min(16, BATCH_CELLS * networks.factor**2 // (width * height)))
         return max(1, min(chosen, chosen * networks.native_size**2 // (width * height)))
 
-    def job(self, task: TaskName, work: Work, steps: Job) -> Generator[Task, Any, Result]:
-        """Takes `steps`, which fill `work`."""
+    def job(self, task: TaskName, work: Work, steps: Job) -> Generator[Task, Any, Any]:
+        """Takes `steps`, which fill `work`, and gives the `Result`."""
         began = time.perf_counter()
         yield from steps
-        return Result(
-            work.request,
-            tuple(work.rounds),
-            self.origin.model_copy(update={"task": task}),
-            self.source.path,
-            {**work.timings, "total": time.perf_counter() - began},
-            (*self.notes, *work.notes),
-            work.trace,
-        )
+
+        def result() -> Result:
+            if work.finish is not None:
+                work.finish()
+            return Result(
+                work.request,
+                tuple(work.rounds),
+                self.origin.model_copy(update={"task": task}),
+                self.source.path,
+                {**work.timings, "total": time.perf_counter() - began},
+                (*self.notes, *work.notes),
+                work.trace,
+            )
+
+        return result() if work.finish is None else Later(result)

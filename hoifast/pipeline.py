@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 import torch
 
 from hoifast_engines import selection
+from hoifast_engines.engine import device_lock
 
 from .batching import OnProgress
 from .errors import InputError
 from .failures import explained_failures
 from .images import ImageSource
 from .loaded import Runtime
-from .loading.source import MINI, Lora, TaskName
+from .loading.source import MINI, Lora, ModelTask
 from .perception.instances import Detector
 from .perception.perceiver import Perceiver
 from .presets import PartName
@@ -44,7 +45,7 @@ class Pipeline:
     """
 
     def __init__(self, workshop: Workshop) -> None:
-        self._workshop, self._scheduler = workshop, Scheduler(workshop.perceiver)
+        self._workshop, self._scheduler = workshop, Scheduler(workshop.perceiver, workshop.runtime.closing)
         self._stop = weakref.finalize(self, self._scheduler.close)
         first = workshop.first()
         self.name, self.engine, self.device = first.origin.model, first.origin.engine, first.engine.device
@@ -56,7 +57,7 @@ class Pipeline:
         cls,
         model: str | Path | None = None,
         *,
-        task: TaskName | None = None,
+        task: ModelTask | None = None,
         engine: EngineName = "auto",
         device: str | torch.device = "auto",
         dtype: DtypeName = "auto",
@@ -80,7 +81,7 @@ class Pipeline:
         names = (
             ("engine", engine, EngineName),
             ("dtype", dtype, DtypeName),
-            ("task", task or "generate", TaskName),
+            ("task", task or "generate", ModelTask),
         )
         for name, value, allowed in names:
             if value not in get_args(allowed):
@@ -219,12 +220,12 @@ class Pipeline:
 
     def close(self) -> None:
         """Fails the requests that are not done, and frees the models' memory."""
-        self._workshop.close()
         self._stop()
-        self._scheduler = Scheduler(self._workshop.perceiver)
-        self._scheduler.close()
+        self._workshop.close()
+        self._scheduler = Scheduler(self._workshop.perceiver, self._workshop.runtime.closing)
         gc.collect()
-        torch.cuda.empty_cache()
+        with device_lock(self.device):
+            torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,6 @@
 import io
 import json
 from pathlib import Path
-from typing import Literal
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -13,11 +12,10 @@ from hoifast_engines.storage import whole_file
 
 from . import __version__
 from .errors import InputError
-from .request import InpaintRequest, Request, SamplerName
+from .request import InpaintRequest, Request, SamplerName, TaskName
 
 KEY = "hoifast"
 VERSION = 2
-TaskName = Literal["generate", "refine", "inpaint"]
 
 A1111_SAMPLERS: dict[SamplerName, str] = {
     "ddim": "DDIM",

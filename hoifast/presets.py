@@ -75,5 +75,5 @@ PRESETS: dict[PresetName, Guidance] = {
 }
 
 # The defaults under `fast`.
-FAST_SAMPLING: dict[str, Any] = {"sampler": "dpm++2m", "steps": 16}
-FAST_GUIDANCE: dict[str, Any] = {"merge_degraded": True, "guided_share": 0.5}
+FAST_SAMPLING: dict[str, Any] = {"sampler": "dpm++2m-karras", "steps": 12}
+FAST_GUIDANCE: dict[str, Any] = {"merge_degraded": True}

@@ -24,6 +24,7 @@ DtypeName = Literal["auto", "fp16", "bf16", "fp32"]
 SamplerName = Literal["ddim", "ddpm", "euler", "euler-a", "dpm++2m", "dpm++2m-karras"]
 MethodName = Literal["pibg", "pose", "boundary", "blur", "sag"]
 InversionName = Literal["replay", "direct", "null-text"]
+TaskName = Literal["generate", "refine", "inpaint"]
 PlacementName = Literal["token", "prompt"]
 
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
@@ -95,6 +96,8 @@ class Sampling(Options):
     def replace(self, **changes: Any) -> Self:
         """A changed copy. What was left at its default follows a change of `fast` or of the preset."""
         options = self._chosen()
+        if "box" in changes:
+            options.pop("boxes", None)
         if changes.get("fast", self.fast) != self.fast:
             for name, value in self.FAST.items():
                 if options[name] == (value if self.fast else type(self).model_fields[name].default):
@@ -207,6 +210,8 @@ class InpaintRequest(Sampling):
     @classmethod
     def _with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
         if "box" in options:
+            if options.get("boxes"):
+                raise ValueError("give either box or boxes")
             options["boxes"] = [options.pop("box")]
         return super()._with_defaults(options)
 

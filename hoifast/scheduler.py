@@ -52,7 +52,7 @@ class Line(Generic[T]):
 
     def tidy(self) -> bool:
         """Drops the jobs that have ended. Returns whether any is left."""
-        self.running = [ticket for ticket in self.running if not ticket.future.done()]
+        self.running = [ticket for ticket in self.running if not (ticket.left or ticket.future.done())]
         if self.next is not None and self.next.future.done():
             self.next, self.waiting = None, 0
         return bool(self.running or self.next)
@@ -61,12 +61,11 @@ class Line(Generic[T]):
 class Scheduler:
     """Its thread starts with the first job. It stays, since cuDNN keeps its timed choices by thread."""
 
-    def __init__(self, perceiver: Perceiver) -> None:
-        self._perceiver = perceiver
+    def __init__(self, perceiver: Perceiver, closing: threading.Event) -> None:
+        self._perceiver, self._closing = perceiver, closing
         self._lines: list[Line[Any]] = []
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._closed = False
 
     def submit(
         self,
@@ -100,7 +99,7 @@ class Scheduler:
             with self._changed:
                 done = [future.done() for future in futures.values()]
                 line.held = any(done[:1]) and sum(done) > size
-                self._changed.notify()
+                self._changed.notify_all()
 
         def ticket(index: int, job: Job[T]) -> Ticket[T]:
             made = Ticket(job, progress and events.put, index)
@@ -127,7 +126,7 @@ class Scheduler:
                     abandoned.future.cancel()
                 futures.clear()
                 line.tickets, line.held = iter(()), False  # they refer back to this frame
-                self._changed.notify()
+                self._changed.notify_all()
 
     def activity(self) -> Activity:
         with self._changed:
@@ -138,20 +137,20 @@ class Scheduler:
     def close(self) -> None:
         """Fails the jobs that are left, after the step that is under way."""
         with self._changed:
-            self._closed = True
-            self._changed.notify()
+            self._closing.set()
+            self._changed.notify_all()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _add(self, line: Line[Any]) -> None:
         with self._changed:
-            if self._closed:
+            if self._closing.is_set():
                 raise closed()
             self._lines.append(line)
-            if self._thread is None:
+            if self._thread is None or not self._thread.is_alive():  # a fork leaves it behind
                 self._thread = threading.Thread(target=self._serve, name="hoifast", daemon=True)
                 self._thread.start()
-            self._changed.notify()
+            self._changed.notify_all()
 
     def _serve(self) -> None:
         while self._round():
@@ -161,7 +160,7 @@ class Scheduler:
         """One step of the batch. No job outlives this frame, so an idle thread holds no model."""
         with self._changed:
             self._lines = [line for line in self._lines if line.tidy()]
-            ending, now = self._closed, time.monotonic()
+            ending, now = self._closing.is_set(), time.monotonic()
             late = [line for line in self._lines if ending or now >= line.deadline]
             ended = [(ticket, line.timeout) for line in late for ticket in line.unfinished()]
             batches = {} if late else self._admit()
@@ -184,7 +183,7 @@ class Scheduler:
         return not ending
 
     def _admit(self) -> dict[Engine, list[Ticket[Any]]]:
-        """Fills the batch, from the earliest of the calls that have the fewest jobs in it."""
+        """Fills the batch, from the call with the fewest jobs in it that has waited longest."""
         lines = [line for line in self._lines if not line.held]
         load = sum(len(line.running) / line.size for line in lines)
         while line := min(
@@ -193,6 +192,9 @@ class Scheduler:
             if (load := load + 1 / line.size) > 1 + 1e-9:
                 break  # and no later one goes first, or a large image might wait for ever
             line.admit()
+            for order in lines, self._lines:  # to the back, so that the calls take turns
+                order.remove(line)
+                order.append(line)
         batches: dict[Engine, list[Ticket[Any]]] = defaultdict(list)
         for line in lines:
             if line.running:

@@ -36,8 +36,8 @@ def warm_up(
         # Masks of ones make the round run, whatever the picture shows.
         trial = Request("", seed=0, steps=2, rounds=1, method="blur", guidance={"parts": tuple(parts)})
         loaded = workshop.loaded("generate")
-        own = _photo_sizes(loaded, sizes) if "refine" in wanted or not sizes else []
-        for width, height in dict.fromkeys([*own, *sizes]):
+        own = _photo_sizes(loaded, sizes)
+        for width, height in dict.fromkeys([*own, *sizes] if "refine" in wanted else sizes or own[:1]):
             _prepare(loaded, run, (width, height), sag="sag" in wanted)
             run(workshop.generate(trial, width=width, height=height))
         if "refine" in wanted:

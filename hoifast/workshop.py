@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from .images import ImageSource, read_image
 from .loaded import Loaded, Runtime
 from .loading.adapter import choose_adapter
 from .loading.files import read_json
-from .loading.source import DEFAULT_MODELS, Lora, Source, TaskName, locate
+from .loading.source import DEFAULT_MODELS, Lora, ModelTask, Source, locate, place_of
 from .perception.perceiver import Perceiver
 from .request import InpaintRequest, Request
 from .result import Result
@@ -39,7 +40,7 @@ class Workshop:
         runtime: Runtime,
         perceiver: Perceiver,
         model: str | Path | None,
-        task: TaskName | None,
+        task: ModelTask | None,
         config: str | Path | None,
         loras: Sequence[Lora],
         inpaint_model: str | Path | None,
@@ -48,6 +49,7 @@ class Workshop:
     ) -> None:
         self.runtime, self.perceiver, self._loading = runtime, perceiver, threading.Lock()
         self._inpaint_model = inpaint_model or ("mini" if model == "mini" else DEFAULT_MODELS["inpaint"])
+        place_of(self._inpaint_model)  # it loads later, but a mistyped path is refused now
         self.adapter = choose_adapter(adapter, self._inpaint_model, adapter_lora)
         name = DEFAULT_MODELS[task or "generate"] if model is None else model
         source = locate(name, task=task, safety_checker=runtime.safety_checker, config=config)
@@ -55,7 +57,7 @@ class Workshop:
             raise InputError(f"{name} is an inpainting checkpoint itself: leave the second one out")
         self.tasks = ("inpaint",) if source.inpainting else ("generate", "refine", "inpaint")
         first = self._load(name, source, loras)
-        self._loaded: dict[TaskName, Loaded] = {"inpaint" if source.inpainting else "generate": first}
+        self._loaded: dict[ModelTask, Loaded] = {"inpaint" if source.inpainting else "generate": first}
         perceiver.adopt = first.engine.backend.adopt
 
     def first(self) -> Loaded:
@@ -64,7 +66,7 @@ class Workshop:
             return loaded
         raise closed()
 
-    def loaded(self, task: TaskName) -> Loaded:
+    def loaded(self, task: ModelTask) -> Loaded:
         first = self.first()
         if task == "generate" and first.source.inpainting:
             raise InputError(f"{first.origin.model} is an inpainting checkpoint: give a text-to-image one")
@@ -148,8 +150,6 @@ class Workshop:
         return Order(loaded.engine, map(job, requests), loaded.fitting(), len(requests))
 
     def close(self) -> None:
-        for loaded in list(self._loaded.values()):
-            loaded.engine.backend.closing.set()
         with self._loading:
             self._loaded, self.perceiver = {}, Perceiver(self.runtime.device)
 
@@ -163,6 +163,7 @@ class Workshop:
         """A detector that cannot be had should fail before the sampling, not after it."""
         parts = {part for request in requests if request.rounds for part in request.guidance.parts}
         if not parts <= loaded.parts:
-            with explained_failures(), loaded.engine.turn():
+            # The turn would hold others up for a download. Only an engine that builds a pose model needs it.
+            with explained_failures(), loaded.engine.turn() if loaded.engine.name == "trt" else nullcontext():
                 self.perceiver.load(parts)
             loaded.parts |= parts

@@ -31,7 +31,10 @@ FORMS = {
     "lossy.jpg": MASK.convert("RGB"),
     "cmyk.jpg": MASK.convert("CMYK"),
     "opaque.png": MASK.convert("RGBA"),
-    "strokes on a clear layer.png": with_alpha(MASK, MASK),
+    "erased to clear black.png": with_alpha(CLEAR, CLEAR),
+    "with a clear margin.png": with_alpha(
+        ImageOps.expand(MASK.crop((2, 2, 62, 46)), 2, 255), ImageOps.expand(Image.new("L", (60, 44), 255), 2)
+    ),
     "hole in black.png": with_alpha(Image.new("L", MASK.size), CLEAR),
     "hole in white.png": with_alpha(Image.new("L", MASK.size, 255), CLEAR).convert("LA"),
     "hole in the photo.webp": with_alpha(PHOTO, CLEAR),
@@ -73,6 +76,8 @@ def test_the_object_is_placed_by_its_tokens_unless_a_place_is_given():
         ({"mask": MASK.resize((48, 48))}, "48x48 and the image 64x48"),
         ({"mask": Image.new("L", PHOTO.size, 1)}, "mask is empty"),
         ({"box": (0, 0, 64, 48), "invert_mask": True}, "mask is empty"),
+        ({"box": (0, 0, 5, 5), "boxes": [(0, 0, 9, 9)]}, "either box or boxes"),
+        ({"mask": np.asarray(MASK)}, "should be a path, a binary file or a PIL image, not ndarray"),
         ({"box": (64, 0, 90, 9)}, "outside the 64x48 image"),
         ({"box": (30, 0, 20, 9)}, "X1 < X2"),
         ({"mask": MASK, "object_box": (50, 0, 60, 9)}, "no pixel among those to repaint"),

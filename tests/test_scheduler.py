@@ -1,6 +1,8 @@
 """Many callers on one pipeline: futures, coroutines, cancellation, deadlines and failures."""
 
 import asyncio
+import multiprocessing
+import sys
 import threading
 import weakref
 from concurrent.futures import CancelledError, as_completed, wait
@@ -17,7 +19,7 @@ KINDS = [
     {"steps": 4, "rounds": 2, "min_gain": -1},
     {"steps": 3, "rounds": 0, "sampler": "euler-a"},
     {"steps": 2, "rounds": 1, "width": 72, "height": 40},
-    {"steps": 4, "rounds": 1, "fast": True},
+    {"steps": 6, "rounds": 1, "fast": True},
     {"steps": 3, "method": "sag"},
 ]
 
@@ -48,7 +50,7 @@ def test_sixteen_mixed_requests_leave_each_other_alone(pipe, batches):
         running = pipe.submit(LONG, progress=lambda report: report.step == 2 and running.cancel())
         waiting = pipe.submit(LONG)
         waiting.cancel()
-        broken = pipe.submit(PROMPT, steps=1, score=lambda image, scene: 1 / 0)
+        broken = pipe.submit(PROMPT, steps=1, progress=sys.exit)
         late = pipe.submit(LONG, timeout=0.05)
         for invalid in {"steps": 0}, {"timeout": -1}:
             with pytest.raises(InputError):
@@ -56,7 +58,7 @@ def test_sixteen_mixed_requests_leave_each_other_alone(pipe, batches):
         futures += [pipe.submit(request) for request in good[5:]]
     assert not wait([*futures, running, waiting, broken, late], 60).not_done
     assert running.cancelled() and waiting.cancelled()
-    assert isinstance(broken.exception(), ZeroDivisionError)
+    assert isinstance(broken.exception(), SystemExit)
     assert isinstance(late.exception(), DeadlineExceeded)
     assert any({"draft", "round 1"} <= set(batch) for batch in batches), "drafts and rounds should mix"
     for future, expected in zip(futures, alone, strict=True):
@@ -98,6 +100,35 @@ def test_a_long_stream_lets_others_in_and_waits_for_its_reader(pipe, batches):
     results.close()
     pipe.generate(PROMPT, steps=1, rounds=0)
     assert pipe.activity().waiting == 0
+
+
+@pytest.mark.parametrize(("batch_size", "side"), [(1, 64), (4, 128)])
+def test_a_stream_gives_way_to_a_request_that_needs_the_whole_batch(tiny_folder, batch_size, side):
+    pipe, newcomer, seen = load(tiny_folder, batch_size=batch_size), [], []
+
+    def score(image, scene):
+        seen.append(newcomer[0].done() if newcomer else False)
+        newcomer[:] = newcomer or [pipe.submit(PROMPT, steps=1, rounds=0, width=side, height=side)]
+        return 0
+
+    pipe.generate_many(Request.batch([PROMPT], 4 * batch_size, steps=1, rounds=1), score=score)
+    assert seen[-1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_a_thread_of_its_own(tiny_folder):
+    pipe = load(tiny_folder)
+    pipe.generate(PROMPT, steps=1, rounds=0)
+
+    def child():
+        torch.set_num_threads(1)  # as torch asks of any forked process
+        for _ in range(2):
+            pipe.generate(PROMPT, steps=1, rounds=0)
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_running_out_of_memory_fails_only_who_cannot_run_alone(pipe, monkeypatch):
@@ -157,6 +188,8 @@ def test_closing_ends_the_requests_the_thread_and_the_weights(tiny_folder):
     with load(tiny_folder) as pipe:
         assert set(threading.enumerate()) <= before
         weight, started = weakref.ref(pipe._model.engine.networks.unet.entry.weight), threading.Event()
+        failed = pipe.submit(PROMPT, steps=1, score=lambda image, scene: 1 / 0)
+        assert "1 / 0" in failed.exception(60).__notes__[0]
         futures = [pipe.submit(LONG, progress=lambda _: started.set()) for _ in range(20)]
         assert started.wait(60)
     for future in as_completed(futures, 0):

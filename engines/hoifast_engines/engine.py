@@ -21,6 +21,13 @@ from .networks.vae import Decoder, Encoder
 from .placement import on_device
 from .usage import Usage, facts
 
+_GPU_LOCKS: dict[torch.device, Any] = {}
+
+
+def device_lock(device: torch.device) -> Any:
+    """A GPU's engines share one: while one records a CUDA graph, none may wait for the whole device."""
+    return _GPU_LOCKS.setdefault(device, threading.RLock()) if device.type == "cuda" else threading.RLock()
+
 
 class Networks:
     """The inference form of a diffusers U-Net and VAE, and of the ControlNet that may go with them."""
@@ -99,7 +106,7 @@ class Engine:
                 replace(unet, name="mask embedding", cells=networks.factor**-2, pixels=1),
             )
         self._queued: deque[torch.cuda.Event] = deque()
-        self._lock = threading.RLock()
+        self._lock = device_lock(self.device)
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))  # the weights were made there

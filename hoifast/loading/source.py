@@ -14,9 +14,9 @@ from hoifast.loading.family import CONFIGS, Family
 from hoifast.loading.files import PICKLE_SUFFIXES, absolute, exists, read_header, read_json
 from hoifast.loading.layout import SUPPORTED, Needs
 
-TaskName = Literal["generate", "inpaint"]
+ModelTask = Literal["generate", "inpaint"]
 DEFAULT_MODEL = CONFIGS[1, 4]
-DEFAULT_MODELS: dict[TaskName, str] = {"generate": DEFAULT_MODEL, "inpaint": CONFIGS[2, 9]}
+DEFAULT_MODELS: dict[ModelTask, str] = {"generate": DEFAULT_MODEL, "inpaint": CONFIGS[2, 9]}
 MINI = Path(__file__).absolute().parents[1] / "mini"
 
 HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -86,7 +86,7 @@ class Source:
 def locate(
     model: str | Path | None,
     *,
-    task: TaskName | None = None,
+    task: ModelTask | None = None,
     safety_checker: bool = True,
     config: str | Path | None = None,
 ) -> Source:
@@ -105,7 +105,7 @@ def locate(
 
 
 def _locate(model: str | Path, safety_checker: bool, config: str | Path | None) -> Source:
-    place = _place(model)
+    place = place_of(model)
     if isinstance(place, Path) and not place.is_dir():
         return _single_file(place, config)
     if config is not None:
@@ -138,7 +138,7 @@ def _single_file(path: Path, config: str | Path | None) -> Source:
     inpainting = _inpaints(path, family.in_channels)
     needs = Needs(weights=False, safety_checker=False)
     configs = _folder(
-        _place(CONFIGS[family.version, family.in_channels] if config is None else config), needs
+        place_of(CONFIGS[family.version, family.in_channels] if config is None else config), needs
     )
     needs.files_in(configs)
     unet, vae, text = (
@@ -155,7 +155,7 @@ def _inpaints(path: Path, in_channels: int) -> bool:
     return in_channels == 9
 
 
-def _place(model: str | Path) -> Path | str:
+def place_of(model: str | Path) -> Path | str:
     """A path that exists, or a hub name."""
     path = MINI / "generate" if model == "mini" else absolute(model)
     if model and exists(path):

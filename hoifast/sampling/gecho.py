@@ -61,8 +61,8 @@ class Inpainting(Work):
         places = None if canvas.place is None else canvas.place[None]
         if control is not None and control.masks:
             places = torch.stack(list(control.masks.values())).cpu().numpy()
-        self.rounds.append(Round(frame.fill(painted, canvas.edit.hole), box=frame.box))
-        self.trace = Trace(canvas.picture, canvas.hole, places)
+        self.trace, rounds = Trace(canvas.picture, canvas.hole, places), self.rounds
+        self.finish = lambda: rounds.append(Round(frame.fill(painted, canvas.edit.hole), box=frame.box))
 
     def _control(self, canvas: Canvas, hole: torch.Tensor) -> Control:
         model, request, engine = self.model, self.request, self.model.engine

@@ -4,7 +4,7 @@ A job is a generator that states one image's algorithm. It yields the work that 
 `hoifast.batching` does that work together with other jobs'. Yielding a `Pass` runs it to its end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -26,6 +26,13 @@ class Look:
 
     picture: Tensor
     request: Request
+
+
+@dataclass(frozen=True)
+class Later:
+    """A job may return this: the rest is work for the host alone, which no batch should wait for."""
+
+    finish: Callable[[], object]
 
 
 Task = Pass | Step | Look

@@ -23,6 +23,7 @@ class Work:
         self.model, self.request, self.safety = model, request, safety
         self.rounds: list[Round] = []
         self.trace: Trace | None = None
+        self.finish: Callable[[], None] | None = None  # what is left to do, if it needs no device
         self.timings: dict[str, float] = defaultdict(float)
         self.notes = [
             f"The {name} is too long for the text encoder. This was cut: {cut}"

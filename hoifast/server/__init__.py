@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from ..errors import needs_extra
 from ..presets import PartName
-from .limits import Limits, TaskName
+from ..request import TaskName
+from .limits import Limits
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

@@ -9,10 +9,11 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from .. import png
+from ..request import TaskName
 from ..result import Result
 from .bodies import Body
 from .errors import for_clients
-from .limits import Limits, TaskName
+from .limits import Limits
 
 
 class Picture(BaseModel):

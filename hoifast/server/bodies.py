@@ -15,10 +15,9 @@ from starlette.datastructures import UploadFile
 from ..errors import InputError
 from ..images import read_image, read_transparency
 from ..presets import Guidance
-from ..request import MAX_BOXES, InpaintRequest, Request, describe
+from ..request import MAX_BOXES, InpaintRequest, Request, TaskName, describe
 from ..result import Result
 from .errors import Refusal
-from .limits import TaskName
 from .masks import read_openai_mask
 from .reading import parse_json
 

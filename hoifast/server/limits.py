@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from ..errors import InputError
 from ..request import InpaintRequest, Request
-
-TaskName = Literal["generate", "refine", "inpaint"]
 
 # A step's cost in plain steps, which evaluate the U-Net twice. A guided step evaluates it four times,
 # and one of null-text inversion runs it forward and back up to ten times.

@@ -10,12 +10,9 @@ SAME_PICTURE = 8  # the mean gap in grey levels that compression or resizing may
 
 
 def read_openai_mask(file: BinaryIO, photo: Image.Image, max_pixels: int) -> Image.Image:
-    """A plain sheet or the photo means its hole, whatever lies under that. The rest is for `read_mask`."""
+    """The photo itself means its hole, even if it is in black and white. The rest is for `read_mask`."""
     if (hole := read_transparency(file, max_pixels=max_pixels)) is not None:
         grey, visible = read_image(file, max_pixels=max_pixels).convert("L"), ImageChops.invert(hole)
-        levels = grey.histogram(visible)
-        if not (any(levels[:32]) and any(levels[-32:])):  # no black beside white, so no drawing
-            return hole
         gap = ImageChops.difference(grey, photo.convert("L").resize(grey.size))
         if ImageStat.Stat(gap, visible).mean[0] < SAME_PICTURE:
             return hole

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ..errors import InputError
 from ..presets import PartName
+from ..request import TaskName
 from .answers import Model
 from .bodies import Body
 from .errors import Refusal
-from .limits import Limits, TaskName
+from .limits import Limits
 from .metrics import Metrics
 
 if TYPE_CHECKING:

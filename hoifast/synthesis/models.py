@@ -8,7 +8,7 @@ from hoifast_engines.digests import digest_of, file_digest
 
 from ..errors import InputError
 from ..loading.adapter import choose_adapter
-from ..loading.source import DEFAULT_MODELS, MINI, Lora, _place, locate
+from ..loading.source import DEFAULT_MODELS, MINI, Lora, locate, place_of
 
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-base"
 
@@ -19,7 +19,7 @@ class Models:
     def __init__(self, detector: str | Path | None = None, **options: Any) -> None:
         model = label = options.get("model") or DEFAULT_MODELS["inpaint"]
         mini, scale = model == "mini", options.get("adapter_lora", 1.0)
-        if mini or isinstance(_place(model), Path):
+        if mini or isinstance(place_of(model), Path):
             source = locate(model, task="inpaint", safety_checker=False, config=options.get("model_config"))
             weights = [*source.unet.weights, *source.vae.weights, *source.text_encoder.weights]
             model, label = (
@@ -41,7 +41,7 @@ class Models:
         if adapter and options.get("adapter"):
             self.options["adapter"] = adapter.path
         if options.get("model_config"):
-            self.options["model_config"] = _place(options["model_config"])
+            self.options["model_config"] = place_of(options["model_config"])
         self.identity = {
             "model": label,
             "loras": [f"{_named(lora.path.name, lora.files)}:{lora.scale:g}" for lora in loras],
@@ -59,7 +59,7 @@ def _detector(name: str | Path) -> tuple[str, str]:
         "facebook/detr-resnet-50, an ONNX segmenter, or mini"
     )
     try:
-        place = MINI / "segmenter.onnx" if name == "mini" else _place(name)
+        place = MINI / "segmenter.onnx" if name == "mini" else place_of(name)
     except InputError:
         raise refusal from None
     if isinstance(place, str):

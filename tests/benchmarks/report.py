@@ -27,6 +27,8 @@ GPU_SPEED_UPS = {
     ("generate", "triton", "tuned-compiled"): 1.5,
     ("generate", "trt", "released-compiled"): 1.5,
     ("fast", "triton", "released-compiled"): 5,
+    ("8 clients, an image", "triton", "released-compiled"): 2,
+    ("8 clients, an image", "triton", "python"): 0.952,  # the server adds under 5%
     ("inpaint", "triton", "compiled"): 2,
     ("synthesize", "triton", "compiled"): 2,
     ("3 rounds", "triton", "null-text"): 10,

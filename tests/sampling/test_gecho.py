@@ -118,6 +118,19 @@ def test_a_photo_keeps_its_size_and_every_pixel_outside_the_mask(painter, size):
     assert changed[inside].mean() > 0.95
 
 
+def test_no_one_waits_while_a_result_is_laid_into_its_photo(painter, monkeypatch):
+    fill, others = Frame.fill, []
+
+    def slow(*arguments):
+        if not others:
+            others.append(painter.submit_inpaint(noise_photo(), "", box=BOX, steps=1))
+            others[0].result(30)
+        return fill(*arguments)
+
+    monkeypatch.setattr(Frame, "fill", slow)
+    assert painter.inpaint(noise_photo(), "", box=BOX, steps=1).image.size == (128, 128)
+
+
 def test_a_stroke_between_the_latents_pixels_still_reaches_the_model(painter):
     result = painter.inpaint(noise_photo(), "", box=(10, 10, 100, 12), steps=1)
     assert result.trace.hole[::8, ::8][1, 1:13].all()
