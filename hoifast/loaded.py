@@ -20,9 +20,9 @@ from hoifast_engines.usage import BATCH_CELLS
 from .errors import InputError
 from .failures import explained_failures
 from .loading.source import Lora, Source, locate_default_checker
-from .png import Origin, TaskName
+from .png import Origin
 from .presets import PartName
-from .request import EngineName, Request
+from .request import EngineName, Request, TaskName
 from .result import Result
 from .sampling.frame import Size, working_sizes
 from .sampling.model import Model

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import HoifastError
-from ..request import Sampling
+from ..request import Sampling, TaskName
 from .options import MODEL_OPTIONS
 
 if TYPE_CHECKING:
     from ..batching import OnProgress
     from ..pipeline import Pipeline
-    from ..png import TaskName
     from ..result import Result
 
 RUN_OPTIONS = (*MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")

@@ -12,9 +12,9 @@ import click
 
 from ..errors import InputError, needs_extra
 from ..presets import PartName
-from ..request import checked_sizes
+from ..request import TaskName, checked_sizes
 from ..server import MODULES
-from ..server.limits import Limits, TaskName
+from ..server.limits import Limits
 from . import options as shared
 
 if TYPE_CHECKING:
