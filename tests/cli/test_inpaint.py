@@ -67,7 +67,7 @@ def test_refusals_are_one_line_and_load_nothing(inpaint, monkeypatch, arguments,
 
 def test_on_mini_the_controlnet_puts_the_object_where_it_is_asked_for():
     base, steered = (
-        np.nan_to_num(measure_arm(MINI, arm, range(6), "cpu")).mean()
+        np.nan_to_num(measure_arm(MINI, arm, range(6), "cpu")[0]).mean()
         for arm in ("base", "ControlNet and LoRA, given box")
     )
     assert steered > max(0.8, base)

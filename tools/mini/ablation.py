@@ -3,18 +3,15 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
 from hoifast import Pipeline
 from hoifast.data.boxes import Box, iou
-from hoifast.perception.segmenter import Segmenter
 
 from .render.scene import box_of, render
-from .study import mean_interval, plan, share_interval, table
+from .study import load_perceiver, look, mean_interval, plan, share_interval, table
 
 GROWTH = 1.3  # of the mask's boxes: the mean in training. Tight ones would give the place away
-FOUND = 0.5  # the segmenter's score
 # name: (the adapter's LoRA scale, or None for no adapter; the request's options, where None is the true box)
 ARMS = {
     "base": (None, {}),
@@ -32,10 +29,10 @@ def _grown(box: Box) -> Box:
 
 
 def measure_arm(model: Path, arm: str, seeds: range, device: str) -> np.ndarray:
-    """For each scene, the IoU of the object's box with the scene's own, or NaN if it is not found."""
+    """[2, scenes]: the IoU of the object's box with the scene's own (NaN if none), and the pose score."""
     lora, options = ARMS[arm]
     adapter = {"adapter": "none"} if lora is None else {"adapter": model / "adapter", "adapter_lora": lora}
-    segmenter, overlaps = Segmenter(model / "segmenter.onnx"), []
+    perceiver, readings = load_perceiver(model, device), []
     with Pipeline.load(model / "inpaint", device=device, safety_checker=False, **adapter) as pipe:
         jobs = []
         for seed, what, request in zip(seeds, *plan(seeds), strict=True):
@@ -50,27 +47,20 @@ def measure_arm(model: Path, arm: str, seeds: range, device: str) -> np.ndarray:
                 seed=seed,
                 **given,
             )
-            jobs.append((future, what.object.name, place))
-        for future, name, place in jobs:
-            (found,) = segmenter(torch.tensor(np.asarray(future.result().image)).permute(2, 0, 1)[None])
-            best = max(
-                (each for each in found if each.label == name), key=lambda each: each.score, default=None
-            )
-            overlaps.append(iou(best.box, place) if best and best.score >= FOUND else np.nan)
-    return np.array(overlaps)
+            jobs.append((future, what, place))
+        for future, what, place in jobs:
+            seen = look(perceiver, future.result().image, what)
+            boxes = [thing.box for thing in seen.objects if thing.label == what.object.name]
+            readings.append((iou(boxes[0], place) if boxes else np.nan, seen.score))
+    return np.array(readings).T
 
 
 def ablation(model: Path, seeds: range, device: str) -> str:
     """A Markdown table. An object that is not found has an IoU of 0."""
     arms = {arm: measure_arm(model, arm, seeds, device) for arm in ARMS}
-    scores = {arm: np.nan_to_num(overlaps) for arm, overlaps in arms.items()}
-    rows = [
-        [
-            arm,
-            share_interval(np.isfinite(arms[arm]).tolist()),
-            f"{score.mean():.3f}",
-            mean_interval(score - scores["base"], 3) if arm != "base" else "",
-        ]
-        for arm, score in scores.items()
-    ]
-    return table(["Arm", "Object found", "Mean IoU", "Change from base"], rows)
+    base, rows = np.nan_to_num(arms["base"]), []
+    for arm, readings in arms.items():
+        rows.append(row := [arm, share_interval(np.isfinite(readings[0]).tolist())])
+        for own, other in zip(np.nan_to_num(readings), base, strict=True):
+            row += [f"{own.mean():.3f}", "" if arm == "base" else mean_interval(own - other, 3)]
+    return table(["Arm", "Object found", "IoU", "Change", "Pose confidence", "Change"], rows)
