@@ -15,6 +15,17 @@ AT_ONCE = 2  # chunks in one worker: while one is read, detected or encoded, the
 AHEAD = 2 * AT_ONCE  # chunks handed out for each worker, and not yet handed back
 
 
+def check_workers(ray: str | None, workers: int | None, device: object = None) -> None:
+    """Refuses what `spread` cannot do, for a caller that has files to write before it starts."""
+    if ray is None:
+        if workers not in (None, 1):
+            raise InputError(f"{workers} workers need Ray: add --ray")
+    elif str(device).startswith("cuda:"):
+        raise InputError("Ray gives each worker its GPU: leave --device out, and set CUDA_VISIBLE_DEVICES")
+    else:
+        needs_extra("ray", "ray")
+
+
 def spread(
     make_worker: Callable[[], Callable[[T], R]],
     chunks: Iterable[T],
@@ -30,11 +41,9 @@ def spread(
     `ray` is a cluster's address or "local", and `workers` defaults to one a GPU. Arguments and results are
     then pickled, and a chunk may be run more than once.
     """
+    check_workers(ray, workers)
     if ray is None:
-        if workers not in (None, 1):
-            raise InputError(f"{workers} workers need Ray: add --ray")
         return _here(make_worker, chunks)
-    needs_extra("ray", "ray")
     from .cluster import on_cluster
 
     return on_cluster(make_worker, chunks, ray, workers)

@@ -11,14 +11,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hoifast_engines.digests import digest_of, file_digest
 from hoifast_engines.storage import whole_file
 
 from ..errors import InputError
 from ..loading.files import absolute, exists
+from ..loading.fingerprints import fingerprint, model_fingerprint
 from ..loading.source import DEFAULT_MODEL, Lora, locate
 from ..request import Request
-from ..workers import spread
+from ..workers import check_workers, spread
 from . import OnCount, count
 from .interactions import HICO, Interaction
 from .manifest import REAL, WITHHELD, Manifest, claimed
@@ -91,6 +91,7 @@ def sample(
     """Adds what `folder` lacks. `request` has the settings of all images; `options` go to `Pipeline.load`."""
     folder, summary = Path(folder), Summary()
     base = (request or Request("")).replace(prompt="", seed=0, method="pibg")
+    check_workers(ray, workers, options.get("device"))
     if unknown := set(methods) - set(METHODS):
         raise InputError(f"there is no method {unknown.pop()!r}: choose among {', '.join(METHODS)}")
     if not base.rounds:
@@ -152,26 +153,22 @@ def _chunks(jobs: Iterable[Job], size: int) -> Iterator[list[Job]]:
 
 def _networks(model: str | Path, options: Mapping[str, Any]) -> dict[str, Any]:
     """Files count by their content, wherever they lie. Nothing is downloaded to learn a hub model's."""
-
-    def content(*files: Path) -> str:
-        return digest_of([file_digest(file) for file in files])[:16]
-
     checked = options.get("safety_checker", True)
     loras = [each if isinstance(each, Lora) else Lora.parse(str(each)) for each in options.get("loras", ())]
     networks = {
         "--model": str(model),
-        "--lora": [[content(*lora.files), lora.scale] for lora in loras],
+        "--lora": [[fingerprint(*lora.files)[:16], lora.scale] for lora in loras],
         "--safety-checker": checked,
     }
     if model == "mini" or exists(absolute(model)):
         source = locate(model, task="generate", safety_checker=checked, config=options.get("model_config"))
-        networks["--model"] = content(*source.files, *source.text_encoder.weights)
+        networks["--model"] = model_fingerprint(source)[:16]
     for name in PERCEPTION_OPTIONS:
         given, option = options.get(name), "--" + name.replace("_", "-")
         if isinstance(given, str | Path):
             if not absolute(given).is_file():
                 raise InputError(f"there is no file {given}: correct {option}, or leave it out")
-            networks[option] = content(absolute(given))
+            networks[option] = fingerprint(absolute(given))[:16]
         else:
             networks[option] = "default" if given is None else type(given).__name__
     return networks

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hoifast_engines.digests import digest_of, file_digest
-
 from ..errors import InputError
 from ..loading.adapter import choose_adapter
+from ..loading.fingerprints import fingerprint
 from ..loading.source import DEFAULT_MODELS, MINI, Lora, locate, place_of
 
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-base"
@@ -72,4 +71,4 @@ def _detector(name: str | Path) -> tuple[str, str]:
 
 def _named(name: str, files: Iterable[Path]) -> str:
     """The name without its folder, so that a shared data set shows no one's folders, and the content."""
-    return f"{name}@{digest_of([file_digest(file) for file in files])[:12]}"
+    return f"{name}@{fingerprint(*files)[:12]}"

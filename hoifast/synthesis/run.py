@@ -14,7 +14,7 @@ from ..data.files import inside
 from ..data.hico import Labelled, read_hico
 from ..errors import HoifastError, InputError
 from ..loading.files import absolute, exists
-from ..workers import spread
+from ..workers import check_workers, spread
 from .export import write_annotations
 from .models import Models
 from .plan import Plan
@@ -48,8 +48,7 @@ def synthesize(
     """
     if min(count, batch_size, workers or 1) < 1:
         raise InputError("count, batch_size and workers should each be at least 1")
-    if ray and str(models.get("device", "")).startswith("cuda:"):
-        raise InputError("Ray gives each worker its GPU: leave --device out, and set CUDA_VISIBLE_DEVICES")
+    check_workers(ray, workers, models.get("device"))
     job = Job.prepare(annotations, images, settings or Settings(), Models(**models))
     make_worker = partial(Worker.load, job.models, job.settings, batch_size)
     return job.run(output, count, make_worker, batch_size, progress, ray=ray, workers=workers)
@@ -124,10 +123,13 @@ class Job:
         try:
             return path.read_bytes()
         except OSError as error:
-            if exists(path) or name in self.missing:
+            if name in self.missing or isinstance(error, IsADirectoryError):
                 return f"it cannot be read ({error.strerror})"
-        # Skips are for good, and a disk that has dropped out would make one of every source.
-        raise HoifastError(f"{path} has vanished during the run: check its disk, and run the command again")
+            # Skips are for good, and a disk that has dropped out would make one of every source.
+            fault = f"cannot be read ({error.strerror})" if exists(path) else "has vanished during the run"
+            raise HoifastError(
+                f"{path} {fault}: check its disk and permissions, or remove it; then run the command again"
+            ) from None
 
 
 def _commit(

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hoifast_engines.digests import digest_of, file_digest
-
 from ..errors import InputError
 from ..loading.adapter import MANIFEST, Adapter, Manifest, architecture
 from ..loading.files import absolute, exists, read_json
+from ..loading.fingerprints import fingerprint, model_fingerprint
 from ..loading.source import DEFAULT_MODELS, Part, Source, locate
 from . import checkpoints
 from .examples import Examples, read_examples
@@ -82,8 +81,8 @@ def make_plan(
         "steps": None if recipe.schedule == "constant" else steps,  # at a constant rate a run can be extended
         "size": size,
         "data": examples.digest,
-        "model": _digest(*source.files, *source.text_encoder.weights),
-        "controlnet": first and _digest(*first.controlnet.weights),
+        "model": model_fingerprint(source),
+        "controlnet": first and fingerprint(*first.controlnet.weights),
     }
     controlnet = first.controlnet if first else None
     plan = Plan(
@@ -102,10 +101,6 @@ def make_plan(
     if exists(plan.checkpoint):
         checkpoints.check_resumable(plan.checkpoint, identity, steps)
     return plan
-
-
-def _digest(*files: Path) -> str:
-    return digest_of([file_digest(file) for file in files])
 
 
 def _base_of(adapter: Adapter) -> str:

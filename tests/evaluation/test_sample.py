@@ -129,6 +129,8 @@ def test_a_run_that_made_nothing_binds_nothing():
         (["--annotations", "a.json"], "--images"),
         (["--detector", "missing.onnx"], "correct --detector"),
         (["-o", "."], "did not make"),
+        (["--workers", 2], "add --ray"),
+        (["--ray", "--device", "cuda:1"], "leave --device out"),
     ],
 )
 def test_refusals_come_before_any_model_or_file(arguments, cause):

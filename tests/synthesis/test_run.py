@@ -1,5 +1,6 @@
 """The order of commits, stops and resumption, with a painter that stands in for the model."""
 
+import errno
 import json
 import shutil
 import signal
@@ -224,6 +225,18 @@ def test_a_disk_that_drops_out_stops_the_run_and_costs_no_source(source, tmp_pat
         run(source, out, 20, progress=unmount)
     (tmp_path / "away").rename(source / "images")
     assert run(source, out, 20).skipped == {}
+
+
+def test_a_disk_that_fails_to_read_stops_the_run_and_costs_no_source(source, out, monkeypatch):
+    def failing(path, read=Path.read_bytes):
+        if path.parent == source / "images":
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path)
+
+    with monkeypatch.context() as patch, pytest.raises(HoifastError, match="Input/output error"):
+        patch.setattr(Path, "read_bytes", failing)
+        run(source, out, 5)
+    assert run(source, out, 5).skipped == {}
 
 
 def test_a_run_ends_when_every_category_is_given_up(tmp_path, out):

@@ -1,0 +1,16 @@
+"""How a resumed run knows its weights again. Users' folders store these values, so they must never change."""
+
+from pathlib import Path
+
+from hoifast_engines.digests import digest_of, file_digest
+
+from .source import Source
+
+
+def fingerprint(*files: Path) -> str:
+    """Of their content in this order, whatever their names and places."""
+    return digest_of([file_digest(file) for file in files])
+
+
+def model_fingerprint(source: Source) -> str:
+    return fingerprint(*source.files, *source.text_encoder.weights)
