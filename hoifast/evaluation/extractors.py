@@ -1,8 +1,7 @@
 """The networks that turn an image into a vector. Each loads when it is first given one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -128,17 +127,11 @@ class _Transformer(Extractor):
     def loaded(self) -> tuple[Any, Any]:
         from transformers import AutoModel, AutoProcessor
 
+        from ..loading.pretrained import load_pretrained
+
         try:
-            with _no_progress_bars():
-                network, report = AutoModel.from_pretrained(
-                    self.folder,
-                    use_safetensors=True,
-                    dtype=torch.float32,
-                    attn_implementation="sdpa",  # the file's own choice could name a kernel to download
-                    output_loading_info=True,
-                )
-            if report["missing_keys"]:  # which transformers has filled with random numbers
-                raise ValueError(f"it lacks {min(report['missing_keys'])}")
+            # The file's own choice of attention could name a kernel to download.
+            network = load_pretrained(AutoModel, self.folder, attn_implementation="sdpa")
             return network.to(self.device).eval(), AutoProcessor.from_pretrained(self.folder)
         except Exception as error:  # whatever a damaged file makes its reader raise
             cause = " ".join(str(error).split())[:200]
@@ -191,14 +184,3 @@ def _unit(vectors: torch.Tensor) -> NDArray[np.float32]:
 
 def _pixels(pictures: Iterable[Image.Image], device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.stack([np.asarray(each) for each in pictures])).to(device).permute(0, 3, 1, 2)
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    previous = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)

@@ -2,8 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from ..errors import HoifastError
+from ..failures import explained_failures
+from ..loading.pretrained import load_pretrained
 from ..loading.source import MINI
 from ..perception.segmenter import Segmenter
 from .labels import Detection, common
@@ -52,7 +53,7 @@ class Finder:
         for alike in by_size.values():
             for start in range(0, len(alike), BATCH):
                 keys, batch = zip(*alike[start : start + BATCH], strict=True)
-                with self._lock, torch.inference_mode():
+                with self._lock, torch.inference_mode(), explained_failures():
                     found.update(zip(keys, self._detect(batch, least), strict=True))
         return [
             [
@@ -84,25 +85,19 @@ class TransformersFinder(Finder):
     def __init__(self, name: str, device: torch.device) -> None:
         super().__init__()
         try:
-            with _quiet():
-                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-                reads = type(config) in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
-                kind = f"AutoModelFor{'ZeroShot' * reads}ObjectDetection"
-                self.processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
-                model, loaded = getattr(transformers, kind).from_pretrained(
-                    name, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-                )
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            reads = type(config) in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
+            kind = getattr(transformers, f"AutoModelFor{'ZeroShot' * reads}ObjectDetection")
+            self.processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+            model = load_pretrained(kind, name, config=config)
         except Exception as error:  # the hub, the configs and a missing backbone library share no base class
             cause = " ".join(str(error).split()).rstrip(".")[:300]
             raise HoifastError(
                 f"cannot load the detector {name}: {cause}; give --detector a folder with a transformers "
                 "object detector in safetensors, or try --model mini"
             ) from error
-        if missing := sorted(loaded["missing_keys"]):  # transformers would make these up
-            raise HoifastError(
-                f"the detector {name} lacks the weight {missing[0]}: use a complete checkpoint"
-            )
-        self.model = model.to(device)
+        with explained_failures():
+            self.model = model.to(device)
         self.names = None if reads else set(map(_key, config.id2label.values()))
         # On a stream of its own it runs beside the sampling, and waits only for itself.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -130,17 +125,3 @@ class TransformersFinder(Finder):
 def load_finder(name: str, device: torch.device) -> Finder:
     name = str(MINI / "segmenter.onnx") if name == "mini" else name
     return SegmenterFinder(Path(name), device) if name.endswith(".onnx") else TransformersFinder(name, device)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Without transformers' bar for loading and its table of unused weights."""
-    logging = transformers.logging
-    verbosity = logging.get_verbosity()
-    hook = logging.set_tqdm_hook(lambda _, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)

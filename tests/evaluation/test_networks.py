@@ -79,7 +79,7 @@ def test_clip_metrics_are_those_of_transformers_logits(sound, tiny_clip, tmp_pat
 def test_weights_that_a_file_lacks_are_not_invented(sound, tiny_clip, tmp_path):
     weights = shutil.copytree(tiny_clip, tmp_path / "clip") / "model.safetensors"
     save_file({key: each for key, each in load_file(weights).items() if "visual_proj" not in key}, weights)
-    with pytest.raises(InputError, match="lacks visual_projection"):
+    with pytest.raises(InputError, match="lacks the weight visual_projection"):
         evaluate([sound], models=only(clip=weights.parent))
 
 

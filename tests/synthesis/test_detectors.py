@@ -71,6 +71,16 @@ def test_grounding_dino_finds_in_a_mixed_batch_what_transformers_finds_alone(gro
         assert len(finder([(image, name, least)])[0]) == 3
 
 
+def test_a_detector_out_of_memory_says_what_to_do(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    finder = load_finder("mini", CPU)
+    monkeypatch.setattr(finder, "segmenter", exhausted)
+    with pytest.raises(HoifastError, match="smaller --batch-size"):
+        finder([(noise(0, 8, 8), "person", 0.5)])
+
+
 def test_a_detector_that_lacks_weights_or_cannot_be_had_is_refused(grounding_dino, tmp_path):
     for path in grounding_dino.iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
