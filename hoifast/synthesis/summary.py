@@ -10,7 +10,7 @@ from PIL import ImageDraw
 
 from hoifast_engines.storage import whole_file
 
-from ..data.categories import Category
+from ..data.categories import CATEGORIES, Category
 from ..errors import InputError
 from ..images import read_image
 from ..reports import data_uri, render
@@ -25,8 +25,12 @@ PERSON_COLOUR, OBJECT_COLOUR = "#0072b2", "#e69f00"
 
 
 def write_summary(store: Store, tally: Tally, count: int) -> None:
-    before = tally.plan.before
-    after = before + tally.made + tally.kept
+    before, made, kept, images = tally.plan.before, Counter[Category](), Counter[Category](), 0
+    for record in store.present():  # as in the annotations, an image that the user deleted does not count
+        images += 1
+        for total, pairs in (made, record.made), (kept, record.kept):
+            total.update(CATEGORIES[id - 1] for _, _, id in pairs)
+    after = before + made + kept
     ranked = sorted(before, key=lambda category: (-before[category], category.id))
     page = render(
         "synthesis/summary.html",
@@ -34,6 +38,9 @@ def write_summary(store: Store, tally: Tally, count: int) -> None:
         settings=store.settings,
         count=count,
         tally=tally,
+        images=images,
+        made=made,
+        kept=kept,
         before=before,
         after=after,
         ranked=ranked,

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..data.categories import CATEGORIES, Category
+from ..data.categories import Category
 from .plan import Plan
 from .records import Record, Verdict
 
@@ -32,8 +32,6 @@ class Tally:
             category: Row({image.name for image, _ in sources}) for category, sources in plan.sources.items()
         }
         self.accepted = self.tried = 0
-        self.made: Counter[Category] = Counter()  # pairs, under every verb that they have
-        self.kept: Counter[Category] = Counter()
         self.skipped: dict[str, str] = {}  # the cause, by source image
 
     def is_open(self, category: Category) -> bool:
@@ -53,8 +51,6 @@ class Tally:
         row.verdicts[record.verdict] += 1
         row.failures = 0 if record.verdict == "accepted" else row.failures + 1
         self.accepted += record.verdict == "accepted"
-        for total, pairs in (self.made, record.made), (self.kept, record.kept):
-            total.update(CATEGORIES[id - 1] for _, _, id in pairs)
         if row.failures < self.give_up:
             return []
         row.given_up = f"{row.failures} rejected in a row, the last for: {record.verdict}"

@@ -60,12 +60,14 @@ def test_pycocotools_gives_full_marks_to_the_boxes_that_were_painted(source, out
     assert (len(truth.imgs), len(truth.anns), scores.stats[0]) == (10, 20, pytest.approx(1))
 
 
-def test_an_image_that_the_user_deletes_leaves_the_annotations(source, out):
+def test_an_image_that_the_user_deletes_leaves_the_annotations_and_the_summary(source, out):
     run(source, out, 3)
     (out / "images/train2015/synth_0_00000002.png").unlink()
     run(source, out, 3)
     entries = json.loads((out / "annotations/trainval_hico.json").read_text())
     assert [entry["file_name"] for entry in entries] == ["synth_0_00000001.png", "synth_0_00000003.png"]
+    summary = (out / "summary.html").read_text()
+    assert "<b>2</b>images, of 3 asked for; 1 deleted" in summary and "<b>2</b>new pairs" in summary
 
 
 def test_the_summary_in_a_browser(source, out, page):  # noqa: F811
