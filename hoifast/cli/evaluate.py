@@ -63,7 +63,7 @@ def evaluate(
 
     It prints a table, and writes report.html, metrics.json, metrics.csv and images.csv.
     """
-    needs_extra("eval", "jinja2", "scipy", "torch_fidelity")
+    needs_extra("eval", "scipy", "torch_fidelity")
     from ..evaluation.folders import open_folder
     from .console import display
 

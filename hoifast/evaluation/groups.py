@@ -18,6 +18,7 @@ from .metrics import BINS
 
 Scores = dict[str, dict[str, Estimate]]  # by set and metric
 NO_CATEGORY = "no category"
+LEAST_PAIRS = 10  # with fewer, a bootstrap interval excludes zero by chance far more than once in twenty
 
 
 class Part(NamedTuple):
@@ -106,6 +107,9 @@ class Scorer:
             each.name: averages[each.name].estimates() for each in everyone if group.counts[each.name]
         }
         group.differences = {name: each.estimates(differences=True) for name, each in differences.items()}
+        for name, own in group.differences.items():
+            if group.pairs[name] < LEAST_PAIRS:
+                group.differences[name] = {metric: Estimate(each.value) for metric, each in own.items()}
         self._score_features(group, whole)
 
     @staticmethod

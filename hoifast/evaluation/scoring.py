@@ -12,7 +12,7 @@ from .analysis import Analysis
 from .cache import open_cache
 from .detections import DETECTIONS, read_confidences
 from .folders import METADATA, ImageSet, open_folder, open_set, open_sets
-from .groups import Group, Scorer, form_groups
+from .groups import LEAST_PAIRS, Group, Scorer, form_groups
 from .metrics import METRICS
 from .models import Models
 
@@ -156,6 +156,15 @@ def _notes(
             )
         if 0 < (bare := sum(not entry.category for entry in each.entries)) < len(each.entries):
             yield f"{each.name}: {bare:,} of the images have no category. Together they weigh as much as one."
+        if found := scorer.confidences.get(each.folder):
+            unnamed = sum(bool(entry.category) and entry.name not in found for entry in each.entries)
+            if unnamed:
+                yield (
+                    f"{each.name}: no detection names {unnamed:,} of the images, so their HOIF is 0. If the "
+                    "detector has not seen them, run it again."
+                )
+    if any(group.pairs[name] < LEAST_PAIRS for group in groups for name in group.differences):
+        yield f"A difference over fewer than {LEAST_PAIRS} pairs has no interval, and is not marked."
     if scorer.confidences and (unseen := [s.name for s in sets if s.folder not in scorer.confidences]):
         yield f"HOIF is not computed for {', '.join(unseen)}, because no detection names their images."
     if len({frozenset(entry.stem for entry in each.entries) for each in sets}) > 1:

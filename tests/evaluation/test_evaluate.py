@@ -135,8 +135,23 @@ def test_hoif_is_the_best_score_of_the_prompted_category_or_zero(sound, tmp_path
         "kick_sports_ball/1.png;hold;sports_ball;0.9\n"
         "hold_sports_ball/1.png;hold;sports ball;0.3\n"
     )
-    (group,) = evaluate([sound], models=mini(detector="none"), detections=["found.csv"]).groups
-    assert group.scores["sound"]["hoif"].value == pytest.approx((0.6 / 12 + 0.3 / 12) / 2)
+    found = evaluate([sound], models=mini(detector="none"), detections=["found.csv"])
+    assert found.groups[0].scores["sound"]["hoif"].value == pytest.approx((0.6 / 12 + 0.3 / 12) / 2)
+    assert any("no detection names 21 of the images" in note for note in found.notes)
+
+
+@pytest.mark.parametrize(("count", "marked"), [(9, False), (10, True)])
+def test_a_difference_over_few_pairs_is_not_marked(count, marked):
+    for name, score in ("low", 0.2), ("high", 0.7):
+        Path(name, "ride_horse").mkdir(parents=True)
+        for k in range(count):
+            Image.new("RGB", (8, 8)).save(f"{name}/ride_horse/{k}.png")
+        lines = "".join(f"ride_horse/{k}.png,140,{score}\n" for k in range(count))
+        Path(name, "detections.csv").write_text(f"file_name,hoi_id,score\n{lines}")
+    found = evaluate(["low", "high"], models=mini(detector="none"))
+    difference = found.groups[0].differences["high"]["hoif"]
+    assert (difference.value, difference.excludes_zero) == (pytest.approx(0.5), marked)
+    assert any("fewer than 10 pairs" in note for note in found.notes) != marked
 
 
 def test_each_image_is_analysed_once_and_the_cache_is_never_stale(sound, tmp_path, seen):

@@ -112,3 +112,11 @@ def test_detections_that_would_count_as_none_are_refused(tmp_path, line, cause):
     (tmp_path / "found.csv").write_text(f"file_name,hoi_id,score\n{line}\n")
     with pytest.raises(InputError, match=f"line 2 .*{cause}"):
         read_confidences(tmp_path / "found.csv", tmp_path, [images])
+
+
+@pytest.mark.parametrize("category", ["riding,horse", "77,19"])
+def test_detections_in_another_vocabulary_are_refused(tmp_path, category):
+    images = open_set(pictures(tmp_path, "ride_horse/1.png"))
+    (tmp_path / "found.csv").write_text(f"file_name,verb,object,score\nride_horse/1.png,{category},0.9\n")
+    with pytest.raises(InputError, match="names no category of HICO-DET"):
+        read_confidences(tmp_path / "found.csv", tmp_path, [images])
