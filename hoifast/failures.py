@@ -13,7 +13,7 @@ from .errors import HoifastError, InputError
 
 def explained(error: BaseException) -> BaseException:
     if isinstance(error, torch.OutOfMemoryError):
-        return HoifastError("the GPU is out of memory: use a smaller --batch-size or --size")
+        return HoifastError("the GPU is out of memory: use a smaller --batch-size, or smaller images")
     if not isinstance(error, UnsupportedArchitecture | EngineError):
         return error
     known = (InputError if isinstance(error, UnsupportedArchitecture) else HoifastError)(str(error))

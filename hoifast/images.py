@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageChops, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageOps
 
 from .errors import InputError
 
@@ -16,9 +16,13 @@ ImageSource = str | Path | Image.Image | BinaryIO
 _filters = threading.Lock()  # the warning filters are the process's: restore them in order
 
 
-def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """An upright 8-bit RGB copy, as a viewer shows it: what is transparent is white."""
-    image = _upright(source, "the image", max_pixels)
+def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: bool = True) -> Image.Image:
+    """An upright 8-bit RGB copy, as a viewer shows it: what is transparent is white.
+
+    Labels that state no size may be of the stored pixels or of the upright ones. `may_turn=False` refuses a
+    picture in which those differ.
+    """
+    image = _upright(source, "the image", max_pixels, may_turn)
     if image.has_transparency_data:
         picture, colours = Image.new("RGB", image.size, "white"), image.convert("RGBA")
         picture.paste(colours, mask=colours)
@@ -55,7 +59,7 @@ def _clear(image: Image.Image) -> Image.Image | None:
     return clear if clear.getbbox() else None
 
 
-def _upright(source: ImageSource, role: str, max_pixels: int) -> Image.Image:
+def _upright(source: ImageSource, role: str, max_pixels: int, may_turn: bool = True) -> Image.Image:
     """Decoded, with 8 bits a channel."""
     name = source if isinstance(source, str | Path) else role
     if not isinstance(source, str | Path | Image.Image) and not hasattr(source, "read"):
@@ -71,6 +75,7 @@ def _upright(source: ImageSource, role: str, max_pixels: int) -> Image.Image:
                 image = Image.open(source, formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
+        turned = image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
         image = ImageOps.exif_transpose(image)
     except Image.DecompressionBombError:
         raise InputError(too_large) from None
@@ -79,6 +84,8 @@ def _upright(source: ImageSource, role: str, max_pixels: int) -> Image.Image:
     except Exception as error:  # Pillow's decoders share no narrower base
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
+    if turned and not may_turn:
+        raise InputError(f"{name} is turned by its EXIF data, and its labels state no size: add it")
     if not image.width * image.height:
         raise InputError(f"{name} has no pixels: give another")
     if image.mode == "F":

@@ -40,6 +40,8 @@ def test_a_turned_photo_is_read_upright(tmp_path, suffix):
     )
     for source in path, Image.open(path):
         assert pixel_gap(read_image(source), COLOUR) == 0
+    with pytest.raises(InputError, match="turned by its EXIF"):
+        read_image(path, may_turn=False)
 
 
 def test_the_colour_profile_stays_and_the_location_goes(tmp_path):

@@ -12,12 +12,12 @@ from PIL import Image
 from hoifast import Pipeline
 from hoifast.cli import main
 from hoifast.loading.source import MINI
-from tests.support.compare import pixel_gap, psnr
+from tests.support.compare import pixel_gap
 from tests.support.pipelines import load_stock
 from tests.support.plain import SCHEDULERS
 from tools.mini.render.interactions import INTERACTIONS
 from tools.mini.render.scene import render
-from tools.mini.rounds import reproductions
+from tools.mini.rounds import psnr, reproductions
 from tools.mini.study import plan
 
 PROMPT = "a person riding a bicycle"

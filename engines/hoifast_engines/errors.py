@@ -4,3 +4,8 @@ class EngineError(RuntimeError):
 
 class UnsupportedArchitecture(EngineError):
     """A checkpoint uses something that the inference form does not have."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, as the cause within one of ours."""
+    return " ".join(str(error).split()).rstrip(".")[:500]

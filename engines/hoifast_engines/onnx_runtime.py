@@ -11,7 +11,7 @@ from torch import Tensor
 from hoifast_kernels.operations import REFERENCE
 
 from .compiled import CompiledBackend, Program
-from .errors import EngineError
+from .errors import EngineError, one_line
 from .runners import Outputs, Plan
 from .usage import Profile
 
@@ -31,7 +31,7 @@ def _explained(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
-        cause = " ".join(str(error).split())
+        cause = one_line(error)
         raise EngineError(f"ONNX Runtime failed ({cause}). Use --engine torch") from error
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from hoifast_kernels.coefficients import Coefficients
 
 from . import cache
-from .errors import EngineError
+from .errors import EngineError, one_line
 from .probes import probes, random
 from .runners import Network, Outputs, Runner
 from .usage import Profile, Usage
@@ -82,7 +82,7 @@ def prove(engine: Engine, reference: Engine) -> Errors:
             results = _results(engine, with_networks=with_networks)
             errors = {part: _error(value, expected[part]) for part, value in results}
         except Exception as error:  # Triton, the C compiler that it calls, and cuDNN share no narrower base
-            cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+            cause = f"{type(error).__name__}: {one_line(error)}"
             raise EngineError(
                 f"the {engine.name} engine failed here ({cause}). Use --engine torch"
             ) from error

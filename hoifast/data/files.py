@@ -1,10 +1,15 @@
-"""Opens annotation files, and the pictures that they name."""
+"""Opens annotation files, the pictures that they name, and the folders that long runs write."""
 
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import filelock
+
 from ..errors import InputError
+
+LOCK = ".lock"
 
 
 def load_json(path: str | Path) -> Any:
@@ -22,3 +27,14 @@ def inside(folder: Path, name: str) -> Path:
     if relative.is_absolute() or ".." in relative.parts or ":" in name[:2] or "\0" in name:
         raise InputError(f"the image name {name!r:.80} leaves {folder}: give names relative to that folder")
     return folder / relative
+
+
+def claim(folder: Path) -> AbstractContextManager[Any]:
+    """Makes `folder`, and keeps other runs out of it until the block ends or the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"another run is writing to {folder}: wait for it, or give -o a new folder"
+        ) from None

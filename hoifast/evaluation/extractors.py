@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hoifast_engines.digests import digest_of, file_digest, source_digest, version
+from hoifast_engines.errors import one_line
 
 from .. import images, perception
 from ..errors import InputError
@@ -134,7 +135,7 @@ class _Transformer(Extractor):
             network = load_pretrained(AutoModel, self.folder, attn_implementation="sdpa")
             return network.to(self.device).eval(), AutoProcessor.from_pretrained(self.folder)
         except Exception as error:  # whatever a damaged file makes its reader raise
-            cause = " ".join(str(error).split())[:200]
+            cause = one_line(error)
             raise InputError(f"{self.folder} cannot be loaded ({cause}): correct {self.option}") from error
 
     def _inputs(self, pictures: Iterable[Image.Image], **options: bool) -> torch.Tensor:

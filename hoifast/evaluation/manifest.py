@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from hoifast_engines.storage import whole_file
 
-from ..data.files import load_json
+from ..data.files import claim, load_json
 from ..errors import InputError
 from ..request import Request
 from .interactions import Interaction
@@ -58,12 +57,7 @@ def claimed(folder: Path, wanted: Manifest) -> Iterator[None]:
     if folder.is_file() or (any(folder.glob("[!.]*")) and not Manifest.read(folder)):
         raise InputError(f"{folder} holds files that `hoifast sample` did not make: give -o a new folder")
     wanted = wanted.model_copy(update={"categories": _distinct(wanted.categories, "name each one once")})
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another `hoifast sample` is writing into {folder}: wait for it to end") from None
-    with lock:
+    with claim(folder):
         if stored := Manifest.read(folder):
             wanted = _merged(folder, stored, wanted)
         for scratch in folder.glob("*/*/.*.part"):  # left by a kill

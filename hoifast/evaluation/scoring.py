@@ -174,4 +174,7 @@ def _notes(
     elif real:
         present = {each.name for group in groups for each in group.members if each}
         if alone := sorted(present - {entry.category_name for entry in real.entries}):
-            yield f"PDD and HODD leave out the categories with no real images: {', '.join(alone)}."
+            yield (
+                f"PDD and HODD leave out the categories with no real images: {', '.join(alone)}. Their "
+                "generated images still count in FID, KID and FD-DINOv2."
+            )

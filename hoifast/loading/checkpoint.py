@@ -17,6 +17,7 @@ from hoifast.loading.lora import merge_lora
 from hoifast.loading.networks import fill, read_weights, skeleton
 from hoifast.loading.source import Lora, Source
 from hoifast.loading.text import TextEncoder
+from hoifast_engines.errors import one_line
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _load_tokenizer(source: Source, positions: int) -> CLIPTokenizer:
     try:
         tokenizer = CLIPTokenizer.from_pretrained(folder, local_files_only=True)
     except Exception as error:  # the tokenizers library raises bare Exceptions
-        cause = " ".join(str(error).split())
+        cause = one_line(error)
         raise InputError(f"{folder} holds no CLIP tokenizer ({cause}); download or copy it again") from error
     tokenizer.model_max_length = min(tokenizer.model_max_length, positions)  # unbounded if it is not stated
     return tokenizer

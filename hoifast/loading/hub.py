@@ -8,6 +8,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 from hoifast.errors import HoifastError, InputError
 from hoifast.loading.files import Incomplete, check_whole, read_json
 from hoifast.loading.layout import INDEX, Needs
+from hoifast_engines.errors import one_line
 
 _CAUSES = {  # subclasses before their bases
     errors.OfflineModeIsEnabled: "it is not complete in the cache and HF_HUB_OFFLINE is set",
@@ -28,7 +29,7 @@ def fetch(name: str, needs: Needs) -> Path:
     except InputError:
         raise
     except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
-        detail = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+        detail = f"{type(error).__name__}: {one_line(error)}"
         cause = next((text for kind, text in _CAUSES.items() if isinstance(error, kind)), detail)
         if needs.safety_checker and not needs.weights:
             raise HoifastError(

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from hoifast.errors import InputError
 from hoifast.loading.files import read_json
 from hoifast.loading.source import Part
+from hoifast_engines.errors import one_line
 
 Weights = dict[str, Tensor]
 
@@ -42,7 +43,7 @@ def skeleton(kind: Any, part: Part, **overrides: Any) -> Any:
         with torch.device("meta"):
             return _construct(kind, config)
     except Exception as error:  # whatever a constructor makes of a value that it does not expect
-        cause = " ".join(str(error).split())
+        cause = one_line(error)
         raise InputError(f"{part.config} describes no {kind.__name__} ({cause}); restore the file") from error
 
 

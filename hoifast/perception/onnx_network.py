@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hoifast.errors import InputError
+from hoifast_engines.errors import one_line
 from hoifast_engines.onnx_runtime import open_session
 
 
@@ -24,7 +25,7 @@ class OnnxNetwork:
         try:
             self._session = open_session(path, providers)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            cause = " ".join(str(error).split())
+            cause = one_line(error)
             raise InputError(f"{path} is not an ONNX model that can run here: {cause}") from error
 
         match [(node.type, *node.shape) for node in self._session.get_inputs()]:

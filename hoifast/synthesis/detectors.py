@@ -11,6 +11,8 @@ import transformers
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
+from hoifast_engines.errors import one_line
+
 from ..errors import HoifastError
 from ..failures import explained_failures
 from ..loading.pretrained import load_pretrained
@@ -91,7 +93,7 @@ class TransformersFinder(Finder):
             self.processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
             model = load_pretrained(kind, name, config=config)
         except Exception as error:  # the hub, the configs and a missing backbone library share no base class
-            cause = " ".join(str(error).split()).rstrip(".")[:300]
+            cause = one_line(error)
             raise HoifastError(
                 f"cannot load the detector {name}: {cause}; give --detector a folder with a transformers "
                 "object detector in safetensors, or try --model mini"

@@ -20,10 +20,9 @@ class Models:
         mini, scale = model == "mini", options.get("adapter_lora", 1.0)
         if mini or isinstance(place_of(model), Path):
             source = locate(model, task="inpaint", safety_checker=False, config=options.get("model_config"))
-            weights = [*source.unet.weights, *source.vae.weights, *source.text_encoder.weights]
             model, label = (
                 model if mini else source.path,
-                _named("mini" if mini else source.path.name, weights),
+                _named("mini" if mini else source.path.name, [*source.files, *source.text_encoder.weights]),
             )
         loras = [
             lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in options.get("loras", ())

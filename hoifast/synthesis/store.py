@@ -8,18 +8,17 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-import filelock
 from pydantic import ValidationError
 
 from hoifast_engines.storage import whole_file
 
 from .. import __version__
-from ..data.files import load_json
+from ..data.files import claim, load_json
 from ..errors import InputError
 from .records import Record
 
 FORMAT, VERSION = "hoifast-synthesis", 1
-MANIFEST, LEDGER, LOCK = "dataset.json", "candidates.jsonl", ".lock"
+MANIFEST, LEDGER = "dataset.json", "candidates.jsonl"
 IMAGES = "images/train2015"  # where QPIC and GEN-VLKT look
 _SCRATCH = f".{'[0-9a-f]' * 32}.part"  # what `whole_file` writes first
 
@@ -58,14 +57,7 @@ class Store:
     def writing(self) -> Iterator[None]:
         """Keeps other runs out, and clears away what a killed one left half done."""
         self.check()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.folder / LOCK).acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(
-                f"another run is writing to {self.folder}: wait for it, or give -o a new folder"
-            ) from None
-        with lock:
+        with claim(self.folder):
             self.check()  # a run may have come and gone since
             manifest = {
                 "format": FORMAT,

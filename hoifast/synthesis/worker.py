@@ -135,7 +135,7 @@ def _decode(photo: bytes | str, labels: Labelled) -> Image.Image:
     """A picture that was scaled or turned since it was labelled would give wrong labels, and is refused."""
     if isinstance(photo, str):
         raise InputError(photo)
-    picture = read_image(io.BytesIO(photo))
+    picture = read_image(io.BytesIO(photo), may_turn=labels.size is not None)
     size = "{}×{}".format(*picture.size)
     if labels.size not in (None, picture.size):
         raise InputError("it is {}, but was labelled at {}×{}".format(size, *labels.size or ()))

@@ -81,7 +81,9 @@ class Viewer(Dataset[Views | InputError]):
         example = items[key[0]]
         for _ in range(100):
             try:
-                image = read_image(inside(self.examples.folder, example.image))
+                image = read_image(
+                    inside(self.examples.folder, example.image), may_turn=example.size is not None
+                )
                 pixels, boxes = frame(image, example, self.size, rng)
             except InputError as error:
                 fault = faults[example.image] = str(error)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-import filelock
 import torch
 from accelerate import Accelerator
 from torch.utils.tensorboard import SummaryWriter
 
+from ..data.files import claim
 from ..errors import InputError
 from ..loading.safety import load_safety_checker
 from .draws import keys_at
@@ -108,12 +108,7 @@ def _accelerator(plan: Plan) -> Accelerator:
 def _claimed(plan: Plan) -> Iterator[None]:
     """Keeps other runs out of the work folder, and clears what a killed one left half-written."""
     plan.output.mkdir(parents=True, exist_ok=True)
-    plan.work.mkdir(parents=True, exist_ok=True)
-    try:
-        claim = filelock.FileLock(plan.work / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another run is using {plan.work}: wait for it, or give another -o") from None
-    with claim:
+    with claim(plan.work):
         for pattern in ".*.part", ".tmp*":  # the second are safetensors' own
             for file in plan.work.glob(pattern):
                 file.unlink()

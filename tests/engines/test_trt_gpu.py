@@ -9,9 +9,10 @@ from hoifast_engines import cache, selection
 from hoifast_engines.errors import EngineError
 from hoifast_engines.probes import probes
 from hoifast_engines.trt import library
-from tests.support.compare import DEVICE, psnr, random, relative_error
+from tests.support.compare import DEVICE, random, relative_error
 from tests.support.pipelines import PROMPT, load
 from tests.support.rtmpose import export_rtmpose, needs_mmpose
+from tools.mini.rounds import psnr
 
 pytestmark = pytest.mark.gpu
 

@@ -111,7 +111,7 @@ def test_a_folder_grows_but_never_mixes_settings(request, tiny_folder):
         assert cause in refusal(*again, *change)
     assert "two prompts" in refusal("sample", *QUICK[:-2], "--categories", "own.csv", "-o", "run")
     with FileLock("run/.lock"):
-        assert "another `hoifast sample`" in refusal(*again)
+        assert "another run is writing" in refusal(*again)
 
 
 def test_a_run_that_made_nothing_binds_nothing():

@@ -23,8 +23,9 @@ from tests.server.support import (
     refusal,
     running,
 )
-from tests.support.compare import pixel_gap, psnr
+from tests.support.compare import pixel_gap
 from tests.support.pipelines import PROMPT
+from tools.mini.rounds import psnr
 
 FEW = {"steps": 2, "seed": 5}
 PLAIN = FEW | {"rounds": 0}

@@ -16,11 +16,6 @@ def pixel_gap(first, second):
     return int(np.abs(np.asarray(first).astype(int) - np.asarray(second)).max())
 
 
-def psnr(first, second):
-    error = np.mean((np.asarray(first).astype(float) - np.asarray(second)) ** 2)
-    return 10 * np.log10(255**2 / max(error, 1e-10))
-
-
 def random(*shape, seed=0, dtype=torch.float32, device=DEVICE):
     generator = torch.Generator().manual_seed(hash((seed, *shape)) % 2**32)
     return torch.randn(shape, generator=generator).to(device, dtype)
