@@ -27,7 +27,7 @@ class Crop(NamedTuple):
     name: str  # CATEGORY/NAME.png
 
     def write(self, folder: Path) -> None:
-        picture = read_image(self.source)
+        picture = read_image(self.source, may_turn=self.size is not None)
         if self.size not in (None, picture.size):
             raise InputError(f"{self.source} has the size {picture.size}, and its annotation {self.size}")
         x1, y1, x2, y2 = self.box

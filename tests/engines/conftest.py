@@ -1,3 +1,4 @@
+import logging
 import shutil
 from hashlib import sha256
 
@@ -35,6 +36,7 @@ def exports(exported, monkeypatch):
 
     def once(network, usage, examples, path):
         names.append(usage.name)
+        monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # pytest's make it trace
         content = [sha256(buffer.numpy().tobytes()).hexdigest() for buffer in network.buffers()]
         folder = exported / digest_of([usage.name, str(usage.dtype), usage.shapes(examples, 1, 1), content])
         if not (folder / path.name).exists():

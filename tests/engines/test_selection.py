@@ -23,7 +23,7 @@ CUDA = torch.device("cuda:0")
     ],
 )
 def test_an_engine_that_cannot_run_is_refused_before_any_download(monkeypatch, options, message):
-    monkeypatch.setattr(pipeline, "locate", lambda *_, **__: pytest.fail("the model was looked for"))
+    monkeypatch.setattr("hoifast.workshop.locate", lambda *_, **__: pytest.fail("the model was looked for"))
     with pytest.raises(HoifastError, match=message):
         Pipeline.load(device="cpu", **options)
 

@@ -75,7 +75,8 @@ def test_built_engines_give_the_torch_engines_image_and_auto_takes_them_if_faste
 
 
 def test_fp16_graphs_build_and_pass_their_comparison(gpu, small_folder):
-    engine = load(small_folder, engine="trt", dtype="fp16")._model.engine
+    pipe = load(small_folder, engine="trt", dtype="fp16")  # a dropped one would stop its builds
+    engine = pipe._model.engine
     with engine.turn():
         inputs = probes(engine, (18, 14))  # odd sides upsample in another way
         outputs, saliency = engine.salient_unet(*inputs["unet"])
