@@ -1,5 +1,6 @@
 """Continuous batching: one thread runs every caller's jobs, and decides between steps who joins them."""
 
+import ctypes
 import math
 import threading
 import time
@@ -143,6 +144,8 @@ class Scheduler:
             self._thread.join()
 
     def _add(self, line: Line[Any]) -> None:
+        if line.engine.device.type == "cpu" and threading.current_thread() is not self._thread:
+            _dismiss_openmp_team()
         with self._changed:
             if self._closing.is_set():
                 raise closed()
@@ -200,6 +203,16 @@ class Scheduler:
             if line.running:
                 batches[line.engine] += line.running
         return batches
+
+
+def _dismiss_openmp_team() -> None:
+    """Ends the calling thread's idle OpenMP threads. Its next parallel operation starts them again.
+
+    Beside a second team, GNU OpenMP has more threads than cores and stops spinning, which makes a small
+    network take 2.5 times as long.
+    """
+    if pause := getattr(ctypes.pythonapi, "omp_pause_resource_all", None):
+        pause(1)  # omp_pause_soft
 
 
 def closed() -> HoifastError:
