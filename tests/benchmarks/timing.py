@@ -29,6 +29,7 @@ def measure(benchmark, job, case, run, *, repeats, calls=1, graphed=False):
             result = run()
         return result
 
+    assert benchmark.enabled, "nothing is timed under xdist: leave -n and --dist out"
     benchmark.group = job
     benchmark.extra_info.update(case=case, calls=calls)
     if not graphed:
