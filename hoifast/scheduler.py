@@ -168,6 +168,7 @@ class Scheduler:
             ended = [(ticket, line.timeout) for line in late for ticket in line.unfinished()]
             batches = {} if late else self._admit()
             if not (ending or late or batches):
+                _dismiss_openmp_team()  # or it would slow the caller's own networks
                 first = min((line.deadline for line in self._lines), default=math.inf)
                 self._changed.wait(min(first - now, threading.TIMEOUT_MAX))
         # Futures run their callbacks, so they are settled outside the lock.
