@@ -38,12 +38,13 @@ def read_mask(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Ima
     """Mode L: 255 where it is transparent; or white, if it is opaque or shows black and white."""
     image = _upright(source, "the mask", max_pixels)
     grey, clear = image.convert("RGBA" if image.has_transparency_data else "L").convert("L"), _clear(image)
+    bright = grey.point(lambda level: 255 * (level >= 128))
     if clear is None:
-        return grey.point(lambda level: 255 * (level >= 128))
+        return bright
     levels = grey.histogram(ImageOps.invert(clear))  # programs differ in the colour that they leave unseen
     black, white = sum(levels[:32]), sum(levels[-32:])
     if black and white and black + white > 0.95 * sum(levels):
-        return ImageChops.subtract(grey.point(lambda level: 255 * (level >= 128)), clear)
+        return ImageChops.subtract(bright, clear)
     return clear
 
 

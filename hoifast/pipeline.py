@@ -88,7 +88,7 @@ class Pipeline:
                 raise InputError(f"{name} should be one of {', '.join(get_args(allowed))}, not {value!r}")
         _check_batch_size(batch_size)
         loras = [loras] if isinstance(loras, Lora | str | Path) else loras
-        merged = [lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in loras]
+        merged = [Lora.of(lora) for lora in loras]
         if model == "mini":
             detector, pose_model = detector or MINI / "segmenter.onnx", pose_model or MINI / "pose.onnx"
         target = find_device(device, engine)
@@ -262,7 +262,9 @@ class Pipeline:
         timeout: float | None = None,
         **options: Any,
     ) -> Future[Any]:
-        order = make(*given, **options)
+        return self._start(make(*given, **options), progress, timeout)
+
+    def _start(self, order: Order, progress: OnProgress | None, timeout: float | None) -> Future[Any]:
         return self._scheduler.submit(
             order.engine, self._keeping_alive(*order.jobs), order.size, progress, timeout
         )
@@ -281,9 +283,7 @@ class Pipeline:
         def report(*arguments: Any) -> None:
             loop.call_soon_threadsafe(progress, *arguments)  # type: ignore[arg-type]
 
-        return await asyncio.wrap_future(
-            self._submit(lambda: order, progress=progress and report, timeout=timeout)
-        )
+        return await asyncio.wrap_future(self._start(order, progress and report, timeout))
 
     def _keeping_alive(self, job: Generator[Task, Any, Any]) -> Generator[Task, Any, Any]:
         """Its frame holds the pipeline, which would close itself if the caller kept only the future."""

@@ -21,17 +21,13 @@ MAX_IMAGES = 100_000
     "--prompts", "prompts_file", metavar="FILE", help="A UTF-8 file with one prompt a line; - is stdin."
 )
 @click.option("-n", type=click.IntRange(1), default=1, show_default=True, help="Images for each prompt.")
-@click.option(
-    "--size", metavar="WxH", callback=shared.parse_size, help="Multiples of 8.  [default: the model's]"
-)
+@shared.size_option
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_option
 @shared.request_options
 @shared.fast_option
 @shared.choice("--inversion", InversionName, "How a round recovers the last image's sampling run.")
-@click.option(
-    "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
-)
+@shared.batch_size_option
 @shared.model_options
 @shared.output_options
 @shared.keep_all_option

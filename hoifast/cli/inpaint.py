@@ -37,7 +37,7 @@ BOX: dict[str, Any] = {"metavar": "X1,Y1,X2,Y2", "type": _parse_box}
     type=click.Choice(get_args(PlacementName)),
     help="Or attention places it: to its words in PROMPT, or to its name alone.  [default: token]",
 )
-@click.option("--control-scale", type=float, help="The ControlNet's strength.  [default: 0.9]")
+@shared.control_scale_option
 @click.option("-n", type=click.IntRange(1, MAX_IMAGES), default=1, show_default=True, help="Images to make.")
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_choice("ddpm")

@@ -138,6 +138,18 @@ inpaint_model_options: Callable[[Any], Any] = together(
     _model_option("Stable Diffusion 2 inpainting"), adapter_options, _loading_options
 )
 
+size_option: Callable[[Any], Any] = click.option(
+    "--size", metavar="WxH", callback=parse_size, help="Multiples of 8.  [default: the model's]"
+)
+
+batch_size_option: Callable[[Any], Any] = click.option(
+    "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
+)
+
+control_scale_option: Callable[[Any], Any] = click.option(
+    "--control-scale", type=float, help="The ControlNet's strength.  [default: 0.9]"
+)
+
 fast_option: Callable[[Any], Any] = click.option(
     "--fast", is_flag=True, help="Trade exactness for speed: fewer steps and evaluations."
 )

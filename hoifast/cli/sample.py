@@ -55,16 +55,12 @@ def _parse_methods(_context: click.Context, _option: click.Parameter, texts: tup
 @click.option(
     "--references", type=click.IntRange(1), default=200, show_default=True, help="The most for each category."
 )
-@click.option(
-    "--size", metavar="WxH", callback=shared.parse_size, help="Multiples of 8.  [default: the model's]"
-)
+@shared.size_option
 @shared.sampler_option
 @shared.guidance_options
 @shared.choice("--inversion", InversionName, "How IIR recovers the last image's sampling run.")
 @shared.fast_option
-@click.option(
-    "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
-)
+@shared.batch_size_option
 @shared.model_options
 @shared.ray_option
 def sample(

@@ -61,9 +61,7 @@ def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[s
     multiple=True,
     help="Load this pose model too, so that requests may use it. Repeatable.",
 )
-@click.option(
-    "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
-)
+@shared.batch_size_option
 @_limit_options
 @shared.model_options
 @click.option(

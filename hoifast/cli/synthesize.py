@@ -38,7 +38,7 @@ def _setting(name: str, kind: type, help: str) -> Any:
     type=click.Choice(get_args(PlacementName)),
     help="Put the object in the source's box, or where attention picks. Needs an adapter.  [default: box]",
 )
-@click.option("--control-scale", type=float, help="The ControlNet's strength.  [default: 0.9]")
+@shared.control_scale_option
 @shared.sampler_choice("ddpm")
 @shared.sampling_options(45)
 @shared.fast_option

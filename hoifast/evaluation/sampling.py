@@ -154,7 +154,7 @@ def _chunks(jobs: Iterable[Job], size: int) -> Iterator[list[Job]]:
 def _networks(model: str | Path, options: Mapping[str, Any]) -> dict[str, Any]:
     """Files count by their content, wherever they lie. Nothing is downloaded to learn a hub model's."""
     checked = options.get("safety_checker", True)
-    loras = [each if isinstance(each, Lora) else Lora.parse(str(each)) for each in options.get("loras", ())]
+    loras = [Lora.of(each) for each in options.get("loras", ())]
     networks = {
         "--model": str(model),
         "--lora": [[fingerprint(*lora.files)[:16], lora.scale] for lora in loras],

@@ -36,6 +36,10 @@ class Lora:
             raise InputError(f"{self.path} holds no LoRA weights; if it is a model, pass it with --model")
 
     @classmethod
+    def of(cls, given: "Lora | str | Path") -> "Lora":
+        return given if isinstance(given, Lora) else cls.parse(str(given))
+
+    @classmethod
     def parse(cls, text: str) -> "Lora":
         """From `PATH[:SCALE]`. A text that names a file is all path, whatever colons it has."""
         path, colon, tail = text.rpartition(":")

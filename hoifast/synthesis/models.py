@@ -1,12 +1,11 @@
 """The models of a run: what its workers load, and how a resumed run knows that they are the same ones."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..loading.adapter import choose_adapter
-from ..loading.fingerprints import fingerprint
+from ..loading.fingerprints import fingerprint, model_fingerprint
 from ..loading.source import DEFAULT_MODELS, MINI, Lora, locate, place_of
 
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-base"
@@ -22,11 +21,9 @@ class Models:
             source = locate(model, task="inpaint", safety_checker=False, config=options.get("model_config"))
             model, label = (
                 model if mini else source.path,
-                _named("mini" if mini else source.path.name, [*source.files, *source.text_encoder.weights]),
+                _named("mini" if mini else source.path.name, model_fingerprint(source)),
             )
-        loras = [
-            lora if isinstance(lora, Lora) else Lora.parse(str(lora)) for lora in options.get("loras", ())
-        ]
+        loras = [Lora.of(lora) for lora in options.get("loras", ())]
         adapter = choose_adapter(options.get("adapter"), model, scale)
         adapter_files = (
             [*adapter.controlnet.weights, *(adapter.lora.files if adapter.lora else ())] if adapter else []
@@ -42,9 +39,9 @@ class Models:
             self.options["model_config"] = place_of(options["model_config"])
         self.identity = {
             "model": label,
-            "loras": [f"{_named(lora.path.name, lora.files)}:{lora.scale:g}" for lora in loras],
+            "loras": [f"{_named(lora.path.name, fingerprint(*lora.files))}:{lora.scale:g}" for lora in loras],
             "adapter_lora": scale,
-            "adapter": _named(adapter.path.name, adapter_files) if adapter else "none",
+            "adapter": _named(adapter.path.name, fingerprint(*adapter_files)) if adapter else "none",
             "safety_checker": options.get("safety_checker", True) and not mini,
             "detector": detector_label,
         }
@@ -65,9 +62,9 @@ def _detector(name: str | Path) -> tuple[str, str]:
     files = [place] if place.suffix == ".onnx" else sorted(place.glob("*.safetensors"))
     if not files:
         raise refusal
-    return "mini" if name == "mini" else str(place), _named(place.name, files)
+    return "mini" if name == "mini" else str(place), _named(place.name, fingerprint(*files))
 
 
-def _named(name: str, files: Iterable[Path]) -> str:
+def _named(name: str, content: str) -> str:
     """The name without its folder, so that a shared data set shows no one's folders, and the content."""
-    return f"{name}@{fingerprint(*files)[:12]}"
+    return f"{name}@{content[:12]}"
