@@ -23,3 +23,9 @@ def needs_extra(extra: str, *modules: str) -> None:
     """Refuses if one of `modules`, which `extra` installs, is missing. It imports none of them."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise HoifastError(f'this needs {", ".join(missing)}: run pip install "hoifast[{extra}]"')
+
+
+def check_version(stored: object, known: int, what: str) -> None:
+    """Refuses `what` if a later release wrote it. A `stored` version that is no number is for the caller."""
+    if isinstance(stored, int) and stored > known:
+        raise InputError(f"{what} is of format version {stored}: upgrade hoifast to read it")

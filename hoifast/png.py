@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 from hoifast_engines.storage import whole_file
 
 from . import __version__
-from .errors import InputError
+from .errors import InputError, check_version
 from .request import InpaintRequest, Request, SamplerName, TaskName
 
 KEY = "hoifast"
@@ -105,7 +105,6 @@ def read_settings(path: str | Path) -> Settings:
         if KEY not in image.info:
             raise InputError(f"{path} holds no hoifast settings")
         stored = json.loads(image.info[KEY])
-    if stored["version"] > VERSION:
-        raise InputError(f"{path} has settings of version {stored['version']}: upgrade hoifast to read them")
+    check_version(stored["version"], VERSION, str(path))
     kind = InpaintRequest if stored["origin"]["task"] == "inpaint" else Request
     return Settings.model_validate(stored | {"request": kind(**stored["request"])})
