@@ -16,6 +16,7 @@ from .request import InpaintRequest, Request, SamplerName, TaskName
 
 KEY = "hoifast"
 VERSION = 2
+COMPRESSION = 3  # photos take a third of the time of zlib's usual 6, and are under a tenth larger
 
 A1111_SAMPLERS: dict[SamplerName, str] = {
     "ddim": "DDIM",
@@ -89,7 +90,7 @@ def encode(image: Image.Image, settings: Settings | None = None) -> bytes:
     if settings is not None:
         text.add_text("parameters", _parameters(settings, image.size))
         text.add_text(KEY, settings.model_dump_json())
-    image.save(buffer := io.BytesIO(), "PNG", pnginfo=text)
+    image.save(buffer := io.BytesIO(), "PNG", pnginfo=text, compress_level=COMPRESSION)
     return buffer.getvalue()
 
 
