@@ -22,7 +22,7 @@ def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: b
     Labels that state no size may be of the stored pixels or of the upright ones. `may_turn=False` refuses a
     picture in which those differ.
     """
-    image = _upright(source, "the image", max_pixels, may_turn)
+    image = upright(source, "the image", max_pixels, may_turn)
     if image.has_transparency_data:
         picture, colours = Image.new("RGB", image.size, "white"), image.convert("RGBA")
         picture.paste(colours, mask=colours)
@@ -36,7 +36,7 @@ def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: b
 
 def read_mask(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """Mode L: 255 where it is transparent; or white, if it is opaque or shows black and white."""
-    image = _upright(source, "the mask", max_pixels)
+    image = upright(source, "the mask", max_pixels)
     grey, clear = image.convert("RGBA" if image.has_transparency_data else "L").convert("L"), _clear(image)
     bright = grey.point(lambda level: 255 * (level >= 128))
     if clear is None:
@@ -50,7 +50,7 @@ def read_mask(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Ima
 
 def read_transparency(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image | None:
     """Mode L: 255 where it is transparent, whatever its colours. None if that is nowhere."""
-    return _clear(_upright(source, "the mask", max_pixels))
+    return _clear(upright(source, "the mask", max_pixels))
 
 
 def _clear(image: Image.Image) -> Image.Image | None:
@@ -60,7 +60,7 @@ def _clear(image: Image.Image) -> Image.Image | None:
     return clear if clear.getbbox() else None
 
 
-def _upright(source: ImageSource, role: str, max_pixels: int, may_turn: bool = True) -> Image.Image:
+def upright(source: ImageSource, role: str, max_pixels: int, may_turn: bool = True) -> Image.Image:
     """Decoded, with 8 bits a channel."""
     name = source if isinstance(source, str | Path) else role
     if not isinstance(source, str | Path | Image.Image) and not hasattr(source, "read"):

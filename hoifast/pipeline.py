@@ -140,8 +140,7 @@ class Pipeline:
         **options: Any,
     ) -> Iterator[Result]:
         """Yields the same inpainting for each seed in order, sampled in batches."""
-        request = InpaintRequest.of(prompt, options)
-        order = self._workshop.inpaint_all(image, request, list(seeds), mask, object_mask)
+        order = self._workshop.inpaint(image, prompt, seeds, mask=mask, object_mask=object_mask, **options)
         return self._results(order, order.size, progress, timeout)
 
     def generate_many(self, requests: Iterable[Request | str], **options: Any) -> list[Result]:
@@ -158,28 +157,34 @@ class Pipeline:
         timeout: float | None = None,
     ) -> Iterator[Result]:
         """Yields each request's result in order, sampling `batch_size` images at a time."""
-        if isinstance(requests, str):
-            raise InputError("give a list of prompts or requests, or call generate for one prompt")
         _check_batch_size(batch_size)
-        order = self._workshop.generate_all([Request.of(request, {}) for request in requests], score)
+        order = self._workshop.generate_all(requests, score)
         return self._results(order, batch_size or order.size, progress, timeout)
 
     # Calls that return a future at once. `progress` runs on the pipeline's thread, between steps.
 
     def submit(self, prompt: str | Request, **options: Any) -> Future[Result]:
-        return self._submit(self._workshop.generate, prompt, **options)
+        return self._submit(self._workshop.generate, prompt, **options)[0]
+
+    def submit_many(self, requests: Iterable[Request | str], **options: Any) -> list[Future[Result]]:
+        return self._submit(self._workshop.generate_all, requests, **options)
 
     def submit_refine(self, image: ImageSource, prompt: str | Request, **options: Any) -> Future[Result]:
-        return self._submit(self._workshop.refine, image, prompt, **options)
+        return self._submit(self._workshop.refine, image, prompt, **options)[0]
 
     def submit_inpaint(
         self, image: ImageSource, prompt: str | InpaintRequest, **options: Any
     ) -> Future[Result]:
-        return self._submit(self._workshop.inpaint, image, prompt, **options)
+        return self._submit(self._workshop.inpaint, image, prompt, **options)[0]
+
+    def submit_inpaint_seeds(
+        self, image: ImageSource, prompt: str | InpaintRequest, seeds: Iterable[int], **options: Any
+    ) -> list[Future[Result]]:
+        return self._submit(self._workshop.inpaint, image, prompt, seeds, **options)
 
     def submit_variants(self, requests: Sequence[Request], **options: Any) -> Future[list[Result]]:
         """Requests that differ only in how they improve a draft share it, and what was found in it."""
-        return self._submit(self._workshop.variants, requests, **options)
+        return self._submit(self._workshop.variants, requests, **options)[0]
 
     # Coroutines. `progress` runs on the event loop, and cancelling the task cancels the job.
 
@@ -261,13 +266,14 @@ class Pipeline:
         progress: OnProgress | None = None,
         timeout: float | None = None,
         **options: Any,
-    ) -> Future[Any]:
+    ) -> list[Future[Any]]:
         return self._start(make(*given, **options), progress, timeout)
 
-    def _start(self, order: Order, progress: OnProgress | None, timeout: float | None) -> Future[Any]:
-        return self._scheduler.submit(
-            order.engine, self._keeping_alive(*order.jobs), order.size, progress, timeout
-        )
+    def _start(self, order: Order, progress: OnProgress | None, timeout: float | None) -> list[Future[Any]]:
+        return [
+            self._scheduler.submit(order.engine, job, order.size, progress, timeout, index)
+            for index, job in enumerate(map(self._keeping_alive, order.jobs))
+        ]
 
     async def _await(
         self,
@@ -283,7 +289,7 @@ class Pipeline:
         def report(*arguments: Any) -> None:
             loop.call_soon_threadsafe(progress, *arguments)  # type: ignore[arg-type]
 
-        return await asyncio.wrap_future(self._start(order, progress and report, timeout))
+        return await asyncio.wrap_future(self._start(order, progress and report, timeout)[0])
 
     def _keeping_alive(self, job: Generator[Task, Any, Any]) -> Generator[Task, Any, Any]:
         """Its frame holds the pipeline, which would close itself if the caller kept only the future."""

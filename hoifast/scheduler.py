@@ -75,8 +75,9 @@ class Scheduler:
         size: int,
         progress: OnProgress | None = None,
         timeout: float | None = None,
+        index: int = 0,
     ) -> Future[T]:
-        ticket = Ticket(job, progress)
+        ticket = Ticket(job, progress, index)
         self._add(Line(engine, [ticket], 1, size, timeout))
         return ticket.future
 

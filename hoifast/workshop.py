@@ -83,8 +83,11 @@ class Workshop:
         return self.generate_all([Request.of(prompt, options)], score)
 
     def generate_all(
-        self, requests: Sequence[Request], score: Score | None, drafts: Drafts | None = None
+        self, prompts: Iterable[Request | str], score: Score | None = None, drafts: Drafts | None = None
     ) -> Order:
+        if isinstance(prompts, str):
+            raise InputError("give a list of prompts or requests, or call generate for one prompt")
+        requests = [Request.of(prompt, {}) for prompt in prompts]
         loaded = self.loaded("generate")
         sized = [loaded.sized(request) for request in requests]
         self._load_perception(loaded, requests)
@@ -122,24 +125,17 @@ class Workshop:
         self,
         image: ImageSource,
         prompt: str | InpaintRequest,
+        seeds: Iterable[int] | None = None,
+        /,
         *,
         mask: ImageSource | None = None,
         object_mask: ImageSource | None = None,
         **options: Any,
     ) -> Order:
+        """A job for each of `seeds`, or for the request's own. They share one copy of the photo."""
         request = InpaintRequest.of(prompt, options)
-        return self.inpaint_all(image, request, [request.seed], mask, object_mask)
-
-    def inpaint_all(
-        self,
-        image: ImageSource,
-        request: InpaintRequest,
-        seeds: Sequence[int],
-        mask: ImageSource | None,
-        object_mask: ImageSource | None,
-    ) -> Order:
         edit = Edit.of(image, request, mask, object_mask, has_adapter=self.adapter is not None)
-        requests = [edit.request.replace(seed=seed) for seed in seeds]
+        requests = [edit.request] if seeds is None else [edit.request.replace(seed=seed) for seed in seeds]
         loaded = self.loaded("inpaint")
         canvas, safety = Canvas(loaded.model, edit, loaded.photo_sizes), loaded.photo_safety()
 

@@ -215,3 +215,13 @@ def test_a_cancelled_future_says_so(pipe):
 def test_a_callback_that_waits_for_its_own_pipeline_is_told(pipe):
     with pytest.raises(HoifastError, match="its own pipeline"):
         pipe.generate(PROMPT, steps=1, score=lambda image, scene: pipe.generate(PROMPT))
+
+
+def test_many_requests_get_a_future_each(pipe):
+    requests, seen = Request.batch([PROMPT], 3, seed=0, steps=2, rounds=0), set()
+    with gated(pipe):
+        first, second, third = pipe.submit_many(requests, progress=lambda report: seen.add(report.image))
+        second.cancel()
+    assert_alike(first.result(60), pipe.generate(requests[0]))
+    assert_alike(third.result(60), pipe.generate(requests[2]))
+    assert seen == {0, 2}

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -24,7 +25,6 @@ from .reading import parse_json
 if TYPE_CHECKING:
     from ..pipeline import Pipeline
 
-Submit = Callable[..., Future[Result]]  # takes a request, `progress` and `timeout`
 SIZE = r"^(auto|[0-9]{1,5}x[0-9]{1,5})$"
 LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}
 HINTS = {  # programs written for OpenAI send them as a matter of course
@@ -32,6 +32,12 @@ HINTS = {  # programs written for OpenAI send them as a matter of course
     "style": "describe it in the prompt",
     "moderation": "the server's safety checker stays as it is",
 }
+
+
+@dataclass(frozen=True)
+class Decoded:
+    submit: Callable[..., list[Future[Result]]]  # takes `progress` and `timeout`
+    photo_pixels: int = 0
 
 
 def _one_file(value: Any) -> UploadFile:
@@ -135,8 +141,8 @@ class Body(BaseModel):
         first = self._request(dict(self.model_extra or {}))
         return [first, *(first.replace(seed=first.seed + k) for k in range(1, self.n))]
 
-    def submitter(self, pipeline: "Pipeline", max_pixels: int) -> Submit:
-        """Decodes the uploads, so it does not belong on the event loop."""
+    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
+        """With uploads it does not belong on the event loop."""
         raise NotImplementedError
 
     def _request(self, options: dict[str, Any]) -> Request | InpaintRequest:
@@ -146,8 +152,8 @@ class Body(BaseModel):
 class Generation(Body):
     task, event = "generate", "image_generation"
 
-    def submitter(self, pipeline: "Pipeline", max_pixels: int) -> Submit:
-        return pipeline.submit
+    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
+        return Decoded(partial(pipeline.submit_many, requests))
 
     def _request(self, options: dict[str, Any]) -> Request:
         width, height = self.dimensions or (None, None)
@@ -174,8 +180,9 @@ class Refinement(PhotoBody):
 
     n: int = Field(1, ge=1, le=1, description="Refining draws no noise, so it has one result.")
 
-    def submitter(self, pipeline: "Pipeline", max_pixels: int) -> Submit:
-        return partial(pipeline.submit_refine, self._photo(max_pixels))
+    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
+        photo = self._photo(max_pixels)
+        return Decoded(lambda **how: [pipeline.submit_refine(photo, *requests, **how)], math.prod(photo.size))
 
     def _request(self, options: dict[str, Any]) -> Request:
         if isinstance(options.get("guidance"), str):
@@ -190,8 +197,8 @@ class Edit(PhotoBody):
     object_mask: File | None = Field(None, description="Where the object goes. It is read as `mask` is.")
     input_fidelity: Literal["high", "low"] = Field("high", description="Unmasked pixels never change.")
 
-    def submitter(self, pipeline: "Pipeline", max_pixels: int) -> Submit:
-        photo = self._photo(max_pixels)
+    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
+        photo, seeds = self._photo(max_pixels), [request.seed for request in requests]
         mask, object_mask = (
             each and read_openai_mask(each.file, photo, max_pixels) for each in (self.mask, self.object_mask)
         )
@@ -199,7 +206,8 @@ class Edit(PhotoBody):
             mask = read_transparency(self.image.file, max_pixels=max_pixels)
             if mask is None:
                 raise InputError("nothing says where to paint: give a mask, boxes, or an image with a hole")
-        return partial(pipeline.submit_inpaint, photo, mask=mask, object_mask=object_mask)
+        submit = partial(pipeline.submit_inpaint_seeds, photo, requests[0], seeds)
+        return Decoded(partial(submit, mask=mask, object_mask=object_mask), math.prod(photo.size))
 
     def _request(self, options: dict[str, Any]) -> InpaintRequest:
         if "boxes" in options:

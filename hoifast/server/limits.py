@@ -25,6 +25,7 @@ class Limits:
     max_steps: int = _limit(100, "Denoising steps.")
     max_work: int = _limit(4000, "A request's images, steps, rounds and size together, in plain steps.")
     max_queue: int = _limit(64, "Images accepted and not yet delivered.")
+    max_queue_pixels: int = _limit(400_000_000, "Pixels in the accepted photos and their results.")
     timeout: float = _limit(600.0, "Seconds for a request's images, waiting included.")
 
     def __post_init__(self) -> None:
@@ -52,6 +53,17 @@ class Limits:
                 f"this is up to {work:,.0f} plain steps of work, and this server's limit is "
                 f"{self.max_work:,}: lower n, steps, rounds or size"
             )
+
+    def pixels_held(self, requests: Sequence[Request | InpaintRequest], photo_pixels: int) -> int:
+        """The photo is kept until it is answered, and so is a copy for each of its images or rounds."""
+        first = requests[0]
+        held = photo_pixels * (1 + (first.rounds if isinstance(first, Request) else len(requests)))
+        if held > self.max_queue_pixels:
+            raise InputError(
+                f"the image and its results have {held:,} pixels, and this server's limit is "
+                f"{self.max_queue_pixels:,}: lower n or rounds, or scale the image down"
+            )
+        return held
 
 
 def plain_steps(request: Request | InpaintRequest) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -13,13 +14,12 @@ from starlette.types import Receive
 from ..errors import HoifastError
 from ..result import Result
 from .answers import Picture, Step, picture
-from .bodies import Body
+from .bodies import Body, Decoded
 from .errors import Refusal, refusal_for
 from .service import Service
 
 if TYPE_CHECKING:
     from ..batching import Progress
-    from ..pipeline import OnProgress
 
 QUIET_SECONDS = 10.0
 
@@ -28,7 +28,7 @@ class Order:
     """However its `with` block ends, its jobs are cancelled and its places in the queue are free."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._places, self._over = service, 0, False
+        self._service, self._places, self._pixels, self._over = service, 0, 0, False
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Queue[Step | Picture | Refusal] = asyncio.Queue()
         self._futures: list[Future[Result]] = []
@@ -45,16 +45,19 @@ class Order:
         self._cancel_jobs()
         for task in self._tasks:
             task.cancel()
-        self._service.release(self._places)
+        self._service.release(self._places, self._pixels)
 
     async def start(self, body: Body) -> None:
         """Whatever is wrong with `body` is raised here, while a status can still say so."""
-        requests = self._service.requests_of(body)
+        service, requests = self._service, self._service.requests_of(body)
         self._hold(len(requests))
+        decode = partial(body.decode, service.pipeline, requests, service.limits.max_photo_pixels)
         if body.task == "generate":  # nothing to decode, so it need not wait behind other requests' photos
-            self._submit(body, requests)
+            self._submit(body, decode())
         else:
-            await self._service.off_loop(self._submit, body, requests)
+            decoded = await service.off_loop(decode)
+            self._hold(len(requests), service.limits.pixels_held(requests, decoded.photo_pixels))
+            await service.off_loop(self._submit, body, decoded)
         for index, future in enumerate(self._futures):
             self._spawn(self._finish(body, index, future))
 
@@ -91,32 +94,25 @@ class Order:
         for withheld in flagged:
             yield withheld
 
-    def _hold(self, places: int) -> None:
-        self._service.take(places - self._places)
-        self._places = places
+    def _hold(self, places: int, pixels: int = 0) -> None:
+        self._service.take(places - self._places, pixels - self._pixels)
+        self._places, self._pixels = places, pixels
 
-    def _submit(self, body: Body, requests: list[Any]) -> None:
-        limits = self._service.limits
-        submit = body.submitter(self._service.pipeline, limits.max_photo_pixels)
-        for index, request in enumerate(requests):
-            progress = self._reporter(body, index) if body.progress else None
-            self._futures.append(submit(request, progress=progress, timeout=limits.timeout))
-            if self._over:  # the block ended while this thread was decoding
-                return self._cancel_jobs()
-        return None
+    def _submit(self, body: Body, decoded: Decoded) -> None:
+        progress = partial(self._report, body) if body.progress else None
+        self._futures = decoded.submit(progress=progress, timeout=self._service.limits.timeout)
+        if self._over:  # the block ended while this thread was at work
+            self._cancel_jobs()
 
     def _cancel_jobs(self) -> None:
         for future in self._futures:
             future.cancel()
 
-    def _reporter(self, body: Body, index: int) -> OnProgress:
-        def report(at: Progress) -> None:
-            step = Step(
-                type=f"{body.event}.progress", index=index, stage=at.stage, step=at.step, steps=at.steps
-            )
-            self._loop.call_soon_threadsafe(self._news.put_nowait, step)
-
-        return report
+    def _report(self, body: Body, at: Progress) -> None:
+        step = Step(
+            type=f"{body.event}.progress", index=at.image, stage=at.stage, step=at.step, steps=at.steps
+        )
+        self._loop.call_soon_threadsafe(self._news.put_nowait, step)
 
     async def _finish(self, body: Body, index: int, future: Future[Result]) -> None:
         outcome = "failed"

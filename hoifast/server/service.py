@@ -38,6 +38,7 @@ class Service:
         self.limits = limits
         self.state: State = "starting"
         self.accepted = 0  # images whose answers have not been sent; only the event loop changes it
+        self._pixels = 0  # of their photos and results
         self.metrics = Metrics()
         self.metrics.gauge("ready", "1 while work is taken.", lambda: self.state == "ready")
         self.metrics.gauge("images_accepted", "Images that count against max_queue.", lambda: self.accepted)
@@ -96,15 +97,19 @@ class Service:
             raise InputError(f"this server has no pose model for {cold[0]}: start it with --part {cold[0]}")
         return requests
 
-    def take(self, images: int) -> None:
+    def take(self, images: int, pixels: int) -> None:
         if self.accepted + images > self.limits.max_queue:
             raise Refusal(
                 429, "queue_full", f"the queue of {self.limits.max_queue} images is full: try again"
             )
+        if self._pixels + pixels > self.limits.max_queue_pixels:
+            raise Refusal(429, "queue_full", "the queue has no room for a photo of this size: try again")
         self.accepted += images
+        self._pixels += pixels
 
-    def release(self, images: int) -> None:
+    def release(self, images: int, pixels: int) -> None:
         self.accepted -= images
+        self._pixels -= pixels
         self._untrimmed += images
         if self._untrimmed >= TRIM_EVERY:
             self._untrimmed = 0

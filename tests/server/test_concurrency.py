@@ -79,8 +79,8 @@ def test_sixteen_mixed_requests_get_what_they_would_get_alone(serve, gate, photo
 def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_it(
     serve, mini, gate, monkeypatch, stream
 ):
-    client, futures, submit = serve(max_queue=3), [], mini.submit
-    monkeypatch.setattr(mini, "submit", lambda *a, **k: futures.append(submit(*a, **k)) or futures[-1])
+    client, futures, submit = serve(max_queue=3), [], mini.submit_many
+    monkeypatch.setattr(mini, "submit_many", lambda *a, **k: futures.extend(made := submit(*a, **k)) or made)
     assert "limit is 3" in refusal(client.generate(n=4), 422)
     with gate.shut():
         with client.by_hand(GUIDED | {"n": 2, "stream": stream}):
@@ -92,6 +92,22 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_it(
         eventually(lambda: accepted(client) == 0)
         assert [future.cancelled() for future in futures] == [True, True]
     assert client.generate(n=3).is_success
+
+
+def test_photos_count_against_the_queue_by_their_pixels(serve, gate, photo, mask):
+    client = serve(max_queue_pixels=4 * photo.width * photo.height)
+    assert "have 96,000 pixels" in refusal(client.upload(EDITS, image=photo, mask=mask, n=4), 422)
+    assert "have 96,000 pixels" in refusal(client.upload(REFINEMENTS, image=photo, rounds=4), 422)
+    with ThreadPoolExecutor() as threads:
+        with gate.shut():
+            first = threads.submit(client.upload, REFINEMENTS, image=photo, rounds=2)
+            assert gate.reached.wait(PATIENCE)
+            assert "no room" in refusal(client.upload(EDITS, image=photo, mask=mask), 429)
+            small = threads.submit(client.upload, EDITS, image=photo.reduce(2), mask=mask)
+            eventually(lambda: client.metric("hoifast_images_waiting") == 1)
+        assert first.result().is_success and small.result().is_success
+    eventually(lambda: accepted(client) == 0)
+    assert client.upload(EDITS, image=photo, mask=mask, n=3).is_success
 
 
 def test_uploads_count_against_the_queue(serve):
