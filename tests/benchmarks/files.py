@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from torchvision.models.detection import maskrcnn_resnet50_fpn_v2
 
 from hoifast.perception.maskrcnn import LABELS
-from tests.support.checkpoints import SD15, TINY, clip, random_pipeline
+from tests.support.checkpoints import SD2_INPAINT, SD15, TINY, clip, random_pipeline
 
 # For 128×128 images. It has few blocks because torch.compile takes seconds for each on a CPU.
 SMALL = TINY | {
@@ -33,6 +33,14 @@ def once(path, write):
 
 def write_checkpoint(path, full):
     save_halved(random_pipeline(SD15 if full else SMALL, safety="passes"), path)
+
+
+def write_sd2(path, full):
+    """Stable Diffusion 2.1: heads of 64 channels, linear projections, 768 px, and it predicts v."""
+    small = {"sample_size": 24, "attention_head_dim": [1, 2], "use_linear_projection": True}
+    config, unet = (SD2_INPAINT, {"sample_size": 96, "in_channels": 4}) if full else (SMALL, small)
+    scheduler = {"prediction_type": "v_prediction"}
+    save_halved(random_pipeline(config, safety="passes", unet=unet, scheduler=scheduler), path)
 
 
 def save_halved(pipeline, path):

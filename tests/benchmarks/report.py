@@ -11,7 +11,7 @@ from .contenders import ENGINES
 from .detectors import DETECTIONS
 from .workload import DEFAULT_ENGINE, HALF, ON_GPU
 
-OURS = [*ENGINES, "fused", "http"]
+OURS = [*ENGINES, "fused", "http", "cli"]
 JOBS = ["generate", "fast", "3 rounds", "refine", "8 images", "inpaint", "inpaint, given mask", "synthesize"]
 JOBS += ["U-Net step", "VAE decode", "start-up"]
 GUIDANCE_JOBS = [

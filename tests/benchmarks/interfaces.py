@@ -1,0 +1,28 @@
+"""The ways in besides Python: a server on a loaded pipeline, and a new process."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from hoifast.server import Limits, create_app
+from tests.server.support import running
+
+
+@contextmanager
+def client_of(pipeline, task):
+    with running(create_app(pipeline, tasks=[task], limits=Limits(max_work=10**5))) as client:
+        client.timeout = None
+        yield client
+
+
+def pictures_in(response):
+    return response.raise_for_status().json()["data"]
+
+
+def command(*arguments, **options):
+    """The paths that it wrote. Its time includes starting Python and loading the model."""
+    flags = [f"{'-' if len(name) == 1 else '--'}{name}" for name in options]
+    given = [*arguments, *(each for pair in zip(flags, options.values(), strict=True) for each in pair)]
+    return subprocess.check_output(
+        [sys.executable, "-m", "hoifast", *map(str, given)], text=True
+    ).splitlines()
