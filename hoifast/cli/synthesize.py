@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..errors import HoifastError, InputError
 from ..synthesis.settings import SHARED_FIELDS, PlacementName, SamplingName, Settings
 from . import options as shared
+from .fields import field
 
 if TYPE_CHECKING:
     from ..synthesis.plan import Plan
     from ..synthesis.tally import Tally
     from ..synthesis.worker import Outcome
-
-
-def _setting(name: str, kind: type, help: str) -> Any:
-    default = Settings.model_fields[name.removeprefix("--").replace("-", "_")].default
-    return click.option(name, type=kind, default=default, show_default=True, help=help)
 
 
 @click.command(short_help="Make labelled training images for rare interactions.")
@@ -29,14 +25,15 @@ def _setting(name: str, kind: type, help: str) -> Any:
 @click.option("--count", type=click.IntRange(1), required=True, help="How many images to accept.")
 @click.option("-o", "--output", metavar="DIR", help="A new folder, or a data set to continue.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and load and write nothing.")
-@_setting("--seed", int, "Decides every draw.")
-@shared.choice("--sampling", SamplingName, "Rare categories first, all categories alike, or all pairs alike.")
-@_setting("--rare-below", int, "Draw only categories with fewer pairs than this.")
-@_setting("--give-up", int, "Rejections in a row that end a category.")
-@click.option(
-    "--placement",
-    type=click.Choice(get_args(PlacementName)),
-    help="Put the object in the source's box, or where attention picks. Needs an adapter.  [default: box]",
+@field(Settings, "seed", int, "Decides every draw.")
+@field(Settings, "sampling", SamplingName, "Rare categories first, all categories alike, or all pairs alike.")
+@field(Settings, "rare_below", int, "Draw only categories with fewer pairs than this.")
+@field(Settings, "give_up", int, "Rejections in a row that end a category.")
+@field(
+    Settings,
+    "placement",
+    PlacementName,
+    "Put the object in the source's box, or where attention picks. Needs an adapter.  [default: box]",
 )
 @shared.control_scale_option
 @shared.sampler_choice("ddpm")
@@ -47,8 +44,8 @@ def _setting(name: str, kind: type, help: str) -> Any:
     metavar="ID|DIR|FILE|mini",
     help="The filter: a transformers detector or an ONNX segmenter.  [default: Grounding DINO; mini's own]",
 )
-@_setting("--person-score", float, "The least score of a person.")
-@_setting("--object-score", float, "The least score of the object.")
+@field(Settings, "person_score", float, "The least score of a person.")
+@field(Settings, "object_score", float, "The least score of the object.")
 @click.option(
     "--batch-size", type=click.IntRange(1), default=8, show_default=True, help="Images sampled together."
 )

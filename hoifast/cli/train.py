@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 from pydantic import BaseModel
@@ -16,23 +15,14 @@ from ..errors import needs_extra
 from ..request import DtypeName
 from ..training.settings import ControlNetRecipe, Data, LoraRecipe, Running, SavedDtype, ScheduleName
 from . import options as shared
+from .fields import Decorator, field
 
 if TYPE_CHECKING:
     from ..training.loop import Report
     from .console import Display
 
-Decorator = Callable[[Any], Any]
 _PATH = click.Path(path_type=Path)
 _LINE_SECONDS = 30
-
-
-def _field(model: type[BaseModel], name: str, kind: Any, help: str, **more: Any) -> Decorator:
-    """The option for one of `model`'s fields, with that field's default."""
-    flag, default = "--" + name.replace("_", "-"), model.model_fields[name].default
-    if kind is bool:
-        return click.option(flag, is_flag=True, help=help)
-    kind = click.Choice(get_args(kind)) if get_args(kind) else kind
-    return click.option(flag, type=kind, default=default, show_default=True, help=help, **more)
 
 
 def _options(recipe: type[BaseModel], formats: str, model: str, *own: Decorator) -> Decorator:
@@ -46,30 +36,28 @@ def _options(recipe: type[BaseModel], formats: str, model: str, *own: Decorator)
         click.option(
             "--work", type=_PATH, metavar="DIR", help="Checkpoint and log.  [default: OUTPUT/training]"
         ),
-        _field(recipe, "steps", int, "Updates.  [default: one pass over the examples]"),
-        _field(recipe, "batch_size", int, "Examples in an update, over all processes."),
-        _field(recipe, "learning_rate", float, "AdamW's."),
-        _field(recipe, "schedule", ScheduleName, "The rate's course."),
-        _field(recipe, "warmup", int, "Updates over which the rate rises from 0."),
-        _field(recipe, "weight_decay", float, "AdamW's."),
-        _field(recipe, "clip_norm", float, "The greatest norm of the gradient."),
-        _field(recipe, "size", int, "The side of a training image.  [default: the model's]"),
-        _field(
-            recipe, "min_area", float, "The least object, in pixels.  [default: 300; for pairs, over 250]"
-        ),
-        _field(recipe, "precision", DtypeName, "auto is bf16 or else fp16 on a GPU, and fp32 on a CPU."),
-        _field(recipe, "cache_latents", bool, "Encode each example once, with one crop, mask and caption."),
-        _field(recipe, "seed", int, "Fixes the starting weights, the order and the noise."),
-        _field(Data, "max_bad", float, "The share of images that may be missing or unusable."),
-        _field(
+        field(recipe, "steps", int, "Updates.  [default: one pass over the examples]"),
+        field(recipe, "batch_size", int, "Examples in an update, over all processes."),
+        field(recipe, "learning_rate", float, "AdamW's."),
+        field(recipe, "schedule", ScheduleName, "The rate's course."),
+        field(recipe, "warmup", int, "Updates over which the rate rises from 0."),
+        field(recipe, "weight_decay", float, "AdamW's."),
+        field(recipe, "clip_norm", float, "The greatest norm of the gradient."),
+        field(recipe, "size", int, "The side of a training image.  [default: the model's]"),
+        field(recipe, "min_area", float, "The least object, in pixels.  [default: 300; for pairs, over 250]"),
+        field(recipe, "precision", DtypeName, "auto is bf16 or else fp16 on a GPU, and fp32 on a CPU."),
+        field(recipe, "cache_latents", bool, "Encode each example once, with one crop, mask and caption."),
+        field(recipe, "seed", int, "Fixes the starting weights, the order and the noise."),
+        field(Data, "max_bad", float, "The share of images that may be missing or unusable."),
+        field(
             Running, "device", Running.model_fields["device"].annotation, "auto takes a GPU if there is one."
         ),
-        _field(Running, "accumulate", int, "Passes that each process splits its share of a batch into."),
-        _field(Running, "gradient_checkpointing", bool, "Recompute activations, to save memory."),
-        _field(Running, "workers", int, "Image readers for each process.  [default: up to 8; 0 on a CPU]"),
-        _field(Running, "checkpoint_every", int, "Updates between checkpoints."),
-        _field(Running, "sample_every", int, "Updates between sample images; 0 is none."),
-        _field(Running, "save_dtype", SavedDtype, "Of the adapter's weights."),
+        field(Running, "accumulate", int, "Passes that each process splits its share of a batch into."),
+        field(Running, "gradient_checkpointing", bool, "Recompute activations, to save memory."),
+        field(Running, "workers", int, "Image readers for each process.  [default: up to 8; 0 on a CPU]"),
+        field(Running, "checkpoint_every", int, "Updates between checkpoints."),
+        field(Running, "sample_every", int, "Updates between sample images; 0 is none."),
+        field(Running, "save_dtype", SavedDtype, "Of the adapter's weights."),
         click.option(
             "--safety-checker/--no-safety-checker",
             default=True,
@@ -114,8 +102,8 @@ def controlnet(**options: Any) -> None:
     "the adapter's",
     click.option("--adapter", type=_PATH, metavar="DIR", required=True, help="What stage 1 wrote."),
     click.option("-o", "--output", type=_PATH, metavar="DIR", help="The result.  [default: the adapter]"),
-    _field(LoraRecipe, "rank", int, "The LoRA's rank."),
-    _field(LoraRecipe, "alpha", int, "The LoRA is scaled by alpha/rank."),
+    field(LoraRecipe, "rank", int, "The LoRA's rank."),
+    field(LoraRecipe, "alpha", int, "The LoRA is scaled by alpha/rank."),
 )
 def lora(**options: Any) -> None:
     """Stage 2: fit the U-Net to that ControlNet, on interactions."""

@@ -1,0 +1,18 @@
+"""Options that stand for the fields of a settings model."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+from pydantic import BaseModel
+
+Decorator = Callable[[Any], Any]
+
+
+def field(model: type[BaseModel], name: str, kind: Any, help: str) -> Decorator:
+    """The option for one of `model`'s fields, with that field's default. `kind` is a type or a `Literal`."""
+    flag, default = "--" + name.replace("_", "-"), model.model_fields[name].default
+    if kind is bool:
+        return click.option(flag, is_flag=True, help=help)
+    kind = click.Choice(get_args(kind)) if get_args(kind) else kind
+    return click.option(flag, type=kind, default=default, show_default=True, help=help)
