@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, check_version
 from hoifast.loading.files import absolute, exists, read_header, read_json
 from hoifast.loading.source import MINI, Lora, Part
 
@@ -56,8 +56,7 @@ class Adapter:
         if not exists(path / MANIFEST):
             raise InputError(f"{folder} has no {MANIFEST}: give a folder that `hoifast train` wrote")
         stored = read_json(path / MANIFEST)
-        if isinstance(version := stored.get("version"), int) and version > VERSION:
-            raise InputError(f"{folder} is an adapter of version {version}: upgrade hoifast to read it")
+        check_version(stored.get("version"), VERSION, f"the adapter {folder}")
         try:
             manifest = Manifest.model_validate(stored)
         except ValidationError:

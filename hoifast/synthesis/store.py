@@ -14,7 +14,7 @@ from hoifast_engines.storage import whole_file
 
 from .. import __version__
 from ..data.files import claim, load_json
-from ..errors import InputError
+from ..errors import InputError, check_version
 from .records import Record
 
 FORMAT, VERSION = "hoifast-synthesis", 1
@@ -35,13 +35,10 @@ class Store:
                 raise InputError(f"{self.folder} is neither empty nor a data set: give -o a new folder")
             return
         manifest = load_json(self.folder / MANIFEST)
-        match manifest:
-            case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
-                raise InputError(f"{self.folder} is a data set of version {version}: upgrade hoifast")
-            case {"format": str(name), "settings": dict(stored)} if name == FORMAT:
-                pass
-            case _:
-                raise InputError(f"{self.folder / MANIFEST} is not hoifast's: give -o a new folder")
+        if ours := isinstance(manifest, dict) and manifest.get("format") == FORMAT:
+            check_version(manifest.get("version"), VERSION, f"the data set {self.folder}")
+        if not (ours and isinstance(stored := manifest.get("settings"), dict)):
+            raise InputError(f"{self.folder / MANIFEST} is not hoifast's: give -o a new folder")
         if not self.ledger.exists() and any(self.images.glob("*")):
             raise InputError(f"{self.ledger} is missing: restore it, or give -o a new folder")
         if next(self.records(), None) is None:

@@ -10,11 +10,11 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from hoifast_engines.storage import whole_file
 
-from ..errors import InputError
+from ..errors import InputError, check_version
 from ..loading.files import read_header
 
 if TYPE_CHECKING:
@@ -38,11 +38,10 @@ def read_record(path: Path) -> Record:
     metadata = read_header(path).metadata
     try:
         stored = json.loads(metadata[_KEY])
-        if (version := stored["version"]) <= VERSION:
-            return Record.model_validate(stored)
-    except (KeyError, TypeError, ValueError):
+        check_version(stored["version"], VERSION, f"the checkpoint {path}")
+        return Record.model_validate(stored)
+    except (KeyError, TypeError, json.JSONDecodeError, ValidationError):
         raise InputError(f"{path} is not a checkpoint of `hoifast train`: {_AFRESH}") from None
-    raise InputError(f"{path} is a checkpoint of version {version}: upgrade hoifast to resume it")
 
 
 def check_resumable(path: Path, identity: dict[str, Any], steps: int) -> None:
