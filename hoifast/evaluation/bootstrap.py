@@ -1,7 +1,8 @@
 """The metrics of one category's images, each with its bootstrap replicates, and the intervals from those."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,10 @@ class Estimate(NamedTuple):
     @property
     def excludes_zero(self) -> bool:
         return self.low is not None and self.high is not None and max(self.low, -self.high) > ROUNDING
+
+
+def seed_of(category: str) -> int:
+    return zlib.crc32(category.encode())
 
 
 def resamples(count: int, seed: int) -> Iterator[Array]:
@@ -56,6 +61,15 @@ def draw(values: Values, real: Values, seed: int) -> Draws:
     return {metric: np.concatenate([block[metric] for block in blocks]) for metric in defined}
 
 
+def draw_whole(terms: Array, categories: Sequence[str]) -> Array:
+    """The draws of a mean in which all images weigh the same. Each is still resampled within its category."""
+    names, total = np.array(categories), np.zeros(1 + REPLICATES)
+    for name in dict.fromkeys(categories):
+        own = terms[names == name]
+        total += len(own) * draw({"mean": own}, {}, seed_of(name))["mean"]
+    return total / len(terms)
+
+
 def _metrics(weights: Array, values: Values, real: Values, knots: int | None) -> Draws:
     metrics: Draws = {}
     for name, rows in values.items():
@@ -75,7 +89,7 @@ class Average:
     def __init__(self, first: Draws | None = None) -> None:
         self.totals: Draws = {}
         self.counts: Draws = {}
-        self.lone: set[str] = set()  # metrics to which a category gave no replicate, having one image
+        self.lone: set[str] = set()  # metrics that came with no replicate, as from a category of one image
         self.add(first or {})
 
     def add(self, draws: Draws) -> None:

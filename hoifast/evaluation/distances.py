@@ -3,6 +3,7 @@
 `weights` [B, n] says how often each of B resamples draws each of the n generated images.
 """
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -10,13 +11,13 @@ from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import rel_entr
 from torch_fidelity.metric_fid import KEY_METRIC_FID, fid_statistics_to_metric
-from torch_fidelity.metric_kid import kernel_mmd
+from torch_fidelity.metric_kid import kernel_poly
 
 Array = NDArray[np.floating]
 
 SMOOTHING = 1.0  # the Gaussian's σ, in bins
 FLOOR = 0.01  # this share of each histogram is spread evenly, so that no bin is empty
-KID_SUBSETS, KID_SIZE = 100, 1000
+BLOCK = 1000  # rows of features that are read together
 
 
 class Features(Protocol):
@@ -57,13 +58,18 @@ def wasserstein(weights: Array, generated: Array, real: Array, knots: int | None
     return np.where(counts[:, -1] > 0, gaps, np.nan)
 
 
+def _blocks(features: Features) -> Iterator[Array]:
+    for start in range(0, len(features), BLOCK):
+        yield features[np.arange(start, min(start + BLOCK, len(features)))]
+
+
 def moments(features: Features) -> dict[str, Array]:
-    """The mean and the covariance, from a thousand rows at a time."""
+    """The mean and the covariance."""
     count = len(features)
     origin = features[np.arange(1)][0].astype(float)  # sums about a row lose fewer digits than about zero
     total, products = np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
-    for start in range(0, count, 1000):
-        rows = features[np.arange(start, min(start + 1000, count))] - origin
+    for block in _blocks(features):
+        rows = block - origin
         total += rows.sum(0)
         products += rows.T @ rows
     return {"mu": origin + total / count, "sigma": (products - np.outer(total, total / count)) / (count - 1)}
@@ -74,12 +80,25 @@ def frechet_distance(first: dict[str, Array], second: dict[str, Array]) -> float
     return max(0.0, fid_statistics_to_metric(first, second, verbose=False)[KEY_METRIC_FID])
 
 
-def kernel_distance(generated: Features, real: Features) -> float:
-    """KID: the unbiased squared MMD under (x·y/d + 1)³, averaged over random subsets."""
-    size, random = min(len(generated), len(real), KID_SIZE), np.random.default_rng(0)
-    subsets = 1 if len(generated) == len(real) == size else KID_SUBSETS
+def mean_kernels(features: Features, others: Features | None = None) -> Array:
+    """[n]: each row's mean of KID's kernel (x·y/d + 1)³ with `others`, or else with the remaining rows."""
+    sums = []
+    for i, rows in enumerate(_blocks(features)):
+        total = np.zeros(len(rows))
+        for j, columns in enumerate(_blocks(features if others is None else others)):
+            kernel = kernel_poly(rows, columns)
+            if others is None and i == j:
+                np.fill_diagonal(kernel, 0)
+            total += kernel.sum(1, dtype=float)
+        sums.append(total)
+    return np.concatenate(sums) / (len(features) - 1 if others is None else len(others))
 
-    def subset(features: Features) -> Array:
-        return features[random.choice(len(features), size, replace=False)]
 
-    return float(np.mean([kernel_mmd(subset(generated), subset(real)) for _ in range(subsets)], dtype=float))
+def kernel_terms(generated: Features, real: Features, among_real: float) -> Array:
+    """[n], whose mean is KID: the unbiased squared MMD. `among_real` is the mean of `mean_kernels(real)`.
+
+    Each term lies from that mean by its image's first-order influence on it (Hoeffding, 1948), so KID is
+    resampled as any mean is. Resampling the images themselves would pair each with its own copies.
+    """
+    within, across = mean_kernels(generated), mean_kernels(generated, real)
+    return 2 * (within - across) - within.mean() + among_real

@@ -28,12 +28,16 @@ class Entry:
 
     @property
     def stem(self) -> str:
-        """What pairs it with an image of another set."""
         return self.name.rpartition(".")[0]
 
     @property
     def category_name(self) -> str:
         return self.category.name if self.category else ""
+
+    @property
+    def pairing(self) -> tuple[str, str]:
+        """What it has in common with its counterpart in another set."""
+        return self.category_name, self.stem
 
 
 @dataclass

@@ -1,17 +1,17 @@
 """Scores one split: by category, averaged, and as paired differences from a baseline."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from .analysis import Analysis
-from .bootstrap import Average, Draws, Estimate, Values, draw
-from .distances import frechet_distance, kernel_distance, moments
+from .bootstrap import Average, Draws, Estimate, Values, draw, draw_whole, seed_of
+from .distances import Array, frechet_distance, kernel_terms, mean_kernels, moments
 from .folders import Entry, ImageSet
 from .interactions import IN_SPLIT, Interaction
 from .metrics import BINS
@@ -78,8 +78,7 @@ class Scorer:
         averages: dict[str, Average] = defaultdict(Average)
         differences: dict[str, Average] = defaultdict(Average)
 
-        def compare(label: str, parts: dict[str, Part]) -> dict[str, Draws]:
-            draws, gaps = self._draws(parts, zlib.crc32(label.encode()))
+        def add(draws: dict[str, Draws], gaps: dict[str, Draws]) -> dict[str, Draws]:
             for totals, own in (averages, draws), (differences, gaps):
                 for name, each in own.items():
                     totals[name].add(each)
@@ -88,9 +87,8 @@ class Scorer:
         for category in group.members:
             label, key = (category.label, category.name) if category else (NO_CATEGORY, "")
             parts = {each.name: self._part(each, chosen[each.name].get(key, []), group) for each in everyone}
-            group.by_category[label] = {
-                name: Average(d).estimates() for name, d in compare(label, parts).items()
-            }
+            draws = add(*self._draws(parts, seed_of(label)))
+            group.by_category[label] = {name: Average(each).estimates() for name, each in draws.items()}
             for name, (entries, values) in parts.items():
                 group.counts[name] += len(entries)
                 group.pairs[name] += len(_paired(entries, parts[self.baseline].entries))
@@ -99,9 +97,11 @@ class Scorer:
                 )
         if self.real and self.pooled:
             poses = {each.name: self.analysis.poses(each, whole[each.name]) for each in everyone}
-            compare(
-                "", {name: Part(whole[name], {q: v[q] for q in v if q in BINS}) for name, v in poses.items()}
-            )
+            parts = {name: Part(whole[name], {q: v[q] for q in v if q in BINS}) for name, v in poses.items()}
+            add(*self._draws(parts, 0))
+        if self.real and len(whole[self.real.name]) > 1:
+            add(self._frechet(self.real, whole), {})
+            add(*self._kid(self.real, whole))
 
         group.scores = {
             each.name: averages[each.name].estimates() for each in everyone if group.counts[each.name]
@@ -110,7 +110,6 @@ class Scorer:
         for name, own in group.differences.items():
             if group.pairs[name] < LEAST_PAIRS:
                 group.differences[name] = {metric: Estimate(each.value) for metric, each in own.items()}
-        self._score_features(group, whole)
 
     @staticmethod
     def _sorted(images: ImageSet, group: Group) -> dict[str, list[Entry]]:
@@ -150,24 +149,42 @@ class Scorer:
             draws[self.real.name] = draw(reference, {}, seed)
         return {name: each for name, each in draws.items() if each}, gaps
 
-    def _score_features(self, group: Group, whole: Mapping[str, Sequence[Entry]]) -> None:
-        if self.real is None or len(whole[self.real.name]) < 2:
-            return
+    def _frechet(self, real: ImageSet, whole: Mapping[str, Sequence[Entry]]) -> dict[str, Draws]:
+        """Values without replicates: their bias, which resampling cannot show, outweighs their spread."""
+        found: dict[str, Draws] = defaultdict(dict)
         for role, metric in ("inception", "fid"), ("dino", "fd_dino"):
             if role in self.analysis.extractors:
-                real = self.analysis.features(role, self.real, whole[self.real.name])
-                reference = moments(real)
+                reference = moments(self.analysis.features(role, real, whole[real.name]))
                 for each in (each for each in self.sets if len(whole[each.name]) > 1):
-                    features, scores = (
-                        self.analysis.features(role, each, whole[each.name]),
-                        group.scores[each.name],
-                    )
-                    scores[metric] = Estimate(frechet_distance(moments(features), reference))
-                    if role == "inception":
-                        scores["kid"] = Estimate(kernel_distance(features, real))
+                    own = moments(self.analysis.features(role, each, whole[each.name]))
+                    found[each.name][metric] = np.array([frechet_distance(own, reference)])
+        return found
+
+    def _kid(
+        self, real: ImageSet, whole: Mapping[str, Sequence[Entry]]
+    ) -> tuple[dict[str, Draws], dict[str, Draws]]:
+        """Each set's, and those of its difference from the baseline."""
+        if "inception" not in self.analysis.extractors:
+            return {}, {}
+        reference = self.analysis.features("inception", real, whole[real.name])
+        among_real, sets = float(mean_kernels(reference).mean()), {each.name: each for each in self.sets}
+
+        @cache
+        def on(name: str, rows: tuple[int, ...]) -> Array:
+            entries = [whole[name][row] for row in rows]
+            features = self.analysis.features("inception", sets[name], entries)
+            terms = kernel_terms(features, reference, among_real)
+            return draw_whole(terms, [entry.category_name for entry in entries])
+
+        draws, gaps = {}, {}
+        for name in (name for name in sets if len(whole[name]) > 1):
+            draws[name] = {"kid": on(name, tuple(range(len(whole[name]))))}
+            if name != self.baseline and len(pairs := _paired(whole[name], whole[self.baseline])) > 1:
+                gaps[name] = {"kid": on(name, tuple(pairs)) - on(self.baseline, tuple(pairs.values()))}
+        return draws, gaps
 
 
 def _paired(ours: Sequence[Entry], theirs: Sequence[Entry]) -> dict[int, int]:
-    """The places of the images that have the same name on both sides."""
-    places = {entry.stem: index for index, entry in enumerate(theirs)}
-    return {index: places[entry.stem] for index, entry in enumerate(ours) if entry.stem in places}
+    """The places of the images that are on both sides."""
+    places = {entry.pairing: index for index, entry in enumerate(theirs)}
+    return {index: places[entry.pairing] for index, entry in enumerate(ours) if entry.pairing in places}

@@ -1,5 +1,6 @@
 """Evaluates folders of images: finds them, analyses each once, and scores every split."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from .analysis import Analysis
 from .cache import open_cache
 from .detections import DETECTIONS, read_confidences
 from .folders import METADATA, ImageSet, open_folder, open_set, open_sets
-from .groups import LEAST_PAIRS, Group, Scorer, form_groups
+from .groups import LEAST_PAIRS, NO_CATEGORY, Group, Scorer, form_groups
 from .metrics import METRICS
 from .models import Models
 
@@ -163,12 +164,19 @@ def _notes(
                     f"{each.name}: no detection names {unnamed:,} of the images, so their HOIF is 0. If the "
                     "detector has not seen them, run it again."
                 )
+    for each in sets:
+        sizes = Counter(entry.category_name or NO_CATEGORY for entry in each.entries)
+        if lone := sorted(name for name, size in sizes.items() if size == 1):
+            yield (
+                f"{each.name}: a category of one image, such as {lone[0]!r}, leaves its split with no "
+                "intervals, so no difference is marked there."
+            )
     if any(group.pairs[name] < LEAST_PAIRS for group in groups for name in group.differences):
         yield f"A difference over fewer than {LEAST_PAIRS} pairs has no interval, and is not marked."
     if scorer.confidences and (unseen := [s.name for s in sets if s.folder not in scorer.confidences]):
         yield f"HOIF is not computed for {', '.join(unseen)}, because no detection names their images."
-    if len({frozenset(entry.stem for entry in each.entries) for each in sets}) > 1:
-        yield "The sets' file names differ. Paired differences count only the names that two sets share."
+    if len({frozenset(entry.pairing for entry in each.entries) for each in sets}) > 1:
+        yield "The sets' file names or categories differ. Paired differences count only what two sets share."
     if real and scorer.pooled:
         yield "Some sets have no categories, so poses are compared all together, and not by category."
     elif real:

@@ -3,12 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg, ndimage, stats
+from torch_fidelity.metric_kid import kernel_mmd
 
 from hoifast.evaluation import distances
+from hoifast.evaluation.bootstrap import draw_whole
 from hoifast.evaluation.distances import (
     frechet_distance,
-    kernel_distance,
+    kernel_terms,
     kl_divergence,
+    mean_kernels,
     moments,
     wasserstein,
 )
@@ -72,14 +75,27 @@ def test_frechet_distance_is_scipys_on_more_rows_than_a_chunk():
     assert frechet_distance(moments(first), moments(first)) == pytest.approx(0, abs=1e-6)
 
 
+def terms(generated, real):
+    return kernel_terms(generated, real, mean_kernels(real).mean())
+
+
 def test_kid_by_hand():
     # k = (xy + 1)³: within {0, 1} it is 1, within {1, 2} 27, and across them 1, 1, 8 and 27.
-    assert kernel_distance(np.array([[0.0], [1]]), np.array([[1.0], [2]])) == pytest.approx(1 + 27 - 37 / 2)
+    assert terms(np.array([[0.0], [1]]), np.array([[1.0], [2]])).mean() == pytest.approx(1 + 27 - 37 / 2)
 
 
-def test_kid_on_subsets_is_near_kid_on_everything(monkeypatch):
-    generated, real, twin = np.random.default_rng(0).normal(size=(3, 400, 16))
-    whole = kernel_distance(generated + 0.5, real)
-    monkeypatch.setattr(distances, "KID_SIZE", 100)
-    assert kernel_distance(generated + 0.5, real) == pytest.approx(whole, rel=0.05)
-    assert abs(kernel_distance(twin, real)) < whole / 20
+def test_kid_in_blocks_is_the_librarys_and_its_spread_the_jackknifes(monkeypatch):
+    generated, real = np.random.default_rng(0).normal([[[0.5]], [[0]]], size=(2, 100, 16))
+    monkeypatch.setattr(distances, "BLOCK", 30)
+    own = terms(generated, real)
+    assert own.mean() == pytest.approx(kernel_mmd(generated, real))
+    left_out = [terms(np.delete(generated, row, 0), real).mean() for row in range(100)]
+    np.testing.assert_allclose(own, 100 * own.mean() - 99 * np.array(left_out), atol=0.05 * own.std())
+
+
+def test_kids_replicates_spread_as_it_does_over_fresh_images():
+    random = np.random.default_rng(0)
+    centres, categories = random.normal(size=(4, 16)).repeat(15, 0), np.repeat(list("abcd"), 15).tolist()
+    real = random.normal(centres)
+    draws = np.array([draw_whole(terms(random.normal(centres + 0.2), real), categories) for _ in range(300)])
+    assert np.sqrt(draws[:, 1:].var(1).mean()) == pytest.approx(draws[:, 0].std(), rel=0.15)

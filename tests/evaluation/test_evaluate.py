@@ -154,6 +154,13 @@ def test_a_difference_over_few_pairs_is_not_marked(count, marked):
     assert any("fewer than 10 pairs" in note for note in found.notes) != marked
 
 
+def test_a_note_says_why_intervals_or_pairs_are_missing(sound, tmp_path):
+    folder = shutil.copytree(sound, tmp_path / "other")
+    (folder / "metadata.csv").write_text("file_name,verb,object\nkick_sports_ball/0.png,ride,horse\n")
+    notes = " ".join(evaluate([sound, folder], models=mini(detector="none")).notes)
+    assert "other: a category of one image, such as 'ride_horse'" in notes and "categories differ" in notes
+
+
 def test_each_image_is_analysed_once_and_the_cache_is_never_stale(sound, tmp_path, seen):
     folder, clip = (
         shutil.copytree(sound / "kick_sports_ball", tmp_path / "kick_sports_ball"),

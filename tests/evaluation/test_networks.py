@@ -114,6 +114,23 @@ def test_inception_gives_the_librarys_features_and_runs_no_pickle(sound, tmp_pat
     assert not (tmp_path / "ran").exists()
 
 
+def test_kid_has_an_interval_and_a_paired_difference(sound, tmp_path, monkeypatch):
+    def colours(_, subjects):
+        return np.float32([np.asarray(image.resize((2, 2))).ravel() / 255 for image, _ in subjects])
+
+    monkeypatch.setattr(Inception, "__call__", colours)
+    (tmp_path / "colours.pth").write_text("colours")
+    for path in shutil.copytree(sound, tmp_path / "dark").rglob("*.png"):
+        Image.open(path).point(lambda level: level // 2).save(path)
+    (shutil.copytree(sound, tmp_path / "fewer") / "kick_sports_ball/0.png").unlink()
+    (group,) = evaluate([sound, "dark", "fewer"], sound, models=only(inception="colours.pth")).groups
+    value, low, high = group.scores["dark"]["kid"]
+    assert 0 < low < value < high and group.scores["dark"]["fid"].low is None
+    assert group.differences["dark"]["kid"].value == pytest.approx(value - group.scores["sound"]["kid"].value)
+    assert group.differences["dark"]["kid"].low > 0
+    assert group.differences["fewer"]["kid"] == (0, 0, 0)
+
+
 def test_real_dinov2_tells_blurred_scenes_from_fresh_ones(sound, tmp_path):
     for seed in range(10):
         picture = Image.open(sound / "kick_sports_ball" / f"{seed}.png")
