@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 
 from hoifast import HoifastError
-from hoifast.evaluation import export, extractors, models
+from hoifast.evaluation import cache, export, extractors, models
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
 from hoifast.evaluation.scoring import evaluate
@@ -186,6 +187,18 @@ def test_each_image_is_analysed_once_and_the_cache_is_never_stale(sound, tmp_pat
     assert batches() == [("Clip", 4), ("Clip", 8)]
     export_onnx(Brightest(), pose)
     assert batches() == [("Poses", 4), ("Poses", 8)]
+
+
+def test_the_cache_gives_back_the_space_of_old_results(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path))
+    start, states = time.time(), []
+    with cache.open_cache() as first:
+        first.update({"key": np.ones(250_000, "f4")})
+    for days in 29, 31, 41:
+        monkeypatch.setattr(time, "time", lambda days=days: start + days * cache.DAY)
+        with cache.open_cache() as later:
+            states.append(("key" in later, Path("evaluation.sqlite").stat().st_size > 10**6))
+    assert states == [(True, True), (False, True), (False, False)]
 
 
 def test_the_command_prints_and_writes_the_same_figures(sound):
