@@ -12,9 +12,7 @@ from .records import Verdict
 
 INSIDE = 0.75  # a new person or object has more than this share of its box in the mask's box
 SAME = 0.7  # a detection that has a higher IoU with a bystander or a better detection is that one
-COVERED = (
-    0.4  # a box is of something new if more than this share of it is repainted, and else of something old
-)
+COVERED = 0.4  # a box is of something new if more than this share of it is repainted
 
 
 class Detection(NamedTuple):

@@ -19,10 +19,8 @@ class Models:
         mini, scale = model == "mini", options.get("adapter_lora", 1.0)
         if mini or isinstance(place_of(model), Path):
             source = locate(model, task="inpaint", safety_checker=False, config=options.get("model_config"))
-            model, label = (
-                model if mini else source.path,
-                _named("mini" if mini else source.path.name, model_fingerprint(source)),
-            )
+            label = _named("mini" if mini else source.path.name, model_fingerprint(source))
+            model = model if mini else source.path
         loras = [Lora.of(lora) for lora in options.get("loras", ())]
         adapter = choose_adapter(options.get("adapter"), model, scale)
         adapter_files = (
@@ -68,3 +66,10 @@ def _detector(name: str | Path) -> tuple[str, str]:
 def _named(name: str, content: str) -> str:
     """The name without its folder, so that a shared data set shows no one's folders, and the content."""
     return f"{name}@{content[:12]}"
+
+
+def unnamed(setting: str, value: Any) -> Any:
+    """What a resumed run must repeat of a stored setting: of local weights the content, and not the name."""
+    if setting not in ("model", "loras", "adapter", "detector"):
+        return value
+    return [str(label).rpartition("@")[2] for label in (value if isinstance(value, list) else [value])]

@@ -15,6 +15,7 @@ from hoifast_engines.storage import whole_file
 from .. import __version__
 from ..data.files import claim, load_json
 from ..errors import InputError, check_version
+from .models import unnamed
 from .records import Record
 
 FORMAT, VERSION = "hoifast-synthesis", 1
@@ -44,7 +45,7 @@ class Store:
         if next(self.records(), None) is None:
             return  # it never got going, so nothing binds it
         for name, value in stored.items():
-            if (now := self.settings.get(name)) != value:
+            if unnamed(name, now := self.settings.get(name)) != unnamed(name, value):
                 raise InputError(
                     f"{self.folder} was made with {name.replace('_', '-')} {value!r}, not {now!r}: "
                     "repeat its settings to continue it, or give -o a new folder"

@@ -14,6 +14,7 @@ from PIL import Image
 
 from hoifast import HoifastError, InputError
 from hoifast.data.hico import read_hico, to_fredzzhang
+from hoifast.loading.adapter import LORA
 from hoifast.synthesis.store import Store
 
 from .stand_ins import Painter, content, ledger, prepare, run, write_source
@@ -144,6 +145,20 @@ def test_annotations_and_weights_are_known_by_their_content(source, tmp_path, ou
     (source / "pairs.json").write_text(json.dumps(to_fredzzhang(images[1:])))
     with pytest.raises(InputError, match="made with annotations"):
         run(source, out, 4, models={"detector": detector})
+
+
+def test_weights_that_were_only_renamed_continue_a_data_set(source, tmp_path, out):
+    def copies(name, scale=1):
+        model = shutil.copytree(FROZEN.with_name("training-1") / "base", tmp_path / f"{name}-model")
+        adapter = shutil.copytree(FROZEN.with_name("adapter-1"), tmp_path / f"{name}-adapter")
+        lora = shutil.copy(adapter / LORA, tmp_path / f"{name}.safetensors")
+        (detector := tmp_path / f"{name}.onnx").write_text("weights")
+        return {"model": model, "adapter": adapter, "loras": [f"{lora}:{scale}"], "detector": detector}
+
+    run(source, out, 2, models=copies("first"))
+    assert run(source, out, 3, models=copies("me@home")).accepted == 3
+    with pytest.raises(InputError, match="made with loras"):
+        run(source, out, 4, models=copies("weaker", 0.5))
 
 
 def test_a_failure_that_is_not_the_candidates_own_stops_the_run_and_binds_nothing(source, out, monkeypatch):
