@@ -22,6 +22,7 @@ from .workers import AHEAD, AT_ONCE, R, T
 
 log = logging.getLogger(__name__)
 
+KNOWN_RAY = "2.61"  # a release that has the private names that `local_ray` needs
 RETRIES = 3  # of a chunk whose worker died
 PATIENCE = 120.0  # seconds with no result, after which idle workers take over the others' chunks
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -36,16 +37,18 @@ def local_ray(**options: Any) -> Iterator[None]:
     the dashboard off, and no option keeps it from starting. Finding a TPU makes Ray ask them too.
     """
     private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # on Linux as well
-    with (
-        mock.patch.dict(os.environ, private),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read from there on import
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        try:
-            ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET | options)
-            yield
-        finally:
-            ray.shutdown()
+    with mock.patch.dict(os.environ, private), ExitStack() as stack:
+        try:  # these names are private to Ray. It reads the first from that variable on import
+            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        except (AttributeError, ImportError):
+            raise HoifastError(
+                f"hoifast cannot keep Ray {ray.__version__} to this machine: run pip install "
+                f'"ray=={KNOWN_RAY}.*", or start a cluster yourself and give --ray its address'
+            ) from None
+        stack.callback(ray.shutdown)
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET | options)
+        yield
 
 
 @contextmanager
@@ -119,7 +122,8 @@ def on_cluster(
         return
     with _connected(address):
         count, share = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], workers)
-        log.info("Starting %d Ray worker%s.", count, "s" * (count > 1))
+        where = "GPUs" if share["num_gpus"] else "CPUs, since Ray reports no GPU"  # workers' logs are hidden
+        log.info("Starting %d Ray worker%s on %s.", count, "s" * (count > 1), where)
         options = share | {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": AT_ONCE}
         actors: list[Any] = [ray.remote(Worker).options(**options).remote(make_worker) for _ in range(count)]
         try:

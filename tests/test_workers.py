@@ -82,6 +82,15 @@ def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
         list(spread(lambda: str, [1], ray=f"127.0.0.1:{silent.getsockname()[1]}"))
 
 
+@pytest.mark.parametrize("name", ["ray_constants.ENABLE_RAY_CLUSTER", "node.Node.start_api_server"])
+def test_a_ray_that_cannot_be_kept_to_this_machine_is_not_started(monkeypatch, name):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", pytest.fail)
+    monkeypatch.delattr(f"ray._private.{name}")
+    with pytest.raises(HoifastError, match=r"cannot keep Ray .* pip install"):
+        list(spread(lambda: str, [1], ray="local"))
+
+
 HEAD, GPUS = {"CPU": 2}, {"CPU": 30, "GPU": 4}
 
 

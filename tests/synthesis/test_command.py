@@ -108,7 +108,7 @@ def test_sample_makes_the_same_images_on_ray(tmp_path):
         result = CliRunner().invoke(
             main, [*usual, "-o", str(tmp_path / name), *flags], catch_exceptions=False
         )
-        assert (result.exit_code, "Ray worker" in result.stderr) == (0, bool(flags))
+        assert (result.exit_code, "Ray worker on CPUs" in result.stderr) == (0, bool(flags))
     here, there = (sorted((tmp_path / name).rglob("*.png")) for name in ("here", "ray"))
     assert len(here) == 6
     assert all(pixel_gap(*map(Image.open, pair)) <= 1 for pair in zip(here, there, strict=True))
