@@ -13,7 +13,15 @@ from pydantic import BaseModel
 
 from ..errors import needs_extra
 from ..request import DtypeName
-from ..training.settings import ControlNetRecipe, Data, LoraRecipe, Running, SavedDtype, ScheduleName
+from ..training.settings import (
+    ControlNetRecipe,
+    Data,
+    DeviceName,
+    LoraRecipe,
+    Running,
+    SavedDtype,
+    ScheduleName,
+)
 from . import options as shared
 from .fields import Decorator, field
 
@@ -49,9 +57,7 @@ def _options(recipe: type[BaseModel], formats: str, model: str, *own: Decorator)
         field(recipe, "cache_latents", bool, "Encode each example once, with one crop, mask and caption."),
         field(recipe, "seed", int, "Fixes the starting weights, the order and the noise."),
         field(Data, "max_bad", float, "The share of images that may be missing or unusable."),
-        field(
-            Running, "device", Running.model_fields["device"].annotation, "auto takes a GPU if there is one."
-        ),
+        field(Running, "device", DeviceName, "auto takes a GPU if there is one."),
         field(Running, "accumulate", int, "Passes that each process splits its share of a batch into."),
         field(Running, "gradient_checkpointing", bool, "Recompute activations, to save memory."),
         field(Running, "workers", int, "Image readers for each process.  [default: up to 8; 0 on a CPU]"),

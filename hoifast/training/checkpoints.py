@@ -77,10 +77,9 @@ def restore(path: Path, weights: dict[str, nn.Parameter], optimizer: Optimizer) 
         if f"weight/{name}" not in tensors or tensors[f"weight/{name}"].shape != weight.shape:
             raise InputError(f"{path} has no {name} of shape {list(weight.shape)}: {_AFRESH}")
         weight.detach().copy_(tensors[f"weight/{name}"])
-        if f"step/{name}" in tensors:  # not while fp16 has skipped every update
-            # The fused optimiser walks memory, so the moments must be laid out as their weight is.
-            optimizer.state[weight] = {
-                kind: torch.empty_like(weight).copy_(tensors[f"{kind}/{name}"])
-                for kind in ("exp_avg", "exp_avg_sq")
-            } | {"step": tensors[f"step/{name}"].to(weight.device, copy=True)}
+        # The fused optimiser walks memory, so the moments must be laid out as their weight is.
+        optimizer.state[weight] = {
+            kind: torch.empty_like(weight).copy_(tensors[f"{kind}/{name}"])
+            for kind in ("exp_avg", "exp_avg_sq")
+        } | {"step": tensors[f"step/{name}"].to(weight.device, copy=True)}
     return record

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch.utils.tensorboard import SummaryWriter
 
 from ..data.files import claim
-from ..errors import InputError
+from ..errors import HoifastError, InputError
 from ..loading.safety import load_safety_checker
 from .draws import keys_at
 from .export import SCRATCH
@@ -37,7 +37,7 @@ def train(plan: Plan, progress: Callable[[Report], None] = lambda _: None) -> bo
     """Trains or resumes, and writes the adapter. Only the main process reports, writes and returns True."""
     accelerator = _accelerator(plan)
     main = accelerator.is_main_process
-    with ExitStack() as stack:
+    with _explained_memory(), ExitStack() as stack:
         if main:
             stack.enter_context(_claimed(plan))
         trainer = Trainer(plan, accelerator)
@@ -85,6 +85,8 @@ def train(plan: Plan, progress: Callable[[Report], None] = lambda _: None) -> bo
 
 
 def _accelerator(plan: Plan) -> Accelerator:
+    if plan.running.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("there is no device 'cuda' here: check the driver and torch, or use --device cpu")
     cpu = plan.running.device == "cpu" or not torch.accelerator.is_available()
     precision = plan.recipe.precision
     if precision == "auto" and not cpu and torch.cuda.is_available():
@@ -102,6 +104,18 @@ def _accelerator(plan: Plan) -> Accelerator:
             "--batch-size a multiple of --accumulate times the number of processes"
         )
     return accelerator
+
+
+@contextmanager
+def _explained_memory() -> Iterator[None]:
+    """Its remedies are those that keep the recipe, so that the checkpoint resumes."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise HoifastError(
+            "the GPU is out of memory: run again with a higher --accumulate, such as 4, or with "
+            "--gradient-checkpointing or --sample-every 0"
+        ) from error
 
 
 @contextmanager

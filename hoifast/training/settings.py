@@ -10,6 +10,7 @@ from ..request import DtypeName, Options, Side
 
 Stage = Literal["controlnet", "lora"]
 ScheduleName = Literal["constant", "cosine"]
+DeviceName = Literal["auto", "cpu", "cuda"]
 SavedDtype = Literal["fp32", "fp16"]
 
 
@@ -58,7 +59,7 @@ class Data(Options):
 class Running(Options):
     """What may change between a run and its resumption."""
 
-    device: Literal["auto", "cpu"] = "auto"
+    device: DeviceName = "auto"
     accumulate: PositiveInt = 1
     gradient_checkpointing: bool = False
     workers: int | None = Field(default=None, ge=0)

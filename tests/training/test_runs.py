@@ -191,6 +191,14 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_sound_checkpoint(train, tm
     assert moments(tmp_path).isfinite().all() and not (tmp_path / "controlnet").exists()
 
 
+def test_running_out_of_memory_says_what_to_change(train, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("hoifast.training.networks.Denoiser.forward", exhausted)
+    assert "higher --accumulate" in train("controlnet", "-o", tmp_path, code=1).stderr.splitlines()[-1]
+
+
 class TestRefusals:
     @pytest.fixture(autouse=True)
     def no_model_loads(self, trained, monkeypatch):
@@ -224,6 +232,10 @@ class TestRefusals:
     )
     def test_bad_or_changed_options(self, resume, options, message):
         assert message in resume(*options)
+
+    def test_a_gpu_that_is_asked_for_and_missing(self, resume, monkeypatch):
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        assert "no device 'cuda'" in resume("--device", "cuda")
 
     def test_other_data_or_another_model(self, resume, own_scenes, tiny_folder, tmp_path):
         assert "other data" in resume("--captions", own_scenes / "coco_captions.json")
