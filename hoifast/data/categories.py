@@ -60,6 +60,8 @@ def prompt_for(verbs: Sequence[str], object: str) -> str:
 
 def _gerund(verb: str) -> str:
     head, *rest = re.split("[_ ]", verb)
+    if re.search("[aeiouy].*ing$", head):  # juggling is one already, and swing is not
+        return " ".join([head, *rest])
     stem = re.sub(r"^([^aeiou]+[aeiou])([^aeiouwxy])$", r"\1\2\2", head)  # one short syllable: sit, stir
     stem = re.sub(r"(?<=[^e])e$", "", re.sub("ie$", "y", stem))
     return " ".join([_GERUNDS.get(head, stem + "ing"), *rest])

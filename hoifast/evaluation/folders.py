@@ -11,7 +11,7 @@ from ..data.files import inside
 from ..errors import InputError
 from ..images import FORMATS
 from ..loading.files import absolute
-from .interactions import Interaction, from_row, recognise
+from .interactions import Interaction, from_row, recognise, written_prompt
 from .manifest import REAL, WITHHELD, Manifest
 from .methods import METHODS
 from .tables import on_line, read_table
@@ -114,8 +114,7 @@ def _describe(entries: dict[str, Entry], folder: Path) -> None:
         with on_line(folder / METADATA, line):
             entry = entries[existing(row["file_name"])]
             category = from_row(row) or entry.category
-            written = row.get("prompt") or row.get("caption") or row.get("text")
-            caption = written or (category.prompt if category else None)
+            caption = written_prompt(row) or (category.prompt if category else None)
             mask = existing(row["mask"]) if "mask" in row else None
             entries[entry.name] = replace(entry, category=category, caption=caption, mask=mask)
     for mask in {entry.mask for entry in entries.values() if entry.mask}:

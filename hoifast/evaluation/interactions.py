@@ -1,10 +1,9 @@
 """What an image is meant to show: one of HICO-DET's categories, or one of the user's own."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from ..data.categories import CATEGORIES, SPLITS, prompt_for
 from ..errors import InputError
@@ -18,12 +17,14 @@ class Interaction:
     object: str  # "dining table"
     prompt: str
 
-    @classmethod
-    def of(cls, verb: str, object: str, prompt: str = "") -> Self:
+    @staticmethod
+    def of(verb: str, object: str, prompt: str = "") -> "Interaction":
         if not words(verb) or not words(object):
             raise InputError(f"a category needs a verb and an object, not {verb!r:.40} and {object!r:.40}")
+        if known := _SPELLINGS.get(_spelling(f"{verb} {object}")):
+            return replace(known, prompt=prompt or known.prompt)
         verb, object = "_".join(verb.lower().split()), " ".join(object.lower().replace("_", " ").split())
-        return cls(verb, object, prompt or prompt_for([verb], object))
+        return Interaction(verb, object, prompt or prompt_for([verb], object))
 
     @cached_property
     def name(self) -> str:
@@ -35,12 +36,16 @@ class Interaction:
         return f"{self.verb.replace('_', ' ')} {self.object}"
 
 
+def _spelling(text: str) -> tuple[str, ...]:
+    return tuple(word for word in words(text) if word not in ("a", "an", "the"))
+
+
 HICO = tuple(Interaction(each.verb, each.object, each.prompt) for each in CATEGORIES)
 IN_SPLIT = {split: [HICO[each.id - 1] for each in CATEGORIES if split in each.splits] for split in SPLITS}
 _SPELLINGS = {
-    words(text): each
+    _spelling(text): each
     for each in HICO
-    for text in (each.label, each.prompt, each.prompt.removeprefix("a photo of"))
+    for text in (each.label, *map(each.prompt.removeprefix, ("", "a photo of", "a photo of a person")))
 }
 _KNOWN_TO_MINI = (
     "ride bicycle",
@@ -54,7 +59,7 @@ _KNOWN_TO_MINI = (
 
 def recognise(name: str) -> Interaction | None:
     """The HICO-DET category that a folder or file is named after, by its verb and object or by its prompt."""
-    return _SPELLINGS.get(tuple(word for word in words(name) if not word.isdigit()))
+    return _SPELLINGS.get(tuple(word for word in _spelling(name) if not word.isdigit()))
 
 
 def from_row(row: Row) -> Interaction | None:
@@ -66,6 +71,10 @@ def from_row(row: Row) -> Interaction | None:
     if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= len(HICO)):
         raise InputError(f"hoi_id should be from 1 to {len(HICO)}, not {number!r:.40}")
     return HICO[int(number) - 1]
+
+
+def written_prompt(row: Row) -> str:
+    return row.get("prompt") or row.get("caption") or row.get("text", "")
 
 
 def choose(
@@ -95,7 +104,7 @@ def _read(file: Path) -> list[Interaction]:
     found = []
     for line, row in read_table(file, "verb", "object"):
         with on_line(file, line):
-            found.append(Interaction.of(row["verb"], row["object"], row.get("prompt", "")))
+            found.append(Interaction.of(row["verb"], row["object"], written_prompt(row)))
     if not found:
         raise InputError(f"{file} holds no categories: write a verb and an object on each line")
     return found

@@ -27,10 +27,18 @@ def test_every_category_is_recognised_by_its_folder_and_its_prompt():
     assert all(recognise(each.name) == recognise(each.prompt) == each for each in HICO)
 
 
+def test_a_verb_may_end_in_ing():
+    names = ["riding:horse", "riding_a_horse", "ride:a horse", "juggling:pineapple", "bring:cake"]
+    horse, *own = choose(names=names)
+    assert horse == recognise("ride_horse")
+    assert [each.prompt.split()[5] for each in own] == ["juggling", "bringing"]
+
+
 @pytest.mark.parametrize(
     "content",
     [
         CLEAN.encode(),
+        CLEAN.replace("prompt", "caption").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         b"\n" + CLEAN.replace("\n", "\r").encode() + b",,\r",
         ' Object ;VERB;Prompt;\nhorse;Ride\n piña ;juggle;"a clown, juggling; outdoors";'.encode(),
@@ -114,7 +122,7 @@ def test_detections_that_would_count_as_none_are_refused(tmp_path, line, cause):
         read_confidences(tmp_path / "found.csv", tmp_path, [images])
 
 
-@pytest.mark.parametrize("category", ["riding,horse", "77,19"])
+@pytest.mark.parametrize("category", ["rides,horse", "77,19"])
 def test_detections_in_another_vocabulary_are_refused(tmp_path, category):
     images = open_set(pictures(tmp_path, "ride_horse/1.png"))
     (tmp_path / "found.csv").write_text(f"file_name,verb,object,score\nride_horse/1.png,{category},0.9\n")
