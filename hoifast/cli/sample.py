@@ -114,5 +114,6 @@ def sample(
             withheld = f", and {flagged:,} withheld by the safety checker" if flagged else ""
             shown.say(f"{part}: {summary.images[part]:,} images{withheld}", "yellow" if flagged else None)
         command = shlex.join(["hoifast", "evaluate", output, *["--model", "mini"] * mini])
-        shown.say(f"This run sampled {summary.made:,}. Next: {command}")
+        onward = f" Next: {command}" if summary.images.keys() & METHODS.keys() else ""
+        shown.say(f"This run sampled {summary.made:,}.{onward}")
     click.echo(output)

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..images import FORMATS
 from ..loading.files import absolute
 from .interactions import Interaction, from_row, recognise, written_prompt
-from .manifest import REAL, WITHHELD, Manifest
+from .manifest import MANIFEST, REAL, WITHHELD, Manifest
 from .methods import METHODS
 from .tables import on_line, read_table
 
@@ -90,7 +90,10 @@ def open_set(folder: str | Path) -> ImageSet:
 
     entries = {}
     for name in names:
-        if (path := PurePosixPath(name)).suffix.lower() in suffixes:
+        path = PurePosixPath(name)
+        if path.name == MANIFEST and Manifest.read(inner := folder / path.parent):
+            raise InputError(f"{folder} would mix the methods of {inner} in one set: give that folder itself")
+        if path.suffix.lower() in suffixes and not name.endswith(".explain.png"):
             clues = (*reversed(path.parent.parts), path.stem, folder.name)
             category = own.get(path.parent.name) or next(filter(None, map(recognise, clues)), None)
             entries[name] = Entry(name, category, category.prompt if category else None)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from hoifast_engines.storage import whole_file
 
 from ..data.files import claim, load_json
-from ..errors import InputError
+from ..errors import InputError, check_version
 from ..request import Request
 from .interactions import Interaction
 from .methods import METHODS
@@ -39,8 +39,7 @@ class Manifest(BaseModel):
         stored = load_json(path)
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             return None  # other programs use that name too
-        if isinstance(version := stored.get("version"), int) and version > VERSION:
-            raise InputError(f"{folder} holds samples of version {version}: upgrade hoifast to read them")
+        check_version(stored.get("version"), VERSION, str(folder))
         try:
             return cls.model_validate(stored)
         except ValidationError:

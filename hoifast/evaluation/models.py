@@ -1,5 +1,6 @@
 """Finds the models that measure. One that cannot be had costs only the metrics that need it."""
 
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,10 +64,9 @@ class Models:
         for role, each in self.given.items():
             owner = str(each).partition("/")[0]  # "models/clpi" beside a folder "models" is a typing error
             hub_name = role in _ON_THE_HUB and HUB_NAME.fullmatch(str(each)) and not exists(absolute(owner))
-            if each != "none" and not hub_name and not exists(absolute(each)):
-                raise InputError(
-                    f"there is no file or folder {each}: correct {OPTIONS[role]}, or leave it out"
-                )
+            kind, is_there = ("folder", os.path.isdir) if role in _ON_THE_HUB else ("file", os.path.isfile)
+            if each != "none" and not hub_name and not is_there(absolute(each)):
+                raise InputError(f"there is no {kind} {each}: correct {OPTIONS[role]}, or leave it out")
 
     def find(self, wanted: Collection[str]) -> Instruments:
         """Downloads what it must of the `wanted` keys of `OPTIONS`, and loads nothing."""

@@ -49,6 +49,9 @@ def evaluate(
     sets, own_real = open_sets(folders)
     references = own_real if real is None else open_set(real)
     names = [each.name for each in sets]
+    for each in sets:
+        if references and each.folder in references.folder.parents:
+            raise InputError(f"{each.folder} holds the real images too: move {references.folder} out of it")
     if baseline not in (None, *names):
         raise InputError(f"there is no set {baseline!r} to be the baseline: choose among {', '.join(names)}")
     everyone = [*sets, *filter(None, [references])]
@@ -77,9 +80,10 @@ def evaluate(
                 )
         groups = form_groups(sets)
         scorer = Scorer(analysis, sets, references, baseline or names[0], pooled, confidences)
-        for done, group in enumerate(groups):
-            count(progress, "splits scored", done, len(groups))
+        count(progress, "splits scored", 0, len(groups))
+        for done, group in enumerate(groups, start=1):
             scorer.score(group)
+            count(progress, "splits scored", done, len(groups))
 
     computed = {metric for group in groups for name in names for metric in group.scores.get(name, {})}
     not_computed = {metric: _reason(metric, missing) for metric in METRICS if metric not in computed}
@@ -112,15 +116,16 @@ def _narrow(references: ImageSet, sets: Sequence[ImageSet], pooled: bool) -> Non
 
 def _missing_data(sets: Sequence[ImageSet], real: ImageSet | None, detections: bool) -> dict[str, str]:
     entries = [entry for each in sets for entry in each.entries]
+    remedy = f"put them in folders such as ride_horse, or add a {METADATA} with"
     lacks = {
         "real": (real is None, "there are no real images: give --real DIR"),
         "categories": (
             not any(entry.category for entry in entries),
-            f"the images have no categories: put them in folders such as ride_horse, or add {METADATA}",
+            f"the images have no categories: {remedy} the columns file_name, verb and object",
         ),
         "captions": (
             not any(entry.caption for entry in entries),
-            f"the images have no captions: put them in folders such as ride_horse, or add {METADATA}",
+            f"the images have no captions: {remedy} the columns file_name and prompt",
         ),
         "detections": (not detections, "it needs an HOI detector's output: give --detections FILE"),
         "animal": (
@@ -135,6 +140,8 @@ def _reason(metric: str, missing: Mapping[str, str]) -> str:
     for need in METRICS[metric].needs:
         if need in missing:
             return missing[need]
+    if "_pair_" in metric and "animal" in missing:
+        return f"no second person was found on both sides, and for animals, {missing['animal']}"
     if "_pair_" in metric:
         return "no second person, or animal with joints, was found in the real or the generated images"
     if metric.startswith(("pdd", "hodd")):

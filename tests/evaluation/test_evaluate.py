@@ -11,6 +11,7 @@ from PIL import Image
 
 from hoifast import HoifastError
 from hoifast.evaluation import cache, export, extractors, models
+from hoifast.evaluation.methods import METHODS
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
 from hoifast.evaluation.scoring import evaluate
@@ -77,6 +78,7 @@ def test_every_metric_has_a_value_or_a_reason(compared):
     assert sorted([*compared.groups[0].scores["sound"], *compared.not_computed]) == sorted(METRICS)
     for metric, remedy in {"pcs_hand": "--hand-model", "fid": "--inception", "hoif": "--detections"}.items():
         assert remedy in compared.not_computed[metric]
+    assert compared.not_computed["pdd_animal_kl"] in compared.not_computed["pdd_pair_kl"]
 
 
 def test_hands_and_animals_are_measured_with_their_models(tmp_path):
@@ -222,6 +224,8 @@ def test_refusals_are_one_line(sound):
         ([sound, sound], "given twice"),
         ([sound, "--baseline", "other"], "choose among sound"),
         ([sound, "--inception", "missing.pth"], "correct --inception"),
+        ([sound, "--detector", "empty"], "no file empty"),
+        ([sound, "--real", sound / "kick_sports_ball"], "holds the real images too"),
         ([sound, "--clip", "empty"], "config.json"),
         ([sound, "-o", sound / "kick_sports_ball/0.png"], "cannot write"),
     ):
@@ -245,6 +249,14 @@ def test_the_report_in_a_browser(compared, page, tmp_path):
     assert str(tmp_path.parent) not in page.content()
     page.set_viewport_size({"width": 380, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_every_method_has_its_own_colour(sound, page, tmp_path):
+    folders = [shutil.copytree(sound, tmp_path / method) for method in METHODS]
+    export.write(evaluate(folders, models=mini()), tmp_path)
+    page.goto((tmp_path / "report.html").as_uri())
+    read = "names => names.map(name => getComputedStyle(name, '::before').backgroundColor)"
+    assert len(set(page.eval_on_selector_all(".legend span", read))) == len(METHODS)
 
 
 def test_text_stays_text(sound, page, tmp_path):

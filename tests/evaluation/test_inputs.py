@@ -78,7 +78,9 @@ def test_categories_come_from_metadata_folders_or_file_names(tmp_path):
         "x.png": "board_airplane",
         "y.png": "",
     }
-    pictures(tmp_path, *named, "mask.png", "._y.png", ".ipynb_checkpoints/y.png", "notes.txt")
+    pictures(
+        tmp_path, *named, "mask.png", "._y.png", "y.explain.png", ".ipynb_checkpoints/y.png", "notes.txt"
+    )
     (tmp_path / "samples.json").write_text('{"samples": []}')  # another program's
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "metadata.csv").write_text(

@@ -115,7 +115,7 @@ def test_a_folder_grows_but_never_mixes_settings(request, tiny_folder):
 
 
 def test_a_run_that_made_nothing_binds_nothing():
-    hoifast("sample", *QUICK, "--steps", 9, "-n", 0, "-o", "run")
+    assert "Next:" not in hoifast("sample", *QUICK, "--steps", 9, "-n", 0, "-o", "run").stderr
     assert "sampled 1." in hoifast("sample", *QUICK, "--method", "plain", "-n", 1, "-o", "run").stderr
 
 
@@ -185,6 +185,7 @@ def test_a_folder_of_version_1_opens_and_a_newer_one_is_refused():
     ]
     assert sets[0].entries[0].caption == "a clown juggling"
     assert "withheld 1 more" in hoifast("evaluate", "run", "--model", "mini").stderr
+    assert "would mix the methods" in refusal("evaluate", ".", "--model", "mini")
 
     manifest = Path("run/samples.json")
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
