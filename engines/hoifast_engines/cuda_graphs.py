@@ -1,8 +1,25 @@
 """Records a plan's launches once, so that a step costs the host one call."""
 
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 
 from .runners import Outputs, Plan
+
+_capturing = threading.Lock()  # torch allows a process one capture at a time, however many GPUs it has
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A capture fails if the garbage collector destroys an old graph, kernel or TensorRT engine meanwhile."""
+    with _capturing, ExitStack() as restore:
+        if gc.isenabled():
+            gc.disable()
+            restore.callback(gc.enable)
+        yield
 
 
 class GraphRecorder:
@@ -19,7 +36,8 @@ class GraphRecorder:
         # only keeps it apart from the streams that torch deals out to engines.
         self.stream = self.stream or torch.cuda.Stream(priority=-1)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+        capture = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")  # type: ignore[arg-type]
+        with _undisturbed(), capture:
             outputs = plan()
         self.pool = graph.pool()
 

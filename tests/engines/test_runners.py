@@ -1,8 +1,13 @@
+import gc
+from contextlib import nullcontext, suppress
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hoifast_engines.cuda_graphs import GraphRecorder
 from hoifast_engines.placement import on_device
 from hoifast_engines.runners import StaticRunner, eager, split_into_buckets
 from tests.engines.toys import CPU, Mixer, mixer_inputs, networks_of
@@ -50,6 +55,23 @@ def test_the_least_recently_used_plan_goes():
     for tokens in 1, 2, 1, 3, 1, 2:
         runner(*mixer_inputs(1, 1, tokens))
     assert [shape[1] for shape in made] == [1, 2, 3, 2]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_garbage_is_collected_during_a_capture(monkeypatch, fails):
+    for name in "Stream", "CUDAGraph":
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    collecting = []
+
+    def plan():
+        collecting.append(gc.isenabled())
+        if fails and len(collecting) == 2:
+            raise torch.OutOfMemoryError
+
+    with suppress(torch.OutOfMemoryError):
+        GraphRecorder()(plan)
+    assert [*collecting, gc.isenabled()] == [True, False, True]  # the warm-up, the capture, and afterwards
 
 
 def test_a_network_is_copied_only_to_move_it(stock):
