@@ -48,7 +48,6 @@ def fused(
         height=height,
         width=width,
         factor=factor,
-        device=points.get_device(),
         stream=torch.cuda.current_stream(points.device).cuda_stream,
     )
     return masks

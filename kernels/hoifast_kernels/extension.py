@@ -20,5 +20,6 @@ def obstacle(device: torch.device) -> str | None:
         return f"the CUDA extension does not load: {error}"
     if device.type != "cuda":
         return "the CUDA extension is built, but needs an NVIDIA GPU"
-    cause = module.probe(device.index)
+    with torch.cuda.device(device):
+        cause = module.probe()
     return f"the CUDA extension cannot run here: {cause}" if cause else None

@@ -81,6 +81,4 @@ inline cudaError_t cudaMemsetAsync(void* address, int value, std::size_t bytes, 
 }
 template <typename Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) { return cudaSuccess; }
-inline cudaError_t cudaGetDevice(int*) { return cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return ""; }
