@@ -6,14 +6,25 @@ import pytest
 
 from hoifast_engines import compiled
 from hoifast_engines.digests import digest_of
+from hoifast_engines.errors import EngineError
+from hoifast_engines.trt import library
 from tests.engines.toys import SMALL_UNET, SMALL_VAE
 from tests.support.checkpoints import TINY, random_pipeline
+from tests.support.compare import DEVICE
 
 
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache" / "engines"
+
+
+@pytest.fixture
+def needs_tensorrt():
+    try:
+        library.for_device(DEVICE)
+    except EngineError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

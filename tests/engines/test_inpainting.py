@@ -72,13 +72,13 @@ def test_tensorrt_builds_the_graphs_with_the_maps_as_outputs(painter, exports, d
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 @pytest.mark.parametrize("engine", ["triton", "trt"])
-def test_on_a_gpu(painter, decoded, engine, dtype):
+def test_on_a_gpu(painter, decoded, request, engine, dtype):
     """Rounding may move a cell of an attention mask, so only the given mask's latent is compared."""
-    if engine == "trt" and find_spec("tensorrt") is None:
-        pytest.skip("needs TensorRT")
+    if engine == "trt":
+        request.getfixturevalue("needs_tensorrt")
     pipe, reference = painter(engine=engine, device=DEVICE, dtype=dtype), painter()
-    for request in REQUESTS:
-        own, expected = (each.inpaint(PHOTO, request).trace.places for each in (pipe, reference))
+    for edit in REQUESTS:
+        own, expected = (each.inpaint(PHOTO, edit).trace.places for each in (pipe, reference))
         assert own.any() and (own != expected).mean() < 0.15
     assert relative_error(*decoded[-2:]) < 2e-2
 

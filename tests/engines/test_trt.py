@@ -152,7 +152,8 @@ def test_rtmpose_builds_for_a_pipeline(gpu, small_folder, tmp_path, monkeypatch)
     monkeypatch.setattr(TrtBackend, "IMPORTED_BUCKETS", (1, 2))
     pose = export_rtmpose(tmp_path / "rtmpose.onnx", random_rtmpose("t"))
     segmenter = toys.export(toys.NearestColour(), tmp_path / "segmenter.onnx", labels=toys.COLOURS)
-    load(small_folder, engine="trt", pose_model=pose, detector=segmenter)._workshop.perceiver.load()
+    with load(small_folder, engine="trt", pose_model=pose, detector=segmenter) as pipe:
+        pipe._workshop.perceiver.load()
     (entry,) = (entry for entry in cache.entries() if entry.facts["network"] == "pose model")
     assert entry.size > pose.stat().st_size / 2 and len(entry.recall("verdict")) == 2
 

@@ -5,28 +5,21 @@ import torch
 
 from hoifast import Request
 from hoifast.perception.pose import PoseModel
-from hoifast_engines import cache, selection
-from hoifast_engines.errors import EngineError
+from hoifast_engines import cache
 from hoifast_engines.probes import probes
-from hoifast_engines.trt import library
 from tests.support.compare import DEVICE, random, relative_error
 from tests.support.pipelines import PROMPT, load
 from tests.support.rtmpose import export_rtmpose, needs_mmpose
 from tools.mini.rounds import psnr
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_tensorrt")]
 
 
-@pytest.fixture(autouse=True)
-def needs_tensorrt():
-    try:
-        library.for_device(DEVICE)
-    except EngineError as error:
-        pytest.skip(str(error))
-
-
-def pipelines(folder, dtype):
-    return [load(folder, engine=engine, device=DEVICE, dtype=dtype) for engine in ("trt", "torch")]
+@pytest.fixture
+def on_trt(tiny_folder, empty_cache):
+    """It outlives the test's use of its engine: a pipeline that is dropped stops its builds."""
+    with load(tiny_folder, engine="trt", device=DEVICE) as pipe:
+        yield pipe
 
 
 @pytest.mark.parametrize(("dtype", "decibels"), [("fp32", 40), ("fp16", 30)])
@@ -34,13 +27,14 @@ def pipelines(folder, dtype):
 def test_images_are_close_to_the_torch_engines(tiny_folder, dtype, decibels, options):
     rounds = 0 if options.get("method") else 1
     requests = Request.batch([PROMPT, "a cup", ""], seed=1, steps=4, rounds=rounds, **options)
-    results, expected = (pipe.generate_many(requests) for pipe in pipelines(tiny_folder, dtype))
+    pipes = (load(tiny_folder, engine=engine, device=DEVICE, dtype=dtype) for engine in ("trt", "torch"))
+    results, expected = (pipe.generate_many(requests) for pipe in pipes)
     for result, reference in zip(results, expected, strict=True):
         assert psnr(result.rounds[-1].image, reference.rounds[-1].image) > decibels
 
 
-def test_a_replay_repeats_and_never_waits_for_the_host(tiny_folder):
-    engine = pipelines(tiny_folder, "fp16")[0]._model.engine
+def test_a_replay_repeats_and_never_waits_for_the_host(on_trt):
+    engine = on_trt._model.engine
     with engine.turn():
         inputs = probes(engine)
         engine.unet(*inputs["unet"])
@@ -56,15 +50,15 @@ def test_a_replay_repeats_and_never_waits_for_the_host(tiny_folder):
     assert engine.networks.unet.entry.weight.is_cpu
 
 
-def test_auto_goes_by_the_timing(tiny_folder, empty_cache):
-    pipelines(tiny_folder, "fp16")[0].build_engines(pose=False)
+def test_auto_goes_by_the_timing(tiny_folder, on_trt):
+    on_trt.build_engines(pose=False)
     (timing,) = filter(None, (entry.recall("timing") for entry in cache.entries()))
     assert (load(tiny_folder, device=DEVICE).engine == "trt") == (timing["seconds"] < timing["against"])
 
 
 @needs_mmpose
-def test_rtmpose_matches_onnx_runtime(tiny_folder, tmp_path):
+def test_rtmpose_matches_onnx_runtime(on_trt, tmp_path):
     path, crops = export_rtmpose(tmp_path / "rtmpose.onnx"), random(5, 3, 256, 192).cpu()
-    with pipelines(tiny_folder, "fp16")[0]._model.engine.turn():
-        outputs = PoseModel.load(path, adopt=selection.choose_backend("trt", DEVICE).adopt).network(crops)
+    with on_trt._model.engine.turn():
+        outputs = PoseModel.load(path, adopt=on_trt._model.engine.backend.adopt).network(crops)
         assert max(map(relative_error, outputs, PoseModel.load(path).network(crops))) < 5e-3
