@@ -176,7 +176,8 @@ class Scorer:
             terms = kernel_terms(features, reference, among_real)
             return draw_whole(terms, [entry.category_name for entry in entries])
 
-        draws, gaps = {}, {}
+        draws: dict[str, Draws] = {}
+        gaps: dict[str, Draws] = {}
         for name in (name for name in sets if len(whole[name]) > 1):
             draws[name] = {"kid": on(name, tuple(range(len(whole[name]))))}
             if name != self.baseline and len(pairs := _paired(whole[name], whole[self.baseline])) > 1:
