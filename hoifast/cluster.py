@@ -54,9 +54,12 @@ def local_ray(**options: Any) -> Iterator[None]:
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
     with ExitStack() as stack:
-        if ray.is_initialized():
-            pass  # the caller's own connection, which stays open
-        elif address == "local":
+        if ray.is_initialized():  # the caller's own connection, which stays open
+            yield
+            return
+        # Ray prints its notices on stdout, whatever its options, and that is where results go.
+        stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream", _log_notice, create=True))
+        if address == "local":
             stack.enter_context(local_ray(object_store_memory=2**29))  # by default it claims 30% of memory
         else:
             try:
@@ -71,6 +74,11 @@ def _connected(address: str) -> Iterator[None]:
                 ) from None
             stack.callback(ray.shutdown)
         yield
+
+
+def _log_notice(notice: dict[str, Any], *_: Any, **__: Any) -> None:
+    for line in notice["lines"]:
+        log.warning("Ray: %s.", _first_line(line))
 
 
 class Worker:
@@ -114,6 +122,9 @@ class _Slot:
     result: Any = None  # a reference to it, once it is there
 
 
+_Calls = dict[Any, tuple[Any, _Slot]]  # those under way, by their result's reference: the actor and the slot
+
+
 def on_cluster(
     make_worker: Callable[[], Callable[[T], R]], chunks: Iterable[T], address: str, workers: int | None
 ) -> Generator[R, None, None]:
@@ -126,8 +137,9 @@ def on_cluster(
         log.info("Starting %d Ray worker%s on %s.", count, "s" * (count > 1), where)
         options = share | {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": AT_ONCE}
         actors: list[Any] = [ray.remote(Worker).options(**options).remote(make_worker) for _ in range(count)]
+        calls: _Calls = {}
         try:
-            yield from _in_order(actors, chain(first, chunks))
+            yield from _in_order(actors, chain(first, chunks), calls)
         except RayTaskError as error:
             raise error.cause from error
         except RayError as error:
@@ -136,13 +148,14 @@ def on_cluster(
                 "ran out, use fewer --workers or a smaller --batch-size; then run the command again"
             ) from error
         finally:
+            for call in calls:  # or Ray would report each as a failure, to be retried
+                ray.cancel(call)
             for actor in actors:
                 ray.kill(actor)
 
 
-def _in_order(actors: list[Any], chunks: Iterator[Any]) -> Iterator[Any]:
+def _in_order(actors: list[Any], chunks: Iterator[Any], calls: _Calls) -> Iterator[Any]:
     slots: deque[_Slot] = deque()
-    calls: dict[Any, tuple[Any, _Slot]] = {}  # those under way, by their result's reference
     load = dict.fromkeys(actors, 0)
 
     def start(slot: _Slot) -> None:
@@ -171,5 +184,5 @@ def _in_order(actors: list[Any], chunks: Iterator[Any]) -> Iterator[Any]:
                 start(slot)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
+def _first_line(text: object) -> str:
+    return str(text).strip().partition("\n")[0].rstrip(".")

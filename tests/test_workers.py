@@ -189,10 +189,32 @@ def test_the_local_ray_keeps_to_loopback():
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
 
 
-def test_a_cluster_is_joined_by_its_address_and_left_running(local_cluster):  # noqa: F811
-    """From a process with no connection yet. The fixture's environment keeps it on loopback too."""
+JOINING = """
+import itertools, logging, os, pathlib, sys, time
+from hoifast.workers import spread
+
+def work(chunk, marker=pathlib.Path(sys.argv[2])):
+    if chunk == 1 and not marker.exists():
+        marker.touch()
+        os._exit(1)
+    time.sleep(60 * (chunk > 4))
+    return chunk
+
+logging.basicConfig()
+results = spread(lambda: work, itertools.count(), ray=sys.argv[1])
+print(*itertools.islice(results, 5))
+results.close()
+"""
+
+
+def test_a_cluster_is_joined_by_address_left_running_and_kept_off_stdout(local_cluster, tmp_path):  # noqa: F811
+    """From a process with no connection yet. The fixture's environment keeps it on loopback too.
+
+    A worker dies, which is worth a word, and work is under way at the end, which is not.
+    """
     address = local_cluster.get_runtime_context().gcs_address
-    program = f"from hoifast.workers import spread; print(*spread(lambda: str, range(5), ray={address!r}))"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("0 1 2 3 4\n", "")
+    command = [sys.executable, "-c", JOINING, address, tmp_path / "died"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "0 1 2 3 4\n", done.stderr
+    assert "died" in done.stderr and "ray.kill" not in done.stderr
     assert all(node["Alive"] for node in local_cluster.nodes())
