@@ -14,7 +14,7 @@ from .errors import HoifastError, InputError
 def explained(error: BaseException) -> BaseException:
     if isinstance(error, torch.OutOfMemoryError):
         return HoifastError("the GPU is out of memory: use a smaller --batch-size, or smaller images")
-    if not isinstance(error, UnsupportedArchitecture | EngineError):
+    if not isinstance(error, EngineError):
         return error
     known = (InputError if isinstance(error, UnsupportedArchitecture) else HoifastError)(str(error))
     known.__cause__ = error
@@ -33,5 +33,5 @@ def detached(error: BaseException) -> BaseException:
 def explained_failures() -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, UnsupportedArchitecture, EngineError) as error:
+    except (torch.OutOfMemoryError, EngineError) as error:
         raise explained(error) from error

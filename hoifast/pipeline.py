@@ -220,8 +220,7 @@ class Pipeline:
         with explained_failures():
             selection.build(loaded.engine, checked)
             if pose and not loaded.source.inpainting:
-                with loaded.engine.turn():
-                    self._workshop.perceiver.load()
+                self._workshop.perceiver.load(turn=loaded.engine.turn)
 
     def close(self) -> None:
         """Fails the requests that are not done, and frees the models' memory."""

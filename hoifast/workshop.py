@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -159,7 +158,6 @@ class Workshop:
         """A detector that cannot be had should fail before the sampling, not after it."""
         parts = {part for request in requests if request.rounds for part in request.guidance.parts}
         if not parts <= loaded.parts:
-            # The turn would hold others up for a download. Only an engine that builds a pose model needs it.
-            with explained_failures(), loaded.engine.turn() if loaded.engine.name == "trt" else nullcontext():
-                self.perceiver.load(parts)
+            with explained_failures():  # in turn, since loading onto a GPU can break a graph's capture
+                self.perceiver.load(parts, loaded.engine.turn)
             loaded.parts |= parts

@@ -1,7 +1,8 @@
 """Looks at images: the detector, then the pose model, then the scene."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from hoifast.errors import InputError
 from hoifast.perception.instances import Detector, Instance
-from hoifast.perception.maskrcnn import MaskRCNN
+from hoifast.perception.maskrcnn import MaskRCNN, fetch_weights
 from hoifast.perception.naming import is_person
 from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
-from hoifast.perception.pose import Adopt, PoseModel
+from hoifast.perception.pose import Adopt, PoseModel, fetch_model
 from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
 from hoifast.presets import Guidance, PartName
+
+Turn = Callable[[], AbstractContextManager[object]]
 
 
 class Perceiver:
@@ -46,12 +49,22 @@ class Perceiver:
         self._loading = threading.Lock()
         self.adopt: Adopt | None = None  # an engine's offer to run the pose models
 
-    def load(self, parts: Iterable[PartName] = ()) -> None:
-        """Loads the models now. A caller's detector may bring joints, so then the pose model waits."""
-        if not self._callers_detector:
+    def load(self, parts: Iterable[PartName] = (), turn: Turn = nullcontext) -> None:
+        """Loads the models now: inside `turn`, but for their downloads, which no one else should wait for.
+
+        A caller's detector may bring joints, so then the pose model waits.
+        """
+        if self._callers_detector:
+            return
+        wanted: list[PartName] = ["body", *parts]
+        if self._detector is None:
+            fetch_weights()
+        for part in wanted:
+            if self._poses[part] is None:
+                fetch_model(PARTS[part])
+        with turn():
             self._loaded_detector()
-            self._loaded_pose("body")
-            for part in parts:
+            for part in wanted:
                 self._loaded_pose(part)
 
     def look(self, images: Tensor, prompts: Sequence[str], guidances: Sequence[Guidance]) -> list[Scene]:

@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -49,6 +50,23 @@ def test_only_people_without_joints_go_to_the_pose_model_in_one_run():
     assert [len(scene.joints) for scene in scenes] == [34, 17, 0]
     assert scenes[0].people[0] is PERSON
     assert found[1] == [bare], "the detector's own lists should be left alone"
+
+
+def test_models_download_before_the_turn_and_load_inside_it(monkeypatch):
+    events = []
+    for name in "fetch_weights", "fetch_model":
+        monkeypatch.setattr(f"hoifast.perception.perceiver.{name}", lambda *_: events.append("download"))
+    for name in "MaskRCNN", "PoseModel.load":
+        monkeypatch.setattr(f"hoifast.perception.perceiver.{name}", lambda *_: events.append("load"))
+
+    @contextmanager
+    def turn():
+        events.append("[")
+        yield
+        events.append("]")
+
+    Perceiver("cpu").load(["hands"], turn)
+    assert events == [*["download"] * 3, "[", *["load"] * 3, "]"]
 
 
 def test_nothing_loads_before_it_is_needed(junk, segmenter_file):
