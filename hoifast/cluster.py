@@ -15,7 +15,9 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from hoifast_engines.errors import one_line
 
 from .errors import HoifastError, InputError
 from .workers import AHEAD, AT_ONCE, R, T
@@ -62,18 +64,26 @@ def _connected(address: str) -> Iterator[None]:
         if address == "local":
             stack.enter_context(local_ray(object_store_memory=2**29))  # by default it claims 30% of memory
         else:
-            try:
-                head = urlsplit(address if "://" in address else f"//{address}")
-                if head.port:  # Ray itself would go on trying for minutes
-                    socket.create_connection((head.hostname, head.port), timeout=10).close()
-                ray.init(address, **_QUIET)
-            except (OSError, ValueError) as error:
-                raise InputError(
-                    f"there is no Ray cluster at {address} ({_first_line(error)}): give its head's "
-                    "HOST:PORT, or --ray alone for a local one"
-                ) from None
+            _join(address)
             stack.callback(ray.shutdown)
         yield
+
+
+def _join(address: str) -> None:
+    try:
+        head = urlsplit(address if "://" in address else f"//{address}")
+        if head.port:  # Ray itself would go on trying for minutes
+            socket.create_connection((head.hostname, head.port), timeout=10).close()
+        ray.init(address, **_QUIET)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"there is no Ray cluster at {address} ({_first_line(error)}): give its head's HOST:PORT, or "
+            "--ray alone for a local one"
+        ) from None
+    except RuntimeError as error:
+        raise HoifastError(
+            f"cannot join the Ray cluster at {address} ({one_line(error)}): match its Ray and Python versions"
+        ) from None
 
 
 def _log_notice(notice: dict[str, Any], *_: Any, **__: Any) -> None:
@@ -143,6 +153,11 @@ def on_cluster(
         except RayTaskError as error:
             raise error.cause from error
         except RayError as error:
+            if isinstance(error, RayActorError) and error.actor_init_failed:
+                cause = str(error).strip().splitlines()[-1]  # the end of its traceback
+                raise HoifastError(
+                    f"a Ray worker cannot start ({cause}): install this release of hoifast on every machine"
+                ) from error
             raise HoifastError(
                 f"a Ray worker died {RETRIES + 1} times on the same work ({_first_line(error)}): if memory "
                 "ran out, use fewer --workers or a smaller --batch-size; then run the command again"

@@ -82,6 +82,16 @@ def test_an_address_where_nothing_listens_is_refused_at_once(monkeypatch):
         list(spread(lambda: str, [1], ray=f"127.0.0.1:{silent.getsockname()[1]}"))
 
 
+def test_a_cluster_of_another_version_is_refused_in_one_line(monkeypatch):
+    from ray._private.utils import check_version_info
+
+    theirs = {"ray_version": "2.9.0", "python_version": "3.9.1"}
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", lambda *_, **__: check_version_info(theirs, "node"))
+    with pytest.raises(HoifastError, match=r"^cannot join .* Ray: 2\.9\.0 Python: 3\.9\.1 .*$"):
+        list(spread(lambda: str, [1], ray="auto"))
+
+
 @pytest.mark.parametrize("name", ["ray_constants.ENABLE_RAY_CLUSTER", "node.Node.start_api_server"])
 def test_a_ray_that_cannot_be_kept_to_this_machine_is_not_started(monkeypatch, name):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
@@ -163,6 +173,16 @@ def test_a_ray_workers_refusal_is_the_callers():
 
     with pytest.raises(InputError, match=r"^no such model$"):
         list(spread(make, [1], ray="local", workers=1))
+
+
+@on_ray
+def test_a_module_that_the_workers_lack_is_named():
+    class Make:
+        def __reduce__(self):
+            return __import__, ("only_on_the_driver",)
+
+    with pytest.raises(HoifastError, match=r"cannot start \(.*'only_on_the_driver'\): install"):
+        list(spread(Make(), [1], ray="local", workers=1))
 
 
 @on_ray
