@@ -59,12 +59,12 @@ class Perceiver:
         wanted: list[PartName] = ["body", *parts]
         if self._detector is None:
             fetch_weights()
+        with turn():
+            self._loaded_detector()
         for part in wanted:
             if self._poses[part] is None:
                 fetch_model(PARTS[part])
-        with turn():
-            self._loaded_detector()
-            for part in wanted:
+            with turn():
                 self._loaded_pose(part)
 
     def look(self, images: Tensor, prompts: Sequence[str], guidances: Sequence[Guidance]) -> list[Scene]:

@@ -66,7 +66,7 @@ def test_models_download_before_the_turn_and_load_inside_it(monkeypatch):
         events.append("]")
 
     Perceiver("cpu").load(["hands"], turn)
-    assert events == [*["download"] * 3, "[", *["load"] * 3, "]"]
+    assert events == ["download", "[", "load", "]"] * 3
 
 
 def test_nothing_loads_before_it_is_needed(junk, segmenter_file):
