@@ -10,6 +10,7 @@ import pytest
 
 from hoifast import Pipeline
 from hoifast.server import create_app
+from hoifast.server.service import TRIM_EVERY
 from tests.server.support import EDITS, REFINEMENTS, image_of, running
 
 from .peers import Peer
@@ -18,7 +19,9 @@ from .workload import DEFAULT_ENGINE, ON_GPU, new_prompts
 
 pytestmark = TIMED
 IMAGES = 128 if ON_GPU else 16  # in one measurement, unless that leaves a client fewer than two
-REQUESTS, READINGS, LEVEL = 1000, 10, 1.03
+# Resident memory rises between two trims of the heap, so every reading is as far from the last trim.
+BETWEEN_READINGS, READINGS, LEVEL = 4 * TRIM_EVERY, 8, 1.03
+REQUESTS = BETWEEN_READINGS * READINGS
 
 
 def job(clients):
@@ -126,7 +129,7 @@ def test_memory_is_level(benchmark, request, case):
         measure(benchmark, f"{REQUESTS:,} mixed requests", case, load, repeats=1)
         assert client.metric("hoifast_images_total", outcome="done") == REQUESTS + 1
     benchmark.extra_info["note"] = "; ".join(
-        f"{name} MB by tenths {each}" for name, each in megabytes.items()
+        f"{name} MB, every {BETWEEN_READINGS}: {each}" for name, each in megabytes.items()
     )
     for readings in megabytes.values():
         assert 0 < max(readings[-3:]) <= LEVEL * max(readings[:3]), megabytes
