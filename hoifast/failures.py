@@ -11,9 +11,13 @@ from hoifast_engines.errors import EngineError, UnsupportedArchitecture
 from .errors import HoifastError, InputError
 
 
+def _out_of_memory(remedy: str) -> HoifastError:
+    return HoifastError(f"the GPU is out of memory: {remedy}")
+
+
 def explained(error: BaseException) -> BaseException:
     if isinstance(error, torch.OutOfMemoryError):
-        return HoifastError("the GPU is out of memory: use a smaller --batch-size, or smaller images")
+        return _out_of_memory("use a smaller --batch-size, or smaller images")
     if not isinstance(error, EngineError):
         return error
     known = (InputError if isinstance(error, UnsupportedArchitecture) else HoifastError)(str(error))
@@ -35,3 +39,12 @@ def explained_failures() -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, EngineError) as error:
         raise explained(error) from error
+
+
+@contextmanager
+def explained_memory(remedy: str) -> Iterator[None]:
+    """For work whose options are not those of sampling."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise _out_of_memory(remedy) from error

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
 from hoifast_engines.digests import digest_of
 
 from ..edit import read_fitted_mask
 from ..errors import HoifastError, InputError
+from ..failures import explained_memory
 from ..images import read_image
 from .bootstrap import Values
 from .cache import Cache, Stored
@@ -64,10 +64,8 @@ class Analysis:
                 except (InputError, OSError):
                     images.unreadable.append(entry.name)
             for role, subjects in waiting.items():
-                try:
+                with explained_memory("use a smaller --batch-size"):
                     vectors = self.extractors[role](list(subjects.values()))
-                except torch.OutOfMemoryError as error:
-                    raise HoifastError("the GPU is out of memory: use a smaller --batch-size") from error
                 self._keep(subjects, vectors, role)
             yield len(batch)
         unreadable = set(images.unreadable)

@@ -12,7 +12,8 @@ from accelerate import Accelerator
 from torch.utils.tensorboard import SummaryWriter
 
 from ..data.files import claim
-from ..errors import HoifastError, InputError
+from ..errors import InputError
+from ..failures import explained_memory
 from ..loading.safety import load_safety_checker
 from .draws import keys_at
 from .export import SCRATCH
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 
 LOG_EVERY = 10  # reading the loss waits for the device
 SAMPLES = 4
+# These keep the recipe, so that the checkpoint resumes.
+_SAVE_MEMORY = (
+    "run again with a higher --accumulate, such as 4, or with --gradient-checkpointing or --sample-every 0"
+)
 
 
 class Report(NamedTuple):
@@ -37,7 +42,7 @@ def train(plan: Plan, progress: Callable[[Report], None] = lambda _: None) -> bo
     """Trains or resumes, and writes the adapter. Only the main process reports, writes and returns True."""
     accelerator = _accelerator(plan)
     main = accelerator.is_main_process
-    with _explained_memory(), ExitStack() as stack:
+    with explained_memory(_SAVE_MEMORY), ExitStack() as stack:
         if main:
             stack.enter_context(_claimed(plan))
         trainer = Trainer(plan, accelerator)
@@ -104,18 +109,6 @@ def _accelerator(plan: Plan) -> Accelerator:
             "--batch-size a multiple of --accumulate times the number of processes"
         )
     return accelerator
-
-
-@contextmanager
-def _explained_memory() -> Iterator[None]:
-    """Its remedies are those that keep the recipe, so that the checkpoint resumes."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise HoifastError(
-            "the GPU is out of memory: run again with a higher --accumulate, such as 4, or with "
-            "--gradient-checkpointing or --sample-every 0"
-        ) from error
 
 
 @contextmanager
