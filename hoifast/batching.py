@@ -42,17 +42,21 @@ class Ticket(Generic[T]):
     index: int = 0
     future: Future[T] = field(default_factory=Future)
     task: Task | None = None  # what it waits for; None before it starts
-    left: bool = False  # it needs the batch no more
+    returned: bool = False  # its job has, though a `Later` may still be at work
 
     def __post_init__(self) -> None:
         # `wait` and `as_completed` learn of a cancellation only from this call.
         self.future.add_done_callback(lambda done: done.cancelled() and done.set_running_or_notify_cancel())
 
+    @property
+    def needs_batch(self) -> bool:
+        return not (self.returned or self.future.done())
+
     def resume(self, answer: object = None) -> None:
         try:
             self.task = self.job.send(answer)
         except StopIteration as end:
-            self.left, outcome = True, end.value
+            self.returned, outcome = True, end.value
             if isinstance(outcome, Later):
                 threading.Thread(target=self._settle, args=[outcome.finish], name="hoifast-finish").start()
             else:
@@ -84,7 +88,7 @@ def work(engine: Engine, perceiver: Perceiver, tickets: Sequence[Ticket[Any]]) -
     def gathered(kind: type, key: Callable[[Any], Hashable]) -> list[list[Any]]:
         groups = defaultdict(list)
         for ticket in tickets:
-            if isinstance(ticket.task, kind) and not (ticket.left or ticket.future.done()):
+            if isinstance(ticket.task, kind) and ticket.needs_batch:
                 groups[key(ticket.task)].append(ticket)
         return list(groups.values())
 

@@ -53,7 +53,7 @@ class Line(Generic[T]):
 
     def tidy(self) -> bool:
         """Drops the jobs that have ended. Returns whether any is left."""
-        self.running = [ticket for ticket in self.running if not (ticket.left or ticket.future.done())]
+        self.running = [ticket for ticket in self.running if ticket.needs_batch]
         if self.next is not None and self.next.future.done():
             self.next, self.waiting = None, 0
         return bool(self.running or self.next)
