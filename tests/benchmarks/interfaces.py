@@ -4,13 +4,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from hoifast.server import Limits, create_app
+from hoifast.server import create_app
 from tests.server.support import running
 
 
 @contextmanager
 def client_of(pipeline, task):
-    with running(create_app(pipeline, tasks=[task], limits=Limits(max_work=10**5))) as client:
+    with running(create_app(pipeline, tasks=[task])) as client:
         client.timeout = None
         yield client
 

@@ -13,6 +13,7 @@ from hoifast.server import create_app
 from hoifast.server.service import TRIM_EVERY
 from tests.server.support import EDITS, REFINEMENTS, image_of, running
 
+from .interfaces import client_of, pictures_in
 from .peers import Peer
 from .timing import TIMED, measure
 from .workload import DEFAULT_ENGINE, ON_GPU, new_prompts
@@ -61,13 +62,12 @@ def test_clients(benchmark, contenders, workload, case, clients, way):
     pipeline, options = contenders[case], {"steps": workload.steps, "rounds": 1, "seed": 0}
 
     def over_http(prompt):
-        return len(client.generate(prompt=prompt, **options).raise_for_status().json()["data"][0]["rounds"])
+        return len(pictures_in(client.generate(prompt=prompt, **options))[0]["rounds"])
 
     def in_python(prompt):
         return len(pipeline.generate(prompt, **options).rounds)
 
-    with running(create_app(pipeline, tasks=["generate"])) as client:
-        client.timeout = None
+    with client_of(pipeline, "generate") as client:
         time_clients(benchmark, *((case, clients, over_http) if way == "http" else (way, clients, in_python)))
 
 
