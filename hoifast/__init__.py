@@ -5,21 +5,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .batching import Progress as Progress
-    from .errors import DeadlineExceeded as DeadlineExceeded
-    from .errors import HoifastError as HoifastError
-    from .errors import InputError as InputError
-    from .loading.source import Lora as Lora
-    from .perception.instances import Detector as Detector
-    from .perception.instances import Instance as Instance
-    from .perception.scene import Scene as Scene
-    from .pipeline import Pipeline as Pipeline
-    from .png import read_settings as read_settings
-    from .presets import Guidance as Guidance
-    from .request import InpaintRequest as InpaintRequest
-    from .request import Request as Request
-    from .result import Result as Result
-    from .result import Round as Round
+    from hoifast.batching import Progress as Progress
+    from hoifast.errors import DeadlineExceeded as DeadlineExceeded
+    from hoifast.errors import HoifastError as HoifastError
+    from hoifast.errors import InputError as InputError
+    from hoifast.loading.source import Lora as Lora
+    from hoifast.perception.instances import Detector as Detector
+    from hoifast.perception.instances import Instance as Instance
+    from hoifast.perception.scene import Scene as Scene
+    from hoifast.pipeline import Pipeline as Pipeline
+    from hoifast.png import read_settings as read_settings
+    from hoifast.presets import Guidance as Guidance
+    from hoifast.request import InpaintRequest as InpaintRequest
+    from hoifast.request import Request as Request
+    from hoifast.result import Result as Result
+    from hoifast.result import Round as Round
 
 __version__ = "0.2.0"
 

@@ -1,3 +1,3 @@
-from .cli import main
+from hoifast.cli import main
 
 main(prog_name="hoifast")

@@ -10,14 +10,13 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from hoifast.failures import detached, explained
+from hoifast.perception.perceiver import Perceiver
+from hoifast.sampling.loop import advance
+from hoifast.sampling.null_text import Tuning, tune
+from hoifast.sampling.run import Pass
+from hoifast.sampling.tasks import Later, Look, Step, Task
 from hoifast_engines.engine import Engine
-
-from .failures import detached, explained
-from .perception.perceiver import Perceiver
-from .sampling.loop import advance
-from .sampling.null_text import Tuning, tune
-from .sampling.run import Pass
-from .sampling.tasks import Later, Look, Step, Task
 
 T = TypeVar("T")
 

@@ -17,10 +17,9 @@ from urllib.parse import urlsplit
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
+from hoifast.errors import HoifastError, InputError
+from hoifast.workers import AHEAD, AT_ONCE, R, T
 from hoifast_engines.errors import one_line
-
-from .errors import HoifastError, InputError
-from .workers import AHEAD, AT_ONCE, R, T
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Self
 
 from PIL import Image, ImageChops
 
-from .data.boxes import Box
-from .errors import InputError
-from .images import ImageSource, read_image, read_mask
-from .request import InpaintRequest
+from hoifast.data.boxes import Box
+from hoifast.errors import InputError
+from hoifast.images import ImageSource, read_image, read_mask
+from hoifast.request import InpaintRequest
 
 BASELINE = "This is the paper's baseline: the base inpainting model, without ControlNet."
 NO_OBJECT = "No object was named, so the ControlNet was not used."

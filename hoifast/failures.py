@@ -6,9 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from hoifast.errors import HoifastError, InputError
 from hoifast_engines.errors import EngineError, UnsupportedArchitecture
-
-from .errors import HoifastError, InputError
 
 
 def _out_of_memory(remedy: str) -> HoifastError:

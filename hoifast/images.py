@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageOps
 
-from .errors import InputError
+from hoifast.errors import InputError
 
 MAX_PIXELS = 100_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")

@@ -12,25 +12,24 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hoifast.errors import InputError
+from hoifast.failures import explained_failures
+from hoifast.loading.source import Lora, Source, locate_default_checker
+from hoifast.png import Origin
+from hoifast.presets import PartName
+from hoifast.request import EngineName, Request, TaskName
+from hoifast.result import Result
+from hoifast.sampling.frame import Size, working_sizes
+from hoifast.sampling.model import Model
+from hoifast.sampling.tasks import Later, Task
+from hoifast.sampling.work import Job, SafetyCheck, Work
 from hoifast_engines import selection
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Networks
 from hoifast_engines.usage import BATCH_CELLS
 
-from .errors import InputError
-from .failures import explained_failures
-from .loading.source import Lora, Source, locate_default_checker
-from .png import Origin
-from .presets import PartName
-from .request import EngineName, Request, TaskName
-from .result import Result
-from .sampling.frame import Size, working_sizes
-from .sampling.model import Model
-from .sampling.tasks import Later, Task
-from .sampling.work import Job, SafetyCheck, Work
-
 if TYPE_CHECKING:
-    from .loading.adapter import Adapter
+    from hoifast.loading.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +55,9 @@ class Loaded:
         loras: Sequence[Lora] = (),
         adapter: Adapter | None = None,
     ) -> None:
-        from .loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
-        from .loading.safety import load_safety_checker
-        from .loading.text import TextEncoder
+        from hoifast.loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
+        from hoifast.loading.safety import load_safety_checker
+        from hoifast.loading.text import TextEncoder
 
         device, dtype = runtime.device, runtime.dtype
         label = source.path.name if name != "mini" and Path(name).expanduser().exists() else str(name)
@@ -105,7 +104,7 @@ class Loaded:
     def photo_safety(self) -> SafetyCheck | None:
         """Work on people's photos is checked even where the checkpoint brings no checker."""
         if self._borrows and self.safety is None and self._borrowed is None:
-            from .loading.safety import borrow_safety_checker
+            from hoifast.loading.safety import borrow_safety_checker
 
             locate_default_checker()  # so that no one waits for the engine during a download
             with explained_failures(), self.engine.turn():

@@ -12,29 +12,28 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 
 import torch
 
+from hoifast.batching import OnProgress
+from hoifast.errors import InputError
+from hoifast.failures import explained_failures
+from hoifast.images import ImageSource
+from hoifast.loaded import Runtime
+from hoifast.loading.source import MINI, Lora, ModelTask
+from hoifast.perception.instances import Detector
+from hoifast.perception.perceiver import Perceiver
+from hoifast.presets import PartName
+from hoifast.request import DtypeName, EngineName, InpaintRequest, Request, checked_sizes
+from hoifast.result import Result
+from hoifast.sampling.iir import Score
+from hoifast.sampling.model import Model
+from hoifast.sampling.tasks import Task
+from hoifast.scheduler import Activity, Scheduler
+from hoifast.warmup import WARM_TASKS, WarmTask, warm_up
+from hoifast.workshop import Order, Workshop
 from hoifast_engines import selection
 from hoifast_engines.engine import device_lock
 
-from .batching import OnProgress
-from .errors import InputError
-from .failures import explained_failures
-from .images import ImageSource
-from .loaded import Runtime
-from .loading.source import MINI, Lora, ModelTask
-from .perception.instances import Detector
-from .perception.perceiver import Perceiver
-from .presets import PartName
-from .request import DtypeName, EngineName, InpaintRequest, Request, checked_sizes
-from .result import Result
-from .sampling.iir import Score
-from .sampling.model import Model
-from .sampling.tasks import Task
-from .scheduler import Activity, Scheduler
-from .warmup import WARM_TASKS, WarmTask, warm_up
-from .workshop import Order, Workshop
-
 if TYPE_CHECKING:
-    from .perception.pose import PoseModel
+    from hoifast.perception.pose import PoseModel
 
 
 class Pipeline:

@@ -8,11 +8,10 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
+from hoifast import __version__
+from hoifast.errors import InputError, check_version
+from hoifast.request import InpaintRequest, Request, SamplerName, TaskName
 from hoifast_engines.storage import whole_file
-
-from . import __version__
-from .errors import InputError, check_version
-from .request import InpaintRequest, Request, SamplerName, TaskName
 
 KEY = "hoifast"
 VERSION = 2

@@ -15,9 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from .data.boxes import Box
-from .errors import InputError
-from .presets import FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
+from hoifast.data.boxes import Box
+from hoifast.errors import InputError
+from hoifast.presets import FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
 
 EngineName = Literal["auto", "torch", "triton", "trt", "onnx"]
 DtypeName = Literal["auto", "fp16", "bf16", "fp32"]

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import png
-from .errors import HoifastError
+from hoifast import png
+from hoifast.errors import HoifastError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from PIL.Image import Image
 
-    from .perception.scene import Scene
+    from hoifast.perception.scene import Scene
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +94,8 @@ class Result:
 
     def explain(self) -> Image:
         """One picture of what was found, what was guided, and what came of it."""
-        from .explain.inpainting import explain_inpainting
-        from .explain.rounds import explain
+        from hoifast.explain.inpainting import explain_inpainting
+        from hoifast.explain.rounds import explain
 
         image = self._image_of(self.best_round)
         if self.trace is not None:

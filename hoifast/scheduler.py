@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from hoifast.batching import OnProgress, Progress, Ticket, work
+from hoifast.errors import DeadlineExceeded, HoifastError, InputError
+from hoifast.perception.perceiver import Perceiver
+from hoifast.sampling.tasks import Task
 from hoifast_engines.engine import Engine
-
-from .batching import OnProgress, Progress, Ticket, work
-from .errors import DeadlineExceeded, HoifastError, InputError
-from .perception.perceiver import Perceiver
-from .sampling.tasks import Task
 
 T = TypeVar("T")
 Job = Generator[Task, Any, T]

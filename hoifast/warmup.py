@@ -5,16 +5,15 @@ from typing import Any, Literal, get_args
 
 from PIL import Image
 
+from hoifast.errors import InputError
+from hoifast.loaded import Loaded
+from hoifast.presets import PartName
+from hoifast.request import Request, checked_sizes
+from hoifast.sampling.frame import Size
+from hoifast.sampling.inversion import offset_batch
+from hoifast.sampling.tasks import Task
+from hoifast.workshop import Order, Workshop
 from hoifast_engines import probes
-
-from .errors import InputError
-from .loaded import Loaded
-from .presets import PartName
-from .request import Request, checked_sizes
-from .sampling.frame import Size
-from .sampling.inversion import offset_batch
-from .sampling.tasks import Task
-from .workshop import Order, Workshop
 
 WarmTask = Literal["generate", "refine", "inpaint", "sag"]
 WARM_TASKS: tuple[WarmTask, ...] = ("generate", "refine", "inpaint")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from .errors import InputError, needs_extra
+from hoifast.errors import InputError, needs_extra
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,7 +44,7 @@ def spread(
     check_workers(ray, workers)
     if ray is None:
         return _here(make_worker, chunks)
-    from .cluster import on_cluster
+    from hoifast.cluster import on_cluster
 
     return on_cluster(make_worker, chunks, ray, workers)
 

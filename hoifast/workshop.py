@@ -6,23 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hoifast.edit import Edit
+from hoifast.errors import InputError
+from hoifast.failures import explained_failures
+from hoifast.images import ImageSource, read_image
+from hoifast.loaded import Loaded, Runtime
+from hoifast.loading.adapter import choose_adapter
+from hoifast.loading.files import read_json
+from hoifast.loading.source import DEFAULT_MODELS, Lora, ModelTask, Source, locate, place_of
+from hoifast.perception.perceiver import Perceiver
+from hoifast.request import InpaintRequest, Request
+from hoifast.result import Result
+from hoifast.sampling.gecho import Canvas, Inpainting
+from hoifast.sampling.iir import Drafts, Refinement, Score
+from hoifast.sampling.tasks import Task
+from hoifast.scheduler import closed
 from hoifast_engines.engine import Engine
-
-from .edit import Edit
-from .errors import InputError
-from .failures import explained_failures
-from .images import ImageSource, read_image
-from .loaded import Loaded, Runtime
-from .loading.adapter import choose_adapter
-from .loading.files import read_json
-from .loading.source import DEFAULT_MODELS, Lora, ModelTask, Source, locate, place_of
-from .perception.perceiver import Perceiver
-from .request import InpaintRequest, Request
-from .result import Result
-from .sampling.gecho import Canvas, Inpainting
-from .sampling.iir import Drafts, Refinement, Score
-from .sampling.tasks import Task
-from .scheduler import closed
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from hoifast_engines.cuda_graphs import GraphRecorder
+from hoifast_engines.errors import EngineError
+from hoifast_engines.networks.vae import Decoder, Encoder
+from hoifast_engines.runners import Network, Runner, StaticRunner, eager
+from hoifast_engines.usage import Usage
 from hoifast_kernels import operations
 from hoifast_kernels.language import HAS_TRITON
 from hoifast_kernels.operations import Operations
-
-from .cuda_graphs import GraphRecorder
-from .errors import EngineError
-from .networks.vae import Decoder, Encoder
-from .runners import Network, Runner, StaticRunner, eager
-from .usage import Usage
 
 
 class Backend(ABC):

@@ -13,9 +13,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .digests import digest_of, file_digest
-from .errors import EngineError
-from .storage import engines_dir, whole_file
+from hoifast_engines.digests import digest_of, file_digest
+from hoifast_engines.errors import EngineError
+from hoifast_engines.storage import engines_dir, whole_file
 
 log = logging.getLogger(__name__)
 

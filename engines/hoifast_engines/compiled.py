@@ -12,15 +12,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from hoifast_engines import cache
+from hoifast_engines.backends import Backend
+from hoifast_engines.export import export
+from hoifast_engines.placement import on_device
+from hoifast_engines.proof import GraphProof
+from hoifast_engines.runners import Network, Outputs, Plan, Rows, Runner, StaticRunner
+from hoifast_engines.usage import Profile, Usage, facts
 from hoifast_kernels.operations import Operations
-
-from . import cache
-from .backends import Backend
-from .export import export
-from .placement import on_device
-from .proof import GraphProof
-from .runners import Network, Outputs, Plan, Rows, Runner, StaticRunner
-from .usage import Profile, Usage, facts
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from .runners import Outputs, Plan
+from hoifast_engines.runners import Outputs, Plan
 
 _capturing = threading.Lock()  # torch allows a process one capture at a time, however many GPUs it has
 

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import hoifast_kernels
-
-from .storage import engines_dir, whole_file
+from hoifast_engines.storage import engines_dir, whole_file
 
 LIBRARIES = ("hoifast", "torch", "triton", "diffusers", "onnx", "onnxscript")
 

@@ -11,15 +11,21 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .backends import Backend
-from .cache import Facts
-from .digests import Weights
-from .networks.control import ControlledUNet, ControlNet, MaskEmbedding, ObjectAttention, require_attention
-from .networks.lowering import Lowering
-from .networks.unet import SalientUNet, UNet
-from .networks.vae import Decoder, Encoder
-from .placement import on_device
-from .usage import Usage, facts
+from hoifast_engines.backends import Backend
+from hoifast_engines.cache import Facts
+from hoifast_engines.digests import Weights
+from hoifast_engines.networks.control import (
+    ControlledUNet,
+    ControlNet,
+    MaskEmbedding,
+    ObjectAttention,
+    require_attention,
+)
+from hoifast_engines.networks.lowering import Lowering
+from hoifast_engines.networks.unet import SalientUNet, UNet
+from hoifast_engines.networks.vae import Decoder, Encoder
+from hoifast_engines.placement import on_device
+from hoifast_engines.usage import Usage, facts
 
 _GPU_LOCKS: dict[torch.device, Any] = {}
 

@@ -12,12 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from hoifast_engines.errors import EngineError
+from hoifast_engines.placement import on_device
+from hoifast_engines.runners import Outputs
+from hoifast_engines.usage import Usage
 from hoifast_kernels.operations import REFERENCE, Operations
-
-from .errors import EngineError
-from .placement import on_device
-from .runners import Outputs
-from .usage import Usage
 
 OPSET = 20
 WIDE_LOGITS = 4096**2  # at a time, for each head of each row

@@ -8,12 +8,11 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from hoifast_engines.compiled import CompiledBackend, Program
+from hoifast_engines.errors import EngineError, one_line
+from hoifast_engines.runners import Outputs, Plan
+from hoifast_engines.usage import Profile
 from hoifast_kernels.operations import REFERENCE
-
-from .compiled import CompiledBackend, Program
-from .errors import EngineError, one_line
-from .runners import Outputs, Plan
-from .usage import Profile
 
 GRAPH = "graph.onnx"
 

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hoifast_engines.backends import TorchBackend
+from hoifast_engines.runners import StaticRunner
 from hoifast_kernels.coefficients import Coefficients
 
-from .backends import TorchBackend
-from .runners import StaticRunner
-
 if TYPE_CHECKING:
-    from .engine import Engine
+    from hoifast_engines.engine import Engine
 
 Inputs = tuple[Tensor, ...]
 

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hoifast_engines import cache
+from hoifast_engines.errors import EngineError, one_line
+from hoifast_engines.probes import probes, random
+from hoifast_engines.runners import Network, Outputs, Runner
+from hoifast_engines.usage import Profile, Usage
 from hoifast_kernels.coefficients import Coefficients
 
-from . import cache
-from .errors import EngineError, one_line
-from .probes import probes, random
-from .runners import Network, Outputs, Runner
-from .usage import Profile, Usage
-
 if TYPE_CHECKING:
-    from .engine import Engine
+    from hoifast_engines.engine import Engine
 
 # Relative L2 error. Both sides round (in fp32, to TF32), and a wrong kernel is off by far more.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}

@@ -6,14 +6,14 @@ from contextlib import suppress
 
 import torch
 
-from . import timing
-from .backends import Backend, TorchBackend, TritonBackend, triton_obstacle
-from .engine import Engine, Networks
-from .errors import EngineError
-from .onnx_runtime import OnnxBackend
-from .probes import probes
-from .proof import prove
-from .trt.backend import TrtBackend
+from hoifast_engines import timing
+from hoifast_engines.backends import Backend, TorchBackend, TritonBackend, triton_obstacle
+from hoifast_engines.engine import Engine, Networks
+from hoifast_engines.errors import EngineError
+from hoifast_engines.onnx_runtime import OnnxBackend
+from hoifast_engines.probes import probes
+from hoifast_engines.proof import prove
+from hoifast_engines.trt.backend import TrtBackend
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import time
 
 import torch
 
-from . import cache
-from .engine import Engine
-from .probes import lone_prompts, probes
+from hoifast_engines import cache
+from hoifast_engines.engine import Engine
+from hoifast_engines.probes import lone_prompts, probes
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .cache import Facts
-from .digests import Weights, software
+from hoifast_engines.cache import Facts
+from hoifast_engines.digests import Weights, software
 
 Profile = tuple[tuple[int, ...], ...]  # one shape for each input
 PROMPTS = (1, 2)  # for each latent: a lone prompt, or a guidance pair

@@ -5,17 +5,17 @@ from typing import Any
 
 import click
 
-from .. import __version__
-from ..errors import HoifastError, InputError
-from .doctor import doctor
-from .engines import engines
-from .evaluate import evaluate
-from .generate import generate, refine
-from .inpaint import inpaint
-from .sample import sample
-from .serve import serve
-from .synthesize import synthesize
-from .train import train
+from hoifast import __version__
+from hoifast.cli.doctor import doctor
+from hoifast.cli.engines import engines
+from hoifast.cli.evaluate import evaluate
+from hoifast.cli.generate import generate, refine
+from hoifast.cli.inpaint import inpaint
+from hoifast.cli.sample import sample
+from hoifast.cli.serve import serve
+from hoifast.cli.synthesize import synthesize
+from hoifast.cli.train import train
+from hoifast.errors import HoifastError, InputError
 
 
 class Refusal(click.ClickException):

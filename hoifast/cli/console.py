@@ -13,7 +13,7 @@ from rich import progress
 from rich.console import Console
 
 if TYPE_CHECKING:
-    from ..batching import Progress
+    from hoifast.batching import Progress
 
 LOGGERS = ("hoifast", "hoifast_engines")
 

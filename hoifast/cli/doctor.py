@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 import click
 
-from .. import __version__
-from ..request import EngineName
+from hoifast import __version__
+from hoifast.request import EngineName
 
 LIBRARIES = (
     "torch",
@@ -27,6 +27,7 @@ LIBRARIES = (
 def examine(device_name: str) -> dict[str, dict[str, Any]]:
     import torch
 
+    from hoifast.pipeline import find_device
     from hoifast_engines import cache, selection
     from hoifast_engines.compiled import CompiledBackend
     from hoifast_engines.digests import version
@@ -34,8 +35,6 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
     from hoifast_engines.storage import cache_dir
     from hoifast_kernels import extension
     from hoifast_kernels.operations import REFERENCE
-
-    from ..pipeline import find_device
 
     device = find_device(device_name)
     automatic = selection.choose_backend("auto", device)

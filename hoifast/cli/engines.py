@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
-from ..request import checked_sizes
-from . import options as shared
+from hoifast.cli import options as shared
+from hoifast.errors import InputError
+from hoifast.request import checked_sizes
 
 
 @click.group()
@@ -33,7 +33,7 @@ def engines() -> None:
 @shared.adapter_options
 def build(sizes: list[tuple[int, int]], inpaint: bool, pose: bool, **options: Any) -> None:
     """Build a model's engines ahead of their first use. Here --engine auto means trt."""
-    from .console import display
+    from hoifast.cli.console import display
 
     model = shared.take(options | {"safety_checker": False}, shared.MODEL_OPTIONS)
     if model["engine"] == "auto":
@@ -42,7 +42,7 @@ def build(sizes: list[tuple[int, int]], inpaint: bool, pose: bool, **options: An
         raise InputError(f"the {model['engine']} engine has nothing to build: use --engine trt or onnx")
     checked_sizes(sizes)
     with display(1) as shown:
-        from ..pipeline import Pipeline
+        from hoifast.pipeline import Pipeline
 
         Pipeline.load(task="inpaint" if inpaint else None, **model).build_engines(sizes, pose=pose)
         shown.say("The engines are built, and agree with the torch engine.")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import needs_extra
+from hoifast.errors import needs_extra
 
 if TYPE_CHECKING:
-    from ..evaluation.scoring import Evaluation
+    from hoifast.evaluation.scoring import Evaluation
 
 
 @click.command(short_help="Score any folder of images on the HOI benchmark's metrics.")
@@ -64,14 +64,14 @@ def evaluate(
     It prints a table, and writes report.html, metrics.json, metrics.csv and images.csv.
     """
     needs_extra("eval", "scipy", "torch_fidelity")
-    from ..evaluation.folders import open_folder
-    from .console import display
+    from hoifast.cli.console import display
+    from hoifast.evaluation.folders import open_folder
 
     folder = _destination(output, open_folder(folders[0]).name)
     with display(1) as shown:
-        from ..evaluation import export, scoring
-        from ..evaluation.models import Models
-        from ..evaluation.page import reasons
+        from hoifast.evaluation import export, scoring
+        from hoifast.evaluation.models import Models
+        from hoifast.evaluation.page import reasons
 
         evaluation = scoring.evaluate(
             folders,
@@ -95,7 +95,7 @@ def evaluate(
 
 
 def _destination(output: str | None, name: str) -> Path:
-    from .output import check_writable
+    from hoifast.cli.output import check_writable
 
     if output is None:
         names = (f"{name[:50]}-evaluation{f'-{k}' if k > 1 else ''}" for k in count(1))
@@ -110,7 +110,7 @@ def _print_tables(evaluation: Evaluation) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from ..evaluation.page import rows, verdict
+    from hoifast.evaluation.page import rows, verdict
 
     marks = {"good": ("▲ ", "green"), "bad": ("▼ ", "red"), "": ("", "")}
     console = Console(markup=False, emoji=False, highlight=False, width=10_000)  # a figure is never cut

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import click
 
-from ..errors import InputError
-from ..request import InversionName, Request
-from . import options as shared
-from .run import RUN_OPTIONS, run
+from hoifast.cli import options as shared
+from hoifast.cli.run import RUN_OPTIONS, run
+from hoifast.errors import InputError
+from hoifast.request import InversionName, Request
 
 MAX_IMAGES = 100_000
 
@@ -68,7 +68,7 @@ def generate(
 @shared.keep_all_option
 def refine(image: str, prompt: str, **options: Any) -> None:
     """Repair the weak joints and contacts in IMAGE, which PROMPT describes."""
-    from ..images import read_image
+    from hoifast.images import read_image
 
     settings = shared.take(options, RUN_OPTIONS)
     request = Request(prompt, **shared.request_fields(options)).for_refining()

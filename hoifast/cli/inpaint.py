@@ -5,11 +5,11 @@ from typing import Any, get_args
 
 import click
 
-from ..errors import InputError
-from ..request import InpaintRequest, PlacementName
-from . import options as shared
-from .generate import MAX_IMAGES
-from .run import RUN_OPTIONS, run
+from hoifast.cli import options as shared
+from hoifast.cli.generate import MAX_IMAGES
+from hoifast.cli.run import RUN_OPTIONS, run
+from hoifast.errors import InputError
+from hoifast.request import InpaintRequest, PlacementName
 
 
 def _parse_box(text: str) -> tuple[float, ...]:
@@ -49,8 +49,8 @@ def inpaint(
     image: str, prompt: str, mask: str | None, object_mask: str | None, n: int, **options: Any
 ) -> None:
     """Repaint a part of IMAGE as PROMPT describes it, with the object where the person meets it."""
-    from ..edit import Edit
-    from ..loading.adapter import choose_adapter
+    from hoifast.edit import Edit
+    from hoifast.loading.adapter import choose_adapter
 
     settings = shared.take(options, RUN_OPTIONS)
     requests = InpaintRequest.batch([prompt], n, **options)

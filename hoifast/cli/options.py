@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from ..presets import FAST_SAMPLING, PresetName
-from ..request import DtypeName, EngineName, MethodName, Request, SamplerName
+from hoifast.presets import FAST_SAMPLING, PresetName
+from hoifast.request import DtypeName, EngineName, MethodName, Request, SamplerName
 
 F = TypeVar("F", bound=Callable[..., Any])
 MODEL_OPTIONS = (
@@ -75,7 +75,7 @@ def _parse_constants(
 
 
 def _parse_loras(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
-    from ..loading.source import Lora
+    from hoifast.loading.source import Lora
 
     return [Lora.parse(text) for text in texts]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from PIL import Image
 
-from .. import png
-from ..errors import InputError
-from ..result import Result
+from hoifast import png
+from hoifast.errors import InputError
+from hoifast.result import Result
 
 
 def slug(prompt: str) -> str:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import HoifastError
-from ..request import Sampling, TaskName
-from .options import MODEL_OPTIONS
+from hoifast.cli.options import MODEL_OPTIONS
+from hoifast.errors import HoifastError
+from hoifast.request import Sampling, TaskName
 
 if TYPE_CHECKING:
-    from ..batching import OnProgress
-    from ..pipeline import Pipeline
-    from ..result import Result
+    from hoifast.batching import OnProgress
+    from hoifast.pipeline import Pipeline
+    from hoifast.result import Result
 
 RUN_OPTIONS = (*MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
 
@@ -24,7 +24,7 @@ def load_pipeline(**options: Any) -> Pipeline:
     """The imports make a million objects that live to the end. Searching them for cycles takes a second."""
     gc.disable()
     try:
-        from ..pipeline import Pipeline
+        from hoifast.pipeline import Pipeline
 
         pipeline = Pipeline.load(**options)
     finally:
@@ -48,8 +48,8 @@ def run(
     **model: Any,
 ) -> None:
     """`source` is the photo or the prompts file."""
-    from .console import display
-    from .output import Output, slug
+    from hoifast.cli.console import display
+    from hoifast.cli.output import Output, slug
 
     files = Output(
         output,

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from ..data.categories import SPLITS
-from ..errors import InputError
-from ..evaluation.methods import DEFAULT_METHODS, METHODS
-from ..request import InversionName, Request
-from . import options as shared
+from hoifast.cli import options as shared
+from hoifast.data.categories import SPLITS
+from hoifast.errors import InputError
+from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS
+from hoifast.request import InversionName, Request
 
 
 def _parse_methods(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
@@ -81,10 +81,10 @@ def sample(
 
     Run the same command again to go on after a stop, or with more methods, categories or seeds to add them.
     """
-    from ..evaluation import interactions, sampling
-    from ..evaluation.references import References
-    from ..loading.files import absolute
-    from .console import display
+    from hoifast.cli.console import display
+    from hoifast.evaluation import interactions, sampling
+    from hoifast.evaluation.references import References
+    from hoifast.loading.files import absolute
 
     if (annotations is None) != (images is None):
         raise InputError("real references need both --annotations FILE and --images DIR")

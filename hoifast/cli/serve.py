@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from ..errors import InputError, needs_extra
-from ..presets import PartName
-from ..request import TaskName, checked_sizes
-from ..server import MODULES
-from ..server.limits import Limits
-from . import options as shared
+from hoifast.cli import options as shared
+from hoifast.errors import InputError, needs_extra
+from hoifast.presets import PartName
+from hoifast.request import TaskName, checked_sizes
+from hoifast.server import MODULES
+from hoifast.server.limits import Limits
 
 if TYPE_CHECKING:
-    from ..pipeline import Pipeline
+    from hoifast.pipeline import Pipeline
 
 KEY_VARIABLE = "HOIFAST_API_KEY"
 
@@ -71,7 +71,7 @@ def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[s
 def serve(host: str, port: int, api_key_file: str | None, **options: Any) -> None:
     """Serve generation, edits and refinement over HTTP, until SIGTERM or Ctrl-C."""
     needs_extra("serve", *MODULES)
-    from ..server.running import run
+    from hoifast.server.running import run
 
     limits = Limits(**shared.take(options, tuple(limit.name for limit in fields(Limits))))
     model = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size"))
@@ -79,7 +79,7 @@ def serve(host: str, port: int, api_key_file: str | None, **options: Any) -> Non
         model |= {"task": "inpaint", "model": model.pop("inpaint_model", model.get("model"))}
 
     def load() -> Pipeline:
-        from ..pipeline import Pipeline
+        from hoifast.pipeline import Pipeline
 
         return Pipeline.load(**model)
 
@@ -99,7 +99,7 @@ def _read_key(name: str) -> str:
 
 def _log_to_stderr() -> None:
     """With times and tracebacks, as a service's log is read later."""
-    from .console import LOGGERS
+    from hoifast.cli.console import LOGGERS
 
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))

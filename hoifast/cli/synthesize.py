@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import HoifastError, InputError
-from ..synthesis.settings import SHARED_FIELDS, PlacementName, SamplingName, Settings
-from . import options as shared
-from .fields import field
+from hoifast.cli import options as shared
+from hoifast.cli.fields import field
+from hoifast.errors import HoifastError, InputError
+from hoifast.synthesis.settings import SHARED_FIELDS, PlacementName, SamplingName, Settings
 
 if TYPE_CHECKING:
-    from ..synthesis.plan import Plan
-    from ..synthesis.tally import Tally
-    from ..synthesis.worker import Outcome
+    from hoifast.synthesis.plan import Plan
+    from hoifast.synthesis.tally import Tally
+    from hoifast.synthesis.worker import Outcome
 
 
 @click.command(short_help="Make labelled training images for rare interactions.")
@@ -69,8 +69,8 @@ def synthesize(
     settings = Settings(**shared.take(options, tuple(Settings.model_fields)), inpainting=inpainting)
     models = shared.take(options, shared.MODEL_OPTIONS)
     if dry_run:
-        from ..synthesis.models import Models
-        from ..synthesis.run import Job
+        from hoifast.synthesis.models import Models
+        from hoifast.synthesis.run import Job
 
         job = Job.prepare(annotations, images or ".", settings, Models(**models))
         if output:
@@ -85,10 +85,10 @@ def synthesize(
 def _run(
     annotations: str, images: str, output: str, count: int, settings: Settings, as_json: bool, **options: Any
 ) -> None:
-    from ..synthesis import run
-    from ..synthesis.store import IMAGES
-    from ..synthesis.summary import SUMMARY
-    from .console import display
+    from hoifast.cli.console import display
+    from hoifast.synthesis import run
+    from hoifast.synthesis.store import IMAGES
+    from hoifast.synthesis.summary import SUMMARY
 
     def report(outcome: Outcome, tally: Tally) -> None:
         if as_json and (name := outcome.record.file_name):

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 from pydantic import BaseModel
 
-from ..errors import needs_extra
-from ..request import DtypeName
-from ..training.settings import (
+from hoifast.cli import options as shared
+from hoifast.cli.fields import Decorator, field
+from hoifast.errors import needs_extra
+from hoifast.request import DtypeName
+from hoifast.training.settings import (
     ControlNetRecipe,
     Data,
     DeviceName,
@@ -22,12 +24,10 @@ from ..training.settings import (
     SavedDtype,
     ScheduleName,
 )
-from . import options as shared
-from .fields import Decorator, field
 
 if TYPE_CHECKING:
-    from ..training.loop import Report
-    from .console import Display
+    from hoifast.cli.console import Display
+    from hoifast.training.loop import Report
 
 _PATH = click.Path(path_type=Path)
 _LINE_SECONDS = 30
@@ -117,10 +117,10 @@ def lora(**options: Any) -> None:
 
 
 def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> None:
-    from ..loading.files import absolute
-    from ..training.plan import make_plan
-    from .console import display
-    from .output import check_writable
+    from hoifast.cli.console import display
+    from hoifast.cli.output import check_writable
+    from hoifast.loading.files import absolute
+    from hoifast.training.plan import make_plan
 
     needs_extra("train", "accelerate", "peft", "tensorboard")
     recipe = kind(**shared.take(options, tuple(kind.model_fields)))
@@ -132,7 +132,7 @@ def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> 
         if os.environ.get("RANK", "0") != "0":
             shown.bars.stop()  # a launcher's processes share one terminal
         plan = make_plan(recipe, data, running, **options)
-        from ..training import loop
+        from hoifast.training import loop
 
         wrote = loop.train(plan, _Meter(shown))
     if wrote:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
-from ..errors import InputError
-from .files import load_json
+from hoifast.data.files import load_json
+from hoifast.errors import InputError
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import filelock
 
-from ..errors import InputError
+from hoifast.errors import InputError
 
 LOCK = ".lock"
 

@@ -10,21 +10,20 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from hoifast.edit import read_fitted_mask
+from hoifast.errors import HoifastError, InputError
+from hoifast.evaluation.bootstrap import Values
+from hoifast.evaluation.cache import Cache, Stored
+from hoifast.evaluation.distances import Array
+from hoifast.evaluation.extractors import Clip, Subject, Vectors
+from hoifast.evaluation.folders import Entry, ImageSet
+from hoifast.evaluation.geometry import RECORD
+from hoifast.evaluation.interactions import Interaction
+from hoifast.evaluation.models import Instruments
+from hoifast.evaluation.retrieval import accuracies, rivals
+from hoifast.failures import explained_memory
+from hoifast.images import read_image
 from hoifast_engines.digests import digest_of
-
-from ..edit import read_fitted_mask
-from ..errors import HoifastError, InputError
-from ..failures import explained_memory
-from ..images import read_image
-from .bootstrap import Values
-from .cache import Cache, Stored
-from .distances import Array
-from .extractors import Clip, Subject, Vectors
-from .folders import Entry, ImageSet
-from .geometry import RECORD
-from .interactions import Interaction
-from .models import Instruments
-from .retrieval import accuracies, rivals
 
 
 class _Picture:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .distances import Array, kl_divergence, wasserstein
-from .metrics import BINS
+from hoifast.evaluation.distances import Array, kl_divergence, wasserstein
+from hoifast.evaluation.metrics import BINS
 
 REPLICATES = 1000
 KNOTS = 32  # enough for the spread of a Wasserstein distance; the value itself is exact

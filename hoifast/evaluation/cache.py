@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from hoifast.errors import HoifastError
 from hoifast_engines.storage import cache_dir
-
-from ..errors import HoifastError
 
 DAY = 86_400
 USED_FOR, KEPT_FOR = 30 * DAY, 40 * DAY  # a run under way never loses a row to one that starts later

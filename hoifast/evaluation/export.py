@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from hoifast import __version__
+from hoifast.evaluation.bootstrap import REPLICATES
+from hoifast.evaluation.groups import Scores
+from hoifast.evaluation.metrics import METRICS
+from hoifast.evaluation.page import page
+from hoifast.evaluation.scoring import FAVOURED, Evaluation
 from hoifast_engines.storage import whole_file
-
-from .. import __version__
-from .bootstrap import REPLICATES
-from .groups import Scores
-from .metrics import METRICS
-from .page import page
-from .scoring import FAVOURED, Evaluation
 
 VERSION = 1
 

@@ -11,16 +11,15 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from hoifast import images, perception
+from hoifast.errors import InputError
+from hoifast.evaluation import geometry
+from hoifast.loading.files import read_json
+from hoifast.perception.parts import is_animal
+from hoifast.perception.perceiver import Perceiver
+from hoifast.presets import Guidance, PartName
 from hoifast_engines.digests import digest_of, file_digest, source_digest, version
 from hoifast_engines.errors import one_line
-
-from .. import images, perception
-from ..errors import InputError
-from ..loading.files import read_json
-from ..perception.parts import is_animal
-from ..perception.perceiver import Perceiver
-from ..presets import Guidance, PartName
-from . import geometry
 
 Vectors = Sequence[NDArray[np.float32]] | NDArray[np.float32]
 LIBRARIES = (
@@ -128,7 +127,7 @@ class _Transformer(Extractor):
     def loaded(self) -> tuple[Any, Any]:
         from transformers import AutoModel, AutoProcessor
 
-        from ..loading.pretrained import load_pretrained
+        from hoifast.loading.pretrained import load_pretrained
 
         try:
             # The file's own choice of attention could name a kernel to download.

@@ -7,14 +7,14 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
-from ..data.files import inside
-from ..errors import InputError
-from ..images import FORMATS
-from ..loading.files import absolute
-from .interactions import Interaction, from_row, recognise, written_prompt
-from .manifest import MANIFEST, REAL, WITHHELD, Manifest
-from .methods import METHODS
-from .tables import on_line, read_table
+from hoifast.data.files import inside
+from hoifast.errors import InputError
+from hoifast.evaluation.interactions import Interaction, from_row, recognise, written_prompt
+from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest
+from hoifast.evaluation.methods import METHODS
+from hoifast.evaluation.tables import on_line, read_table
+from hoifast.images import FORMATS
+from hoifast.loading.files import absolute
 
 METADATA = "metadata.csv"
 

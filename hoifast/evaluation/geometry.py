@@ -7,12 +7,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.boxes import union
-from ..perception.contacts import Points
-from ..perception.instances import Instance
-from ..perception.naming import named_labels
-from ..perception.parts import ARM_CONFIDENCE, WRISTS, arms_in_view, hand_boxes, is_animal
-from ..perception.scene import Scene, joint_rows
+from hoifast.data.boxes import union
+from hoifast.perception.contacts import Points
+from hoifast.perception.instances import Instance
+from hoifast.perception.naming import named_labels
+from hoifast.perception.parts import ARM_CONFIDENCE, WRISTS, arms_in_view, hand_boxes, is_animal
+from hoifast.perception.scene import Scene, joint_rows
 
 HIPS, NECK, WRIST = [11, 12], [3], [0]  # among COCO's body joints, AP-10K's, and a hand's
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .analysis import Analysis
-from .bootstrap import Average, Draws, Estimate, Values, draw, draw_whole, seed_of
-from .distances import Array, frechet_distance, kernel_terms, mean_kernels, moments
-from .folders import Entry, ImageSet
-from .interactions import IN_SPLIT, Interaction
-from .metrics import BINS
+from hoifast.evaluation.analysis import Analysis
+from hoifast.evaluation.bootstrap import Average, Draws, Estimate, Values, draw, draw_whole, seed_of
+from hoifast.evaluation.distances import Array, frechet_distance, kernel_terms, mean_kernels, moments
+from hoifast.evaluation.folders import Entry, ImageSet
+from hoifast.evaluation.interactions import IN_SPLIT, Interaction
+from hoifast.evaluation.metrics import BINS
 
 Scores = dict[str, dict[str, Estimate]]  # by set and metric
 NO_CATEGORY = "no category"

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ..data.categories import CATEGORIES, SPLITS, prompt_for
-from ..errors import InputError
-from ..perception.naming import words
-from .tables import Row, on_line, read_table
+from hoifast.data.categories import CATEGORIES, SPLITS, prompt_for
+from hoifast.errors import InputError
+from hoifast.evaluation.tables import Row, on_line, read_table
+from hoifast.perception.naming import words
 
 
 @dataclass(frozen=True)

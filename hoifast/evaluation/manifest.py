@@ -10,13 +10,12 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from hoifast.data.files import claim, load_json
+from hoifast.errors import InputError, check_version
+from hoifast.evaluation.interactions import Interaction
+from hoifast.evaluation.methods import METHODS
+from hoifast.request import Request
 from hoifast_engines.storage import whole_file
-
-from ..data.files import claim, load_json
-from ..errors import InputError, check_version
-from ..request import Request
-from .interactions import Interaction
-from .methods import METHODS
 
 FORMAT, VERSION = "hoifast-samples", 1
 MANIFEST, REAL = "samples.json", "real"

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..request import MethodName, Request
+from hoifast.request import MethodName, Request
 
 
 class Method(NamedTuple):

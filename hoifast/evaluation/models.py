@@ -9,14 +9,14 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
 
-from ..errors import HoifastError, InputError
-from ..loading.files import absolute, exists
-from ..loading.source import HUB_NAME, MINI
-from ..perception.maskrcnn import fetch_weights
-from ..perception.parts import PARTS
-from ..perception.pose import fetch_model
-from ..pipeline import find_device
-from .extractors import FILES, Clip, Dino, Extractor, Inception, Poses
+from hoifast.errors import HoifastError, InputError
+from hoifast.evaluation.extractors import FILES, Clip, Dino, Extractor, Inception, Poses
+from hoifast.loading.files import absolute, exists
+from hoifast.loading.source import HUB_NAME, MINI
+from hoifast.perception.maskrcnn import fetch_weights
+from hoifast.perception.parts import PARTS
+from hoifast.perception.pose import fetch_model
+from hoifast.pipeline import find_device
 
 CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
 OPTIONS: dict[str, str] = {

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..images import read_image
-from ..reports import data_uri, render
-from ..reports.charts import Chart, Mark, chart
-from . import bootstrap, distances
-from .bootstrap import Estimate
-from .groups import Group, Scores
-from .metrics import BINS, METRICS, Metric
-from .models import OPTIONS
-from .scoring import FAVOURED, Evaluation
+from hoifast.evaluation import bootstrap, distances
+from hoifast.evaluation.bootstrap import Estimate
+from hoifast.evaluation.groups import Group, Scores
+from hoifast.evaluation.metrics import BINS, METRICS, Metric
+from hoifast.evaluation.models import OPTIONS
+from hoifast.evaluation.scoring import FAVOURED, Evaluation
+from hoifast.images import read_image
+from hoifast.reports import data_uri, render
+from hoifast.reports.charts import Chart, Mark, chart
 
 PLOTTED = "pcs_body", "pdd_body_kl", "hodd_body_kl", "hoif", "r_top1", "clip_distance"
 RANKING = "pcs_body", "clip_distance", "hoif"  # the first that there is picks the pictures

@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hoifast import png
+from hoifast.data.boxes import Box, area, union
+from hoifast.data.files import inside
+from hoifast.data.hico import read_hico
+from hoifast.errors import InputError
+from hoifast.evaluation.interactions import HICO, Interaction
+from hoifast.images import read_image
+from hoifast.perception.naming import words
 from hoifast_engines.digests import file_digest
-
-from .. import png
-from ..data.boxes import Box, area, union
-from ..data.files import inside
-from ..data.hico import read_hico
-from ..errors import InputError
-from ..images import read_image
-from ..perception.naming import words
-from .interactions import HICO, Interaction
 
 
 class Crop(NamedTuple):

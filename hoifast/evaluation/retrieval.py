@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from .distances import Array
-from .interactions import HICO, Interaction
+from hoifast.evaluation.distances import Array
+from hoifast.evaluation.interactions import HICO, Interaction
 
 
 def rivals(category: Interaction, group: Iterable[Interaction]) -> dict[str, set[str]]:

@@ -11,19 +11,18 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hoifast.errors import InputError
+from hoifast.evaluation import OnCount, count
+from hoifast.evaluation.interactions import HICO, Interaction
+from hoifast.evaluation.manifest import REAL, WITHHELD, Manifest, claimed
+from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS, requests_for
+from hoifast.evaluation.references import References, write_crops
+from hoifast.loading.files import absolute, exists
+from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.source import DEFAULT_MODEL, Lora, locate
+from hoifast.request import Request
+from hoifast.workers import check_workers, spread
 from hoifast_engines.storage import whole_file
-
-from ..errors import InputError
-from ..loading.files import absolute, exists
-from ..loading.fingerprints import fingerprint, model_fingerprint
-from ..loading.source import DEFAULT_MODEL, Lora, locate
-from ..request import Request
-from ..workers import check_workers, spread
-from . import OnCount, count
-from .interactions import HICO, Interaction
-from .manifest import REAL, WITHHELD, Manifest, claimed
-from .methods import DEFAULT_METHODS, METHODS, requests_for
-from .references import References, write_crops
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ class Sampler:
     """A process's worker. It returns the files' bytes, so a cluster needs no shared disk."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        from ..pipeline import Pipeline
+        from hoifast.pipeline import Pipeline
 
         self.pipe = Pipeline.load(**options)
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import InputError
-from ..loading.files import absolute
-from ..perception.parts import is_animal
-from . import OnCount, count
-from .analysis import Analysis
-from .cache import open_cache
-from .detections import DETECTIONS, read_confidences
-from .folders import METADATA, ImageSet, open_folder, open_set, open_sets
-from .groups import LEAST_PAIRS, NO_CATEGORY, Group, Scorer, form_groups
-from .metrics import METRICS
-from .models import Models
+from hoifast.errors import InputError
+from hoifast.evaluation import OnCount, count
+from hoifast.evaluation.analysis import Analysis
+from hoifast.evaluation.cache import open_cache
+from hoifast.evaluation.detections import DETECTIONS, read_confidences
+from hoifast.evaluation.folders import METADATA, ImageSet, open_folder, open_set, open_sets
+from hoifast.evaluation.groups import LEAST_PAIRS, NO_CATEGORY, Group, Scorer, form_groups
+from hoifast.evaluation.metrics import METRICS
+from hoifast.evaluation.models import Models
+from hoifast.loading.files import absolute
+from hoifast.perception.parts import is_animal
 
 REFERENCE = "(real)"  # the real set's name among the methods'
 FAVOURED = (

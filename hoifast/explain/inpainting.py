@@ -9,7 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .canvas import CONTACT, RETURNED, SOUND, Colour, annotated, backdrop, page, panel, shade, tile_of
+from hoifast.explain.canvas import (
+    CONTACT,
+    RETURNED,
+    SOUND,
+    Colour,
+    annotated,
+    backdrop,
+    page,
+    panel,
+    shade,
+    tile_of,
+)
 
 if TYPE_CHECKING:
     from hoifast.request import InpaintRequest

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from .canvas import (
+from hoifast.explain.canvas import (
     CONTACT,
     CONTOUR,
     GUTTER,

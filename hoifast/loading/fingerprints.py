@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
+from hoifast.loading.source import Source
 from hoifast_engines.digests import digest_of, file_digest
-
-from .source import Source
 
 
 def fingerprint(*files: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from .. import __version__
+from hoifast import __version__
 
 _PAGES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),

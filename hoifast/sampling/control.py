@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from hoifast.request import PlacementName
 from hoifast_engines.engine import Engine
-
-from ..request import PlacementName
 
 
 @dataclass(frozen=True, eq=False)

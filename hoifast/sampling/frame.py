@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
-from ..data.boxes import Box, union
-from ..perception.scene import Scene
+from hoifast.data.boxes import Box, union
+from hoifast.perception.scene import Scene
 
 Size = tuple[int, int]
 MARGIN = 0.15  # around the subject, as a share of its extent

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..edit import Edit
-from ..errors import InputError
-from ..request import InpaintRequest
-from ..result import Round, Trace
-from .control import Control
-from .frame import Frame, Size
-from .model import Model
-from .run import Pass
-from .work import Job, Work
+from hoifast.edit import Edit
+from hoifast.errors import InputError
+from hoifast.request import InpaintRequest
+from hoifast.result import Round, Trace
+from hoifast.sampling.control import Control
+from hoifast.sampling.frame import Frame, Size
+from hoifast.sampling.model import Model
+from hoifast.sampling.run import Pass
+from hoifast.sampling.work import Job, Work
 
 Mask = NDArray[np.bool_]
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..errors import InputError
-from ..perception.scene import Scene
-from ..request import Request
-from ..result import Round
-from .frame import Frame, Size, subject_of
-from .inversion import invert
-from .model import Model
-from .pibg import pibg_guide, sag_guide
-from .run import Pass, Run
-from .tasks import Look
-from .work import Job, SafetyCheck, Work
+from hoifast.errors import InputError
+from hoifast.perception.scene import Scene
+from hoifast.request import Request
+from hoifast.result import Round
+from hoifast.sampling.frame import Frame, Size, subject_of
+from hoifast.sampling.inversion import invert
+from hoifast.sampling.model import Model
+from hoifast.sampling.pibg import pibg_guide, sag_guide
+from hoifast.sampling.run import Pass, Run
+from hoifast.sampling.tasks import Look
+from hoifast.sampling.work import Job, SafetyCheck, Work
 
 Score = Callable[[Image.Image, Scene], float]
 Drafts = dict[Hashable, Any]  # what one request has made that another can start from

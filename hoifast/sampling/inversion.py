@@ -7,13 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hoifast.request import Request
+from hoifast.sampling.model import Model
+from hoifast.sampling.null_text import Tuning
+from hoifast.sampling.run import Pass, Run
+from hoifast.sampling.tasks import Step, Task
 from hoifast_engines.usage import BATCH_CELLS
-
-from ..request import Request
-from .model import Model
-from .null_text import Tuning
-from .run import Pass, Run
-from .tasks import Step, Task
 
 
 def offset_batch(cells: int) -> int:

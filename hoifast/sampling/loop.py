@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hoifast.sampling.control import steer
+from hoifast.sampling.run import Pass
 from hoifast_engines.engine import Engine
-
-from .control import steer
-from .run import Pass
 
 
 def advance(engine: Engine, passes: Sequence[Pass]) -> None:

@@ -11,15 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from hoifast.errors import NotFinite
+from hoifast.request import SamplerName, Sampling
+from hoifast.sampling.run import Run
+from hoifast.sampling.schedule import Schedule, make_schedule
 from hoifast_engines.engine import Engine
 
-from ..errors import NotFinite
-from ..request import SamplerName, Sampling
-from .run import Run
-from .schedule import Schedule, make_schedule
-
 if TYPE_CHECKING:
-    from ..loading.text import TextEncoder
+    from hoifast.loading.text import TextEncoder
 
 
 def _timed_schedule(

@@ -6,11 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hoifast.sampling.run import Pass, Run
 from hoifast_engines.engine import Engine
 from hoifast_engines.networks.unet import UNet
 from hoifast_kernels import guided_update
-
-from .run import Pass, Run
 
 UPDATES = 10
 BATCH_CELLS = 64 * 64  # the backward pass keeps every activation, so a batch is no more than a 512×512 image

@@ -7,13 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hoifast.perception.scene import REFERENCE_SIDE
+from hoifast.presets import Guidance
+from hoifast.request import MethodName, Request
+from hoifast.sampling.run import Guide, Run
+from hoifast.sampling.schedule import Schedule
 from hoifast_engines.engine import Engine
-
-from ..perception.scene import REFERENCE_SIDE
-from ..presets import Guidance
-from ..request import MethodName, Request
-from .run import Guide, Run
-from .schedule import Schedule
 
 Points = NDArray[np.float32]  # [P, 3]: x, y and weight, in the pixels of the image that is sampled
 

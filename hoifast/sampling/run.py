@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hoifast.sampling.control import Control
+from hoifast.sampling.schedule import Schedule
 from hoifast_kernels.coefficients import Coefficients
-
-from .control import Control
-from .schedule import Schedule
 
 
 @dataclass(frozen=True, eq=False)

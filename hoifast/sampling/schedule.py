@@ -13,8 +13,8 @@ import diffusers
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
-from ..request import SamplerName
+from hoifast.errors import InputError
+from hoifast.request import SamplerName
 
 # What a scheduler config says about the model. The rest belongs to whichever sampler it was saved with.
 MODEL_KEYS = {

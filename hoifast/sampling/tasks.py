@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..request import Request
-from .run import Pass
+from hoifast.request import Request
+from hoifast.sampling.run import Pass
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from ..request import Sampling
-from ..result import Round, Trace
-from .model import Model
-from .tasks import Task
+from hoifast.request import Sampling
+from hoifast.result import Round, Trace
+from hoifast.sampling.model import Model
+from hoifast.sampling.tasks import Task
 
 SafetyCheck = Callable[[Tensor], list[bool]]
 Job = Generator[Task, Any, None]

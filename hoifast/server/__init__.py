@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..errors import needs_extra
-from ..presets import PartName
-from ..request import TaskName
-from .limits import Limits
+from hoifast.errors import needs_extra
+from hoifast.presets import PartName
+from hoifast.request import TaskName
+from hoifast.server.limits import Limits
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from ..pipeline import Pipeline
+    from hoifast.pipeline import Pipeline
 
 __all__ = ["Limits", "create_app"]
 MODULES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
@@ -35,9 +35,9 @@ def create_app(
     of the app checks them. `tasks` are by default all of the pipeline's.
     """
     needs_extra("serve", *MODULES)
-    from .access import Access
-    from .app import build
-    from .service import Service
+    from hoifast.server.access import Access
+    from hoifast.server.app import build
+    from hoifast.server.service import Service
 
     access, service = Access(api_key, trust_callers=trust_callers), Service(limits or Limits())
     service.open(pipeline, tasks, sizes, parts)

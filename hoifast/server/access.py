@@ -8,8 +8,8 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from ..errors import InputError
-from .errors import Refusal
+from hoifast.errors import InputError
+from hoifast.server.errors import Refusal
 
 SHORTEST_KEY = 16
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]

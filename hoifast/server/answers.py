@@ -8,12 +8,12 @@ from typing import Any, Literal
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from .. import png
-from ..request import TaskName
-from ..result import Result
-from .bodies import Body
-from .errors import for_clients
-from .limits import Limits
+from hoifast import png
+from hoifast.request import TaskName
+from hoifast.result import Result
+from hoifast.server.bodies import Body
+from hoifast.server.errors import for_clients
+from hoifast.server.limits import Limits
 
 
 class Picture(BaseModel):

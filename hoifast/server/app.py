@@ -8,18 +8,18 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from .. import __version__
-from ..errors import HoifastError
-from .access import Access
-from .answers import Images, Model, Models
-from .bodies import Body, Edit, Generation, Refinement
-from .errors import ErrorBody, Refusal, respond
-from .metrics import Counting
-from .order import Order
-from .pages import page
-from .reading import JSON, MULTIPART, read_form, read_json
-from .replies import EVENTS, reply
-from .service import Service
+from hoifast import __version__
+from hoifast.errors import HoifastError
+from hoifast.server.access import Access
+from hoifast.server.answers import Images, Model, Models
+from hoifast.server.bodies import Body, Edit, Generation, Refinement
+from hoifast.server.errors import ErrorBody, Refusal, respond
+from hoifast.server.metrics import Counting
+from hoifast.server.order import Order
+from hoifast.server.pages import page
+from hoifast.server.reading import JSON, MULTIPART, read_form, read_json
+from hoifast.server.replies import EVENTS, reply
+from hoifast.server.service import Service
 
 FAILURES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "Refused. The message has the cause."},

@@ -13,17 +13,17 @@ from PIL import Image
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 from starlette.datastructures import UploadFile
 
-from ..errors import InputError
-from ..images import read_image, read_transparency
-from ..presets import Guidance
-from ..request import MAX_BOXES, InpaintRequest, Request, TaskName, describe
-from ..result import Result
-from .errors import Refusal
-from .masks import read_openai_mask
-from .reading import parse_json
+from hoifast.errors import InputError
+from hoifast.images import read_image, read_transparency
+from hoifast.presets import Guidance
+from hoifast.request import MAX_BOXES, InpaintRequest, Request, TaskName, describe
+from hoifast.result import Result
+from hoifast.server.errors import Refusal
+from hoifast.server.masks import read_openai_mask
+from hoifast.server.reading import parse_json
 
 if TYPE_CHECKING:
-    from ..pipeline import Pipeline
+    from hoifast.pipeline import Pipeline
 
 SIZE = r"^(auto|[0-9]{1,5}x[0-9]{1,5})$"
 LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}

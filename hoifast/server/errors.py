@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from ..errors import DeadlineExceeded, InputError, NotFinite
+from hoifast.errors import DeadlineExceeded, InputError, NotFinite
 
 log = logging.getLogger(__name__)
 

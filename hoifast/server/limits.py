@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..errors import InputError
-from ..request import InpaintRequest, Request
+from hoifast.errors import InputError
+from hoifast.request import InpaintRequest, Request
 
 # A step's cost in plain steps, which evaluate the U-Net twice. A guided step evaluates it four times,
 # and one of null-text inversion runs it forward and back up to ten times.

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Self
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from ..errors import HoifastError
-from ..result import Result
-from .answers import Picture, Step, picture
-from .bodies import Body, Decoded
-from .errors import Refusal, refusal_for
-from .service import Service
+from hoifast.errors import HoifastError
+from hoifast.result import Result
+from hoifast.server.answers import Picture, Step, picture
+from hoifast.server.bodies import Body, Decoded
+from hoifast.server.errors import Refusal, refusal_for
+from hoifast.server.service import Service
 
 if TYPE_CHECKING:
-    from ..batching import Progress
+    from hoifast.batching import Progress
 
 QUIET_SECONDS = 10.0
 

@@ -10,9 +10,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Message
 
-from ..errors import InputError
-from ..request import MAX_BOXES
-from .errors import Refusal
+from hoifast.errors import InputError
+from hoifast.request import MAX_BOXES
+from hoifast.server.errors import Refusal
 
 JSON, MULTIPART = "application/json", "multipart/form-data"
 TEXT_MB = 1  # it is parsed on the event loop, and the longest prompts need a quarter of this

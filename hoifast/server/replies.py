@@ -9,11 +9,11 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from .answers import Completed, Images, Picture, Step
-from .bodies import Body
-from .errors import Refusal
-from .order import Order
-from .reading import JSON
+from hoifast.server.answers import Completed, Images, Picture, Step
+from hoifast.server.bodies import Body
+from hoifast.server.errors import Refusal
+from hoifast.server.order import Order
+from hoifast.server.reading import JSON
 
 EVENTS = "text/event-stream"
 STALL_SECONDS = 60.0

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..errors import HoifastError, InputError
-from .access import Access, is_loopback
-from .app import build
-from .limits import Limits
-from .service import Service
+from hoifast.errors import HoifastError, InputError
+from hoifast.server.access import Access, is_loopback
+from hoifast.server.app import build
+from hoifast.server.limits import Limits
+from hoifast.server.service import Service
 
 if TYPE_CHECKING:
-    from ..pipeline import Pipeline
+    from hoifast.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 SIGNALS = (signal.SIGTERM, signal.SIGINT)

@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from ..errors import InputError
-from ..presets import PartName
-from ..request import TaskName
-from .answers import Model
-from .bodies import Body
-from .errors import Refusal
-from .limits import Limits
-from .metrics import Metrics
+from hoifast.errors import InputError
+from hoifast.presets import PartName
+from hoifast.request import TaskName
+from hoifast.server.answers import Model
+from hoifast.server.bodies import Body
+from hoifast.server.errors import Refusal
+from hoifast.server.limits import Limits
+from hoifast.server.metrics import Metrics
 
 if TYPE_CHECKING:
-    from ..pipeline import Pipeline
+    from hoifast.pipeline import Pipeline
 
 T = TypeVar("T")
 State = Literal["starting", "ready", "draining", "stopping"]

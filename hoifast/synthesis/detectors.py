@@ -11,14 +11,13 @@ import transformers
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
+from hoifast.errors import HoifastError
+from hoifast.failures import explained_failures
+from hoifast.loading.pretrained import load_pretrained
+from hoifast.loading.source import MINI
+from hoifast.perception.segmenter import Segmenter
+from hoifast.synthesis.labels import Detection, common
 from hoifast_engines.errors import one_line
-
-from ..errors import HoifastError
-from ..failures import explained_failures
-from ..loading.pretrained import load_pretrained
-from ..loading.source import MINI
-from ..perception.segmenter import Segmenter
-from .labels import Detection, common
 
 _Found = tuple[str, float, Sequence[float]]  # a label, a score and a box
 Query = tuple[Image.Image, str, float]  # where to look, for what, and the least score

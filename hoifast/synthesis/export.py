@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any, TextIO
 
+from hoifast.data.boxes import area
+from hoifast.data.categories import COCO_IDS
+from hoifast.data.hico import Json, to_ppdm
+from hoifast.synthesis.records import Record
+from hoifast.synthesis.store import Store
 from hoifast_engines.storage import whole_file
-
-from ..data.boxes import area
-from ..data.categories import COCO_IDS
-from ..data.hico import Json, to_ppdm
-from .records import Record
-from .store import Store
 
 PPDM, COCO = "annotations/trainval_hico.json", "annotations/coco_instances.json"
 

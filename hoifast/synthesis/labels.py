@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from ..data.boxes import Box, area, iou, overlap, union
-from ..data.categories import NO_INTERACTION, Category, prompt_for
-from ..data.hico import Pair, group_pairs
-from .records import Verdict
+from hoifast.data.boxes import Box, area, iou, overlap, union
+from hoifast.data.categories import NO_INTERACTION, Category, prompt_for
+from hoifast.data.hico import Pair, group_pairs
+from hoifast.synthesis.records import Verdict
 
 INSIDE = 0.75  # a new person or object has more than this share of its box in the mask's box
 SAME = 0.7  # a detection that has a higher IoU with a bystander or a better detection is that one

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..loading.adapter import choose_adapter
-from ..loading.fingerprints import fingerprint, model_fingerprint
-from ..loading.source import DEFAULT_MODELS, MINI, Lora, locate, place_of
+from hoifast.errors import InputError
+from hoifast.loading.adapter import choose_adapter
+from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.source import DEFAULT_MODELS, MINI, Lora, locate, place_of
 
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-base"
 

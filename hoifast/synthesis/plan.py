@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from ..data.boxes import area
-from ..data.categories import Category
-from ..data.hico import Labelled, Pair
-from ..errors import InputError
-from .settings import SamplingName, Settings
+from hoifast.data.boxes import area
+from hoifast.data.categories import Category
+from hoifast.data.hico import Labelled, Pair
+from hoifast.errors import InputError
+from hoifast.synthesis.settings import SamplingName, Settings
 
 _POWERS: dict[SamplingName, int] = {"inverse": -1, "balanced": 0, "uniform": 1}  # of a category's pairs
 

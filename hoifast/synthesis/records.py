@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ..data.boxes import Box
-from ..data.categories import CATEGORIES, Category
-from ..data.hico import Labelled, Pair
+from hoifast.data.boxes import Box
+from hoifast.data.categories import CATEGORIES, Category
+from hoifast.data.hico import Labelled, Pair
 
 Verdict = Literal[
     "accepted",

@@ -10,19 +10,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..data.files import inside
-from ..data.hico import Labelled, read_hico
-from ..errors import HoifastError, InputError
-from ..loading.files import absolute, exists
-from ..workers import check_workers, spread
-from .export import write_annotations
-from .models import Models
-from .plan import Plan
-from .settings import Settings
-from .store import Store
-from .summary import write_summary
-from .tally import Tally
-from .worker import Candidate, Outcome, Worker
+from hoifast.data.files import inside
+from hoifast.data.hico import Labelled, read_hico
+from hoifast.errors import HoifastError, InputError
+from hoifast.loading.files import absolute, exists
+from hoifast.synthesis.export import write_annotations
+from hoifast.synthesis.models import Models
+from hoifast.synthesis.plan import Plan
+from hoifast.synthesis.settings import Settings
+from hoifast.synthesis.store import Store
+from hoifast.synthesis.summary import write_summary
+from hoifast.synthesis.tally import Tally
+from hoifast.synthesis.worker import Candidate, Outcome, Worker
+from hoifast.workers import check_workers, spread
 
 log = logging.getLogger(__name__)
 MakeWorker = Callable[[], Callable[[Sequence[Candidate]], list[Outcome]]]

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
-from ..errors import InputError
-from ..request import InpaintRequest, Options
+from hoifast.errors import InputError
+from hoifast.request import InpaintRequest, Options
 
 if TYPE_CHECKING:
-    from .labels import Target
+    from hoifast.synthesis.labels import Target
 
 SamplingName = Literal["inverse", "balanced", "uniform"]
 PlacementName = Literal["box", "token", "prompt"]

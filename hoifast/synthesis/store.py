@@ -10,13 +10,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from hoifast import __version__
+from hoifast.data.files import claim, load_json
+from hoifast.errors import InputError, check_version
+from hoifast.synthesis.models import unnamed
+from hoifast.synthesis.records import Record
 from hoifast_engines.storage import whole_file
-
-from .. import __version__
-from ..data.files import claim, load_json
-from ..errors import InputError, check_version
-from .models import unnamed
-from .records import Record
 
 FORMAT, VERSION = "hoifast-synthesis", 1
 MANIFEST, LEDGER = "dataset.json", "candidates.jsonl"

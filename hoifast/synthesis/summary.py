@@ -8,15 +8,14 @@ from typing import Any
 
 from PIL import ImageDraw
 
+from hoifast.data.categories import CATEGORIES, Category
+from hoifast.errors import InputError
+from hoifast.images import read_image
+from hoifast.reports import data_uri, render
+from hoifast.synthesis.records import Record
+from hoifast.synthesis.store import Store
+from hoifast.synthesis.tally import Tally
 from hoifast_engines.storage import whole_file
-
-from ..data.categories import CATEGORIES, Category
-from ..errors import InputError
-from ..images import read_image
-from ..reports import data_uri, render
-from .records import Record
-from .store import Store
-from .tally import Tally
 
 SUMMARY = "summary.html"
 SHEET, THUMBNAIL = 48, 288

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..data.categories import Category
-from .plan import Plan
-from .records import Record, Verdict
+from hoifast.data.categories import Category
+from hoifast.synthesis.plan import Plan
+from hoifast.synthesis.records import Record, Verdict
 
 
 @dataclass

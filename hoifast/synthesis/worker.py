@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from PIL import Image
 
-from ..data.boxes import area, overlap
-from ..data.hico import Labelled
-from ..errors import InputError, NotFinite
-from ..images import read_image
-from .labels import Target
-from .plan import Draw
-from .records import Record, Verdict, stored
-from .settings import Settings
+from hoifast.data.boxes import area, overlap
+from hoifast.data.hico import Labelled
+from hoifast.errors import InputError, NotFinite
+from hoifast.images import read_image
+from hoifast.synthesis.labels import Target
+from hoifast.synthesis.plan import Draw
+from hoifast.synthesis.records import Record, Verdict, stored
+from hoifast.synthesis.settings import Settings
 
 if TYPE_CHECKING:
-    from ..pipeline import Pipeline
-    from ..result import Result
-    from .detectors import Finder
-    from .models import Models
+    from hoifast.pipeline import Pipeline
+    from hoifast.result import Result
+    from hoifast.synthesis.detectors import Finder
+    from hoifast.synthesis.models import Models
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Worker:
 
     @classmethod
     def load(cls, models: Models, settings: Settings, batch_size: int) -> Self:
-        from ..pipeline import Pipeline, find_device
-        from .detectors import load_finder
+        from hoifast.pipeline import Pipeline, find_device
+        from hoifast.synthesis.detectors import load_finder
 
         options = models.options
         device = find_device(options.get("device", "auto"), options.get("engine", "auto"))

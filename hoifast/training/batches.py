@@ -12,10 +12,10 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..errors import InputError
-from ..loading.text import TextEncoder
-from .draws import Key, Viewer, Views, filled, keys_at
-from .examples import Example
+from hoifast.errors import InputError
+from hoifast.loading.text import TextEncoder
+from hoifast.training.draws import Key, Viewer, Views, filled, keys_at
+from hoifast.training.examples import Example
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from hoifast.errors import InputError, check_version
+from hoifast.loading.files import read_header
 from hoifast_engines.storage import whole_file
-
-from ..errors import InputError, check_version
-from ..loading.files import read_header
 
 if TYPE_CHECKING:
     from torch import nn

@@ -16,10 +16,10 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..data.files import inside
-from ..errors import InputError
-from ..images import read_image
-from .examples import Example, Examples
+from hoifast.data.files import inside
+from hoifast.errors import InputError
+from hoifast.images import read_image
+from hoifast.training.examples import Example, Examples
 
 GROWTH = (1.1, 1.5)
 Key = tuple[int, int]  # an example's index, and which pass over the examples it is

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..data import coco
-from ..data.boxes import Box, area
-from ..data.files import inside, load_json
-from ..data.hico import Labelled, read_hico
-from ..errors import InputError
-from .settings import Data, Stage
+from hoifast.data import coco
+from hoifast.data.boxes import Box, area
+from hoifast.data.files import inside, load_json
+from hoifast.data.hico import Labelled, read_hico
+from hoifast.errors import InputError
+from hoifast.training.settings import Data, Stage
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,11 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import save
 from torch import Tensor
 
+from hoifast.errors import HoifastError
+from hoifast.loading.adapter import CONTROLNET, LORA, MANIFEST, Manifest
+from hoifast.training.plan import Plan
 from hoifast_engines.selection import DTYPES
 from hoifast_engines.storage import whole_file
-
-from ..errors import HoifastError
-from ..loading.adapter import CONTROLNET, LORA, MANIFEST, Manifest
-from .plan import Plan
 
 SCRATCH = ".hoifast-part-"
 

@@ -11,15 +11,15 @@ import torch
 from accelerate import Accelerator
 from torch.utils.tensorboard import SummaryWriter
 
-from ..data.files import claim
-from ..errors import InputError
-from ..failures import explained_memory
-from ..loading.safety import load_safety_checker
-from .draws import keys_at
-from .export import SCRATCH
-from .plan import Plan
-from .samples import Sampler
-from .trainer import Trainer
+from hoifast.data.files import claim
+from hoifast.errors import InputError
+from hoifast.failures import explained_memory
+from hoifast.loading.safety import load_safety_checker
+from hoifast.training.draws import keys_at
+from hoifast.training.export import SCRATCH
+from hoifast.training.plan import Plan
+from hoifast.training.samples import Sampler
+from hoifast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ..loading.networks import fill, read_weights, skeleton
-from ..loading.source import Part
-from .settings import LoraRecipe
+from hoifast.loading.networks import fill, read_weights, skeleton
+from hoifast.loading.source import Part
+from hoifast.training.settings import LoraRecipe
 
 RESNET_CONVOLUTIONS = r".*\.resnets\.\d+\.(conv1|conv2|conv_shortcut)"
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from diffusers import DDPMScheduler
 from torch import Tensor, nn
 
-from ..errors import InputError
-from .batches import Batch, Prompts, normal
-from .draws import Stream, filled, randomness
+from hoifast.errors import InputError
+from hoifast.training.batches import Batch, Prompts, normal
+from hoifast.training.draws import Stream, filled, randomness
 
 
 class Objective:

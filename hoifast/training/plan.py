@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..loading.adapter import MANIFEST, Adapter, Manifest, architecture
-from ..loading.files import absolute, exists, read_json
-from ..loading.fingerprints import fingerprint, model_fingerprint
-from ..loading.source import DEFAULT_MODELS, Part, Source, locate
-from . import checkpoints
-from .examples import Examples, read_examples
-from .settings import ControlNetRecipe, Data, LoraRecipe, Running, Stage
+from hoifast.errors import InputError
+from hoifast.loading.adapter import MANIFEST, Adapter, Manifest, architecture
+from hoifast.loading.files import absolute, exists, read_json
+from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.source import DEFAULT_MODELS, Part, Source, locate
+from hoifast.training import checkpoints
+from hoifast.training.examples import Examples, read_examples
+from hoifast.training.settings import ControlNetRecipe, Data, LoraRecipe, Running, Stage
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import torch
 from diffusers import AutoencoderKL, DDPMScheduler, StableDiffusionControlNetInpaintPipeline
 from torch import Tensor, nn
 
-from ..loading.safety import SafetyChecker
-from .batches import Prompts
-from .draws import Views, filled
-from .networks import Denoiser
+from hoifast.loading.safety import SafetyChecker
+from hoifast.training.batches import Prompts
+from hoifast.training.draws import Views, filled
+from hoifast.training.networks import Denoiser
 
 PAPER = {"num_inference_steps": 45, "guidance_scale": 7.5, "controlnet_conditioning_scale": 0.9}
 

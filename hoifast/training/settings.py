@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
-from ..request import DtypeName, Options, Side
+from hoifast.request import DtypeName, Options, Side
 
 Stage = Literal["controlnet", "lora"]
 ScheduleName = Literal["constant", "cosine"]

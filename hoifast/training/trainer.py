@@ -7,18 +7,17 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from hoifast.errors import HoifastError, InputError
+from hoifast.loading.checkpoint import load_checkpoint
+from hoifast.loading.text import TextEncoder
+from hoifast.training import checkpoints, export
+from hoifast.training.batches import Batches, Prompts
+from hoifast.training.draws import Viewer, shares
+from hoifast.training.networks import Denoiser, add_lora, frozen_controlnet, new_controlnet
+from hoifast.training.objective import Objective
+from hoifast.training.plan import Plan
+from hoifast.training.settings import ControlNetRecipe
 from hoifast_engines.selection import DTYPES
-
-from ..errors import HoifastError, InputError
-from ..loading.checkpoint import load_checkpoint
-from ..loading.text import TextEncoder
-from . import checkpoints, export
-from .batches import Batches, Prompts
-from .draws import Viewer, shares
-from .networks import Denoiser, add_lora, frozen_controlnet, new_controlnet
-from .objective import Objective
-from .plan import Plan
-from .settings import ControlNetRecipe
 
 
 class Trainer:

@@ -7,7 +7,7 @@ mask[step, i, j] = map(factor·j, factor·i) > threshold[step]
 import torch
 from torch import Tensor
 
-from . import extension
+from hoifast_kernels import extension
 
 
 def reference(

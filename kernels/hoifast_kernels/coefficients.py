@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .language import jit, tl
+from hoifast_kernels.language import jit, tl
 
 
 class Coefficients(NamedTuple):

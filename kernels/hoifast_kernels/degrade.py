@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import coefficients
-from .language import cdiv, jit, power_of_two, tl
+from hoifast_kernels import coefficients
+from hoifast_kernels.language import cdiv, jit, power_of_two, tl
 
 BLOCK = 64
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .language import cdiv, jit, tl
+from hoifast_kernels.language import cdiv, jit, tl
 
 BLOCK_M, BLOCK_N = 128, 64
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .language import cdiv, jit, power_of_two, tl
+from hoifast_kernels.language import cdiv, jit, power_of_two, tl
 
 ONE_LAUNCH_PIXELS = 32 * 32
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import coefficients
-from .language import cdiv, jit, tl
+from hoifast_kernels import coefficients
+from hoifast_kernels.language import cdiv, jit, tl
 
 BLOCK = 512
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .language import cdiv, jit, tl
+from hoifast_kernels.language import cdiv, jit, tl
 
 BLOCK = 2048
 

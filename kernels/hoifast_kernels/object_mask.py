@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .language import cdiv, jit, power_of_two, tl
+from hoifast_kernels.language import cdiv, jit, power_of_two, tl
 
 SIDE, CENTRE = 0.3263, 0.3474  # the separable 3×3 smoothing, which has reflect padding
 BLOCK = 2048

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from . import (
+from hoifast_kernels import (
     add_linear,
     attention,
     attention_masks,

@@ -8,8 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import attention
-from .language import cdiv, jit, power_of_two, tl
+from hoifast_kernels import attention
+from hoifast_kernels.language import cdiv, jit, power_of_two, tl
 
 BLOCK, BLOCK_D = 32, 32
 

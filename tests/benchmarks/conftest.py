@@ -2,12 +2,11 @@ from functools import partial
 
 import pytest
 
+from tests.benchmarks import files, report
+from tests.benchmarks.contenders import MODELS, Contenders
+from tests.benchmarks.inpainting import inpainters  # noqa: F401
+from tests.benchmarks.workload import ON_GPU, Workload
 from tests.support.rtmpose import export_rtmpose, needs_mmpose
-
-from . import files, report
-from .contenders import MODELS, Contenders
-from .inpainting import inpainters  # noqa: F401
-from .workload import ON_GPU, Workload
 
 WORKLOAD = pytest.StashKey[Workload]()
 

@@ -9,11 +9,10 @@ from hoifast import Pipeline
 from hoifast.perception.perceiver import Perceiver
 from hoifast_engines.errors import EngineError
 from hoifast_engines.selection import choose_backend
+from tests.benchmarks.detectors import StockMaskRCNN, counted
+from tests.benchmarks.stock import StockNetworks
+from tests.benchmarks.workload import HALF
 from tests.support.compare import DEVICE
-
-from .detectors import StockMaskRCNN, counted
-from .stock import StockNetworks
-from .workload import HALF
 
 ENGINES = ["triton", "trt", "onnx", "torch"]
 # Cases with one model run together, in this order, so that each model is loaded and compiled once.

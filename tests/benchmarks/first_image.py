@@ -10,9 +10,8 @@ import sys
 import torch
 
 from hoifast import Pipeline
-
-from .detectors import assert_fully_guided, counted
-from .workload import ON_GPU, new_prompts
+from tests.benchmarks.detectors import assert_fully_guided, counted
+from tests.benchmarks.workload import ON_GPU, new_prompts
 
 
 def main(workload, path):

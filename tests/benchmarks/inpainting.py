@@ -10,14 +10,13 @@ from diffusers import ControlNetModel, DDPMScheduler
 from PIL import Image
 
 from hoifast import Pipeline
+from tests.benchmarks import files
+from tests.benchmarks.stock import StockNetworks, autotuning
+from tests.benchmarks.workload import HALF
 from tests.support.adapters import random_controlnet, write_adapter
 from tests.support.checkpoints import SD2_INPAINT, random_pipeline
 from tests.support.compare import DEVICE
 from tests.support.plain_gecho import StoringAttention, cross_attentions, mask_from, token_positions
-
-from . import files
-from .stock import StockNetworks, autotuning
-from .workload import HALF
 
 SMALL = files.SMALL | {
     "unet": files.SMALL["unet"]

@@ -7,9 +7,9 @@ import cpuinfo
 import onnxruntime
 import torch
 
-from .contenders import ENGINES
-from .detectors import DETECTIONS
-from .workload import DEFAULT_ENGINE, HALF, ON_GPU
+from tests.benchmarks.contenders import ENGINES
+from tests.benchmarks.detectors import DETECTIONS
+from tests.benchmarks.workload import DEFAULT_ENGINE, HALF, ON_GPU
 
 OURS = [*ENGINES, "fused", "http", "cli"]
 JOBS = ["generate", "fast", "3 rounds", "refine", "8 images", "inpaint", "inpaint, given mask", "synthesize"]

@@ -7,10 +7,9 @@ import sys
 
 import pytest
 
+from tests.benchmarks.timing import TIMED, measure
 from tests.evaluation.helpers import write_clip, write_dino, write_scenes
 from tools.mini.render.interactions import INTERACTIONS
-
-from .timing import TIMED, measure
 
 pytestmark = [TIMED, pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")]
 

@@ -2,12 +2,11 @@
 
 import pytest
 
+from tests.benchmarks.contenders import ENGINES
+from tests.benchmarks.inpainting import photo_and_mask, steps
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU, new_prompts
 from tests.support.compare import pixel_gap
-
-from .contenders import ENGINES
-from .inpainting import photo_and_mask, steps
-from .timing import TIMED, measure
-from .workload import DEFAULT_ENGINE, ON_GPU, new_prompts
 
 pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
 REPEATS = 5 if ON_GPU else 3

@@ -7,13 +7,12 @@ import pytest
 from PIL import Image
 
 from hoifast import Request
+from tests.benchmarks.contenders import ENGINES
+from tests.benchmarks.detectors import assert_fully_guided
+from tests.benchmarks.peers import NULL_TEXT_UPDATES, Peer
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU, new_prompts
 from tests.support.compare import pixel_gap
-
-from .contenders import ENGINES
-from .detectors import assert_fully_guided
-from .peers import NULL_TEXT_UPDATES, Peer
-from .timing import TIMED, measure
-from .workload import DEFAULT_ENGINE, ON_GPU, new_prompts
 
 pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
 WARM_UP_STEPS = 2  # for a peer, whose steps are all alike

@@ -11,10 +11,9 @@ import torch
 
 from hoifast_kernels import extension, operations
 from hoifast_kernels.coefficients import Coefficients
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import HALF, ON_GPU
 from tests.support.compare import DEVICE, random, relative_error
-
-from .timing import TIMED, measure
-from .workload import HALF, ON_GPU
 
 pytestmark = [
     TIMED,

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
+from tests.benchmarks.contenders import ENGINES
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import ON_GPU, PROMPT
 from tests.support.compare import DEVICE, random
-
-from .contenders import ENGINES
-from .timing import TIMED, measure
-from .workload import ON_GPU, PROMPT
 
 pytestmark = [TIMED, pytest.mark.parametrize("case", [*ENGINES, "eager", "compiled"])]
 

@@ -8,13 +8,12 @@ from PIL import Image
 
 from hoifast import Pipeline, Request
 from hoifast.perception.perceiver import Perceiver
+from tests.benchmarks.inpainting import InpaintingPeer
+from tests.benchmarks.peers import Peer
+from tests.benchmarks.stock import StockNetworks
+from tests.benchmarks.workload import PROMPT
 from tests.support.compare import pixel_gap
 from tests.support.scenes import FixedDetector
-
-from .inpainting import InpaintingPeer
-from .peers import Peer
-from .stock import StockNetworks
-from .workload import PROMPT
 
 CPU, STEPS = torch.device("cpu"), 4
 

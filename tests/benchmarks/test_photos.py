@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.benchmarks.inpainting import models, steps
+from tests.benchmarks.interfaces import client_of, command, pictures_in
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import DEFAULT_ENGINE, new_prompts
 from tests.server.support import EDITS, REFINEMENTS
-
-from .inpainting import models, steps
-from .interfaces import client_of, command, pictures_in
-from .timing import TIMED, measure
-from .workload import DEFAULT_ENGINE, new_prompts
 
 pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
 

@@ -11,12 +11,11 @@ import pytest
 from hoifast import Pipeline
 from hoifast.server import create_app
 from hoifast.server.service import TRIM_EVERY
+from tests.benchmarks.interfaces import client_of, pictures_in
+from tests.benchmarks.peers import Peer
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU, new_prompts
 from tests.server.support import EDITS, REFINEMENTS, image_of, running
-
-from .interfaces import client_of, pictures_in
-from .peers import Peer
-from .timing import TIMED, measure
-from .workload import DEFAULT_ENGINE, ON_GPU, new_prompts
 
 pytestmark = TIMED
 IMAGES = 128 if ON_GPU else 16  # in one measurement, unless that leaves a client fewer than two

@@ -7,13 +7,12 @@ import torch
 from diffusers import DDIMScheduler
 
 from hoifast import Pipeline, Request
+from tests.benchmarks import files
+from tests.benchmarks.interfaces import client_of, command, pictures_in
+from tests.benchmarks.stock import StockNetworks
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import DEFAULT_ENGINE, HALF, new_prompts
 from tests.support.compare import DEVICE
-
-from . import files
-from .interfaces import client_of, command, pictures_in
-from .stock import StockNetworks
-from .timing import TIMED, measure
-from .workload import DEFAULT_ENGINE, HALF, new_prompts
 
 pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
 # Width and height at full size, and images.

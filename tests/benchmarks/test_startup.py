@@ -8,8 +8,8 @@ import sys
 import pytest
 from PIL import Image
 
-from .timing import TIMED, measure
-from .workload import DEFAULT_ENGINE
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import DEFAULT_ENGINE
 
 pytestmark = TIMED
 

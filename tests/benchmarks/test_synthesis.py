@@ -23,14 +23,13 @@ from hoifast.synthesis.detectors import TransformersFinder
 from hoifast.synthesis.labels import Detection
 from hoifast.synthesis.worker import Worker
 from hoifast.workers import spread
+from tests.benchmarks import files
+from tests.benchmarks.inpainting import models, photo_and_mask, steps
+from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU
 from tests.support.compare import DEVICE
 from tests.support.grounding_dino import write_grounding_dino
 from tests.synthesis.stand_ins import Painted, prepare
-
-from . import files
-from .inpainting import models, photo_and_mask, steps
-from .timing import TIMED, measure
-from .workload import DEFAULT_ENGINE, ON_GPU
 
 pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
 BATCH, BATCHES, WARM_UP = 8, 16 if ON_GPU else 3, 4 if ON_GPU else 1

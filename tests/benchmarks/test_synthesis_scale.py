@@ -9,11 +9,10 @@ from dataclasses import replace
 import pytest
 
 from hoifast.data.hico import read_hico, to_fredzzhang
+from tests.benchmarks.timing import TIMED, measure
 from tests.support.checkpoints import SHARED, needs_shared
 from tests.synthesis.stand_ins import write_source
 from tools.mini.long_tail import write_long_tail
-
-from .timing import TIMED, measure
 
 pytestmark = TIMED
 # A child's `ru_maxrss` starts at its parent's, so it reads its own peak. That needs Linux.

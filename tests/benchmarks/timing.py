@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from .workload import ON_GPU
+from tests.benchmarks.workload import ON_GPU
 
 
 def clock():

@@ -1,9 +1,8 @@
 import pytest
 
+from tests.evaluation.helpers import write_clip, write_scenes
 from tests.support.browser import page  # noqa: F401
 from tools.mini.render.interactions import INTERACTIONS
-
-from .helpers import write_clip, write_scenes
 
 BALLS = INTERACTIONS[2:4]  # kicking and holding one
 

@@ -16,12 +16,18 @@ from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
 from hoifast.evaluation.scoring import evaluate
 from hoifast.loading.source import MINI
+from tests.evaluation.conftest import BALLS
+from tests.evaluation.helpers import (
+    broken_limbs,
+    displaced_object,
+    hoifast,
+    refusal,
+    write_clip,
+    write_scenes,
+)
 from tests.perception.toys import Brightest
 from tests.perception.toys import export as export_onnx
 from tools.mini.render.interactions import INTERACTIONS
-
-from .conftest import BALLS
-from .helpers import broken_limbs, displaced_object, hoifast, refusal, write_clip, write_scenes
 
 
 def mini(**options):

@@ -17,11 +17,10 @@ from hoifast.evaluation.interactions import choose
 from hoifast.evaluation.methods import METHODS, requests_for
 from hoifast.evaluation.sampling import sample
 from hoifast.sampling.run import Pass
+from tests.evaluation.helpers import hoifast, refusal
 from tests.support.checkpoints import random_pipeline
 from tests.support.compare import pixel_gap
 from tests.support.scenes import FixedDetector
-
-from .helpers import hoifast, refusal
 
 FROZEN = Path(__file__).parents[1] / "formats" / "samples-1"
 QUICK = "--model", "mini", "--device", "cpu", "--steps", 2, "--category", "ride_horse"

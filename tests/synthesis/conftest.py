@@ -1,6 +1,6 @@
 import pytest
 
-from .stand_ins import write_source
+from tests.synthesis.stand_ins import write_source
 
 
 @pytest.fixture

@@ -18,9 +18,8 @@ from hoifast.synthesis.run import synthesize
 from hoifast.synthesis.settings import Settings
 from tests.support.compare import pixel_gap
 from tests.support.ray import local_cluster  # noqa: F401
+from tests.synthesis.stand_ins import content, ledger
 from tools.mini.long_tail import write_long_tail
-
-from .stand_ins import content, ledger
 
 COUNT, STEPS = 16, 6
 

@@ -6,8 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from tests.support.browser import page  # noqa: F401
-
-from .stand_ins import ledger, run
+from tests.synthesis.stand_ins import ledger, run
 
 # By object: HICO-DET's category, the verb's number among its 117, and the object's in COCO.
 IDS = {"bicycle": (19, 77, 2), "horse": (140, 77, 19), "sports_ball": (496, 45, 37)}

@@ -12,8 +12,7 @@ from hoifast.data.hico import Labelled, Pair, read_hico
 from hoifast.synthesis.plan import Plan
 from hoifast.synthesis.settings import Settings
 from tests.support.checkpoints import SHARED, needs_shared
-
-from .stand_ins import OBJECT, PERSON
+from tests.synthesis.stand_ins import OBJECT, PERSON
 
 PAIRS = {find("hold", "cup"): 1, find("ride", "horse"): 3, find("kick", "sports ball"): 6}
 IMAGES = [

@@ -16,8 +16,7 @@ from hoifast import HoifastError, InputError
 from hoifast.data.hico import read_hico, to_fredzzhang
 from hoifast.loading.adapter import LORA
 from hoifast.synthesis.store import Store
-
-from .stand_ins import Painter, content, ledger, prepare, run, write_source
+from tests.synthesis.stand_ins import Painter, content, ledger, prepare, run, write_source
 
 FROZEN = Path(__file__).parents[1] / "formats/synthesis-1"
 

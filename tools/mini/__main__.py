@@ -9,18 +9,17 @@ import cv2
 import torch
 
 from hoifast.loading.source import MINI
-
-from .ablation import ablation
-from .audit import audit
-from .probe import probe
-from .render.datasets import write_dataset
-from .render.scene import SIZE, render
-from .rounds import report_rounds
-from .shortcuts import shortcuts
-from .study import load_pipeline, measure, report
-from .train.export import export
-from .train.loop import Paused, Run
-from .train.stages import STAGES
+from tools.mini.ablation import ablation
+from tools.mini.audit import audit
+from tools.mini.probe import probe
+from tools.mini.render.datasets import write_dataset
+from tools.mini.render.scene import SIZE, render
+from tools.mini.rounds import report_rounds
+from tools.mini.shortcuts import shortcuts
+from tools.mini.study import load_pipeline, measure, report
+from tools.mini.train.export import export
+from tools.mini.train.loop import Paused, Run
+from tools.mini.train.stages import STAGES
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(0, min_open=True)

@@ -7,9 +7,8 @@ from PIL import Image
 
 from hoifast import Pipeline
 from hoifast.data.boxes import Box, iou
-
-from .render.scene import box_of, render
-from .study import load_perceiver, look, mean_interval, plan, share_interval, table
+from tools.mini.render.scene import box_of, render
+from tools.mini.study import load_perceiver, look, mean_interval, plan, share_interval, table
 
 GROWTH = 1.3  # of the mask's boxes: the mean in training. Tight ones would give the place away
 # name: (the adapter's LoRA scale, or None for no adapter; the request's options, where None is the true box)

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoifast.perception.perceiver import Perceiver
-
-from .render.defects import spoil
-from .study import Reading, load_perceiver, look, share_interval, table
+from tools.mini.render.defects import spoil
+from tools.mini.study import Reading, load_perceiver, look, share_interval, table
 
 _SOUNDNESS_EDGES = (0, 0.4, 0.7, 0.95, 1.01)
 

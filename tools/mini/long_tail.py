@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .render.datasets import write_dataset
-from .render.interactions import INTERACTIONS
-from .render.scene import render
+from tools.mini.render.datasets import write_dataset
+from tools.mini.render.interactions import INTERACTIONS
+from tools.mini.render.scene import render
 
 SCENES = (256, 128, 64, 16, 8, 4)  # of each of INTERACTIONS
 

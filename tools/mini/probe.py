@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from hoifast.result import Result
-
-from .study import load_pipeline, mean_interval, plan, table
+from tools.mini.study import load_pipeline, mean_interval, plan, table
 
 # As many latent cells across as the masks of a 512 px image.
 WIDE_MASKS = {"pose_variance": 16 * 2000, "interaction_variance": 16 * 1000}

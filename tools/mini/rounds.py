@@ -13,10 +13,9 @@ from hoifast.sampling.inversion import invert
 from hoifast.sampling.model import Model
 from hoifast.sampling.run import Pass, Run
 from hoifast.sampling.tasks import Task
-
-from .render.defects import spoil
-from .render.scene import render
-from .study import mean_interval, plan, table
+from tools.mini.render.defects import spoil
+from tools.mini.render.scene import render
+from tools.mini.study import mean_interval, plan, table
 
 BATCH = 16
 DAMAGED = 0.6  # a joint's soundness

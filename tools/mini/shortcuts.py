@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from hoifast.result import Result
-
-from .probe import WIDE_MASKS
-from .rounds import psnr
-from .study import Reading, load_pipeline, mean_interval, plan, table
+from tools.mini.probe import WIDE_MASKS
+from tools.mini.rounds import psnr
+from tools.mini.study import Reading, load_pipeline, mean_interval, plan, table
 
 CANDIDATES = {
     "exact": {},

@@ -14,9 +14,8 @@ from hoifast.perception.perceiver import Perceiver
 from hoifast.perception.scene import Scene
 from hoifast.presets import PRESETS
 from hoifast.request import Request
-
-from .render.interactions import INTERACTIONS, Interaction
-from .render.scene import render
+from tools.mini.render.interactions import INTERACTIONS, Interaction
+from tools.mini.render.scene import render
 
 BESIDE = 8.0  # pixels from a joint to the object's contour, at most
 # Where both masks are empty, `released` is plain guidance at 7.5 − (3 + 1)/2.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .lowering import Lowering, Projections
+from hoifast_engines.networks.lowering import Lowering, Projections
 
 
 class Conditioning(nn.Module):

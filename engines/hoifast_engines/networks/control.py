@@ -6,13 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hoifast_engines.networks.conditioning import Conditioning
+from hoifast_engines.networks.convolutional import Convolution
+from hoifast_engines.networks.lowering import Lowering, Projections, require
+from hoifast_engines.networks.transformer import Taps
+from hoifast_engines.networks.unet import SUPPORTED, Descent, UNet
 from hoifast_kernels.operations import REFERENCE, Operations
-
-from .conditioning import Conditioning
-from .convolutional import Convolution
-from .lowering import Lowering, Projections, require
-from .transformer import Taps
-from .unet import SUPPORTED, Descent, UNet
 
 TOKEN_LEVEL, PROMPT_LEVEL = 1, 2  # half and a quarter of the latent's size
 

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hoifast_engines.networks.lowering import Lowering, Projections
 from hoifast_kernels.operations import Operations
-
-from .lowering import Lowering, Projections
 
 
 class Convolution(nn.Module):

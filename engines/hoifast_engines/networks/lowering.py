@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import UnsupportedArchitecture
+from hoifast_engines.errors import UnsupportedArchitecture
 
 
 class Lowering:

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hoifast_engines.networks.convolutional import GroupNorm
+from hoifast_engines.networks.lowering import Lowering, Projections
 from hoifast_kernels.operations import Operations
-
-from .convolutional import GroupNorm
-from .lowering import Lowering, Projections
 
 # Is shown an attention layer's queries [B, H, W, C], its keys [B, tokens, C] and its number of heads.
 Tap = Callable[[Tensor, Tensor, int], None]

@@ -5,13 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hoifast_engines.networks.conditioning import Conditioning
+from hoifast_engines.networks.convolutional import Convolution, Downsample, Head, Resnet, Upsample
+from hoifast_engines.networks.lowering import Lowering, Projections, require
+from hoifast_engines.networks.transformer import UNTAPPED, Taps, Transformer, fan_out
 from hoifast_kernels.attention import split_heads
 from hoifast_kernels.operations import REFERENCE, Operations
-
-from .conditioning import Conditioning
-from .convolutional import Convolution, Downsample, Head, Resnet, Upsample
-from .lowering import Lowering, Projections, require
-from .transformer import UNTAPPED, Taps, Transformer, fan_out
 
 SUPPORTED: dict[str, list[Any]] = {
     "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],

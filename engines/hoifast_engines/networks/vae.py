@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hoifast_engines.networks.convolutional import Convolution, Downsample, GroupNorm, Head, Resnet, Upsample
+from hoifast_engines.networks.lowering import Lowering, require
 from hoifast_kernels.operations import REFERENCE, Operations
-
-from .convolutional import Convolution, Downsample, GroupNorm, Head, Resnet, Upsample
-from .lowering import Lowering, require
 
 SUPPORTED: dict[str, list[Any]] = {
     "down_block_types": ["DownEncoderBlock2D"],

@@ -8,16 +8,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from hoifast_engines.backends import triton_obstacle
+from hoifast_engines.compiled import CompiledBackend, Graphs, Program
+from hoifast_engines.digests import Weights
+from hoifast_engines.runners import Network, Outputs, eager
+from hoifast_engines.trt import builder
+from hoifast_engines.trt.library import Library, for_device
+from hoifast_engines.trt.program import Scratch, TrtProgram
+from hoifast_engines.usage import Profile, Usage
 from hoifast_kernels import operations
-
-from ..backends import triton_obstacle
-from ..compiled import CompiledBackend, Graphs, Program
-from ..digests import Weights
-from ..runners import Network, Outputs, eager
-from ..usage import Profile, Usage
-from . import builder
-from .library import Library, for_device
-from .program import Scratch, TrtProgram
 
 
 class TrtBackend(CompiledBackend):

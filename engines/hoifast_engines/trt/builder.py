@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..usage import Profile
-from .library import Library
+from hoifast_engines.trt.library import Library
+from hoifast_engines.usage import Profile
 
 log = logging.getLogger(__name__)
 

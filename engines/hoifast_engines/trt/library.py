@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..errors import EngineError
+from hoifast_engines.errors import EngineError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

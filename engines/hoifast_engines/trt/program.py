@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda_graphs import GraphRecorder
-from ..runners import Outputs, Plan
-from ..usage import Profile
-from .builder import NAMES, PLAN
-from .library import Library
+from hoifast_engines.cuda_graphs import GraphRecorder
+from hoifast_engines.runners import Outputs, Plan
+from hoifast_engines.trt.builder import NAMES, PLAN
+from hoifast_engines.trt.library import Library
+from hoifast_engines.usage import Profile
 
 DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16}
 

@@ -10,10 +10,9 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from hoifast.data.hico import Labelled, Pair, to_fredzzhang, to_ppdm
-
-from .figure import JOINT_NAMES
-from .interactions import CATEGORIES, PERSON
-from .scene import Scene, box_of
+from tools.mini.render.figure import JOINT_NAMES
+from tools.mini.render.interactions import CATEGORIES, PERSON
+from tools.mini.render.scene import Scene, box_of
 
 Json = dict[str, Any]
 

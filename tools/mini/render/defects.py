@@ -7,8 +7,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from .scene import Layout, Scene, develop, lay_out
-from .shapes import Image, Part, Points, Shape, bounds, line, turned
+from tools.mini.render.scene import Layout, Scene, develop, lay_out
+from tools.mini.render.shapes import Image, Part, Points, Shape, bounds, line, turned
 
 _LIMBS = (Part.NEAR_ARM, Part.FAR_ARM, Part.NEAR_LEG, Part.FAR_LEG)
 

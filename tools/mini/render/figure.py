@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .shapes import Color, Part, Points, Shape, line, toward, turned
+from tools.mini.render.shapes import Color, Part, Points, Shape, line, toward, turned
 
 ARM, LEG, TORSO = 16.5, 21.0, 26.0  # ARM and LEG are the length of each of a limb's two bones
 ANKLE_HEIGHT = 4.0

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from numpy.random import Generator
 
 from hoifast.data import categories as hico
-
-from . import staging
+from tools.mini.render import staging
 
 
 @dataclass(frozen=True)

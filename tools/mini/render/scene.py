@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from .figure import JOINT_PARTS, MIRRORED_JOINTS
-from .interactions import INTERACTIONS, Interaction
-from .shapes import Image, Part, Points, Shape, bounds, paint
+from tools.mini.render.figure import JOINT_PARTS, MIRRORED_JOINTS
+from tools.mini.render.interactions import INTERACTIONS, Interaction
+from tools.mini.render.shapes import Image, Part, Points, Shape, bounds, paint
 
 SIZE = 128
 

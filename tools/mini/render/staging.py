@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.random import Generator
 
-from .figure import ANKLE_HEIGHT, Figure, neck_of, pose
-from .shapes import Points, Shape, line, polygon, toward, turned
+from tools.mini.render.figure import ANKLE_HEIGHT, Figure, neck_of, pose
+from tools.mini.render.shapes import Points, Shape, line, polygon, toward, turned
 
 Staging = tuple[Figure, list[Shape]]
 

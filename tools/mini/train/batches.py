@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..render.scene import Scene, render
+from tools.mini.render.scene import Scene, render
 
 # Training renders no seed below this one, which leaves the small seeds to tests and data sets.
 FIRST_SEED = 10**9

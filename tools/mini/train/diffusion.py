@@ -6,11 +6,11 @@ from diffusers import DDIMScheduler, UNet2DConditionModel
 from diffusers.models.attention_processor import Attention
 from torch import Tensor, nn
 
-from ..render.scene import SIZE
-from .latents import generation_pool, inpainting_pool
-from .loop import Pool, Run, fit, seeded
-from .text import WIDTH, build_text_encoder, caption_table
-from .vae import FACTOR
+from tools.mini.render.scene import SIZE
+from tools.mini.train.latents import generation_pool, inpainting_pool
+from tools.mini.train.loop import Pool, Run, fit, seeded
+from tools.mini.train.text import WIDTH, build_text_encoder, caption_table
+from tools.mini.train.vae import FACTOR
 
 _BATCH = 48
 

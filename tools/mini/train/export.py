@@ -10,14 +10,14 @@ import torch
 from diffusers import DiffusionPipeline, StableDiffusionInpaintPipeline, StableDiffusionPipeline
 from torch import nn
 
-from ..render.scene import SIZE
-from .diffusion import Denoiser, build_scheduler
-from .loop import Run
-from .pose import INPUT_SIZE, PoseNet
-from .segmenter import SegmenterNet
-from .spoilt import LABELS
-from .text import build_tokenizer
-from .vae import build_vae
+from tools.mini.render.scene import SIZE
+from tools.mini.train.diffusion import Denoiser, build_scheduler
+from tools.mini.train.loop import Run
+from tools.mini.train.pose import INPUT_SIZE, PoseNet
+from tools.mini.train.segmenter import SegmenterNet
+from tools.mini.train.spoilt import LABELS
+from tools.mini.train.text import build_tokenizer
+from tools.mini.train.vae import build_vae
 
 
 def _save_pipeline(run: Run, kind: type[DiffusionPipeline], denoiser: Denoiser, folder: Path) -> None:

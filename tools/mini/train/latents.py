@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL
 from numpy.typing import NDArray
 
-from ..render.interactions import INTERACTIONS
-from ..render.scene import SIZE, Scene, box_of
-from .batches import images_of, random_scenes, to_signed
-from .loop import Pool, Run
-from .vae import FACTOR, encode, standardised_vae
+from tools.mini.render.interactions import INTERACTIONS
+from tools.mini.render.scene import SIZE, Scene, box_of
+from tools.mini.train.batches import images_of, random_scenes, to_signed
+from tools.mini.train.loop import Pool, Run
+from tools.mini.train.vae import FACTOR, encode, standardised_vae
 
 _CHUNK = 8
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .muon import Muon
+from tools.mini.train.muon import Muon
 
 Pool = dict[str, Tensor]  # rows of examples
 

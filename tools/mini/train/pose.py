@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from hoifast.perception.parts import BODY_JOINTS
 from hoifast.perception.pose import crop, crop_windows
-
-from .backbone import STRIDE, WIDTHS, Backbone
-from .loop import Run, fit, seeded
-from .spoilt import recoloured, spoilt_pool
+from tools.mini.train.backbone import STRIDE, WIDTHS, Backbone
+from tools.mini.train.loop import Run, fit, seeded
+from tools.mini.train.spoilt import recoloured, spoilt_pool
 
 INPUT_SIZE = (128, 96)
 _BATCH = 24

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..render.scene import SIZE
-from .backbone import WIDTHS, Backbone
-from .loop import Run, fit, seeded
-from .spoilt import LABELS, recoloured, spoilt_pool
+from tools.mini.render.scene import SIZE
+from tools.mini.train.backbone import WIDTHS, Backbone
+from tools.mini.train.loop import Run, fit, seeded
+from tools.mini.train.spoilt import LABELS, recoloured, spoilt_pool
 
 _BATCH = 16
 

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..render.defects import spoil
-from ..render.interactions import CATEGORIES, PERSON
-from ..render.scene import Scene, box_of
-from .batches import images_of, random_seeds, to_bytes, to_signed
-from .loop import Pool, Run
-from .vae import decode, encode, standardised_vae
+from tools.mini.render.defects import spoil
+from tools.mini.render.interactions import CATEGORIES, PERSON
+from tools.mini.render.scene import Scene, box_of
+from tools.mini.train.batches import images_of, random_seeds, to_bytes, to_signed
+from tools.mini.train.loop import Pool, Run
+from tools.mini.train.vae import decode, encode, standardised_vae
 
 LABELS = ["background", *(category.name for category in CATEGORIES)]
 _CHUNK = 8

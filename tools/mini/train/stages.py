@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from .diffusion import train_generate, train_inpaint
-from .loop import Run
-from .pose import train_pose
-from .segmenter import train_segmenter
-from .vae import train_decoder, train_vae
+from tools.mini.train.diffusion import train_generate, train_inpaint
+from tools.mini.train.loop import Run
+from tools.mini.train.pose import train_pose
+from tools.mini.train.segmenter import train_segmenter
+from tools.mini.train.vae import train_decoder, train_vae
 
 # Every later stage needs `vae`, and `inpaint` needs `generate`. The rest can run side by side.
 STAGES: dict[str, tuple[Callable[[Run, int], None], int]] = {

@@ -10,7 +10,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-from ..render.interactions import INTERACTIONS, Interaction
+from tools.mini.render.interactions import INTERACTIONS, Interaction
 
 TOKENS, WIDTH = 24, 48
 _SUBJECTS = ("man", "woman", "child")

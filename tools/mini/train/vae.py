@@ -4,9 +4,9 @@ import torch
 from diffusers import AutoencoderKL
 from torch import Tensor
 
-from ..render.scene import SIZE
-from .batches import images_of, random_scenes, to_signed
-from .loop import Run, fit, seeded
+from tools.mini.render.scene import SIZE
+from tools.mini.train.batches import images_of, random_scenes, to_signed
+from tools.mini.train.loop import Run, fit, seeded
 
 FACTOR = 8
 _CROP = 64
