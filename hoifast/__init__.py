@@ -5,21 +5,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hoifast.batching import Progress as Progress
     from hoifast.errors import DeadlineExceeded as DeadlineExceeded
     from hoifast.errors import HoifastError as HoifastError
     from hoifast.errors import InputError as InputError
+    from hoifast.imaging.png import read_settings as read_settings
     from hoifast.loading.source import Lora as Lora
     from hoifast.perception.instances import Detector as Detector
     from hoifast.perception.instances import Instance as Instance
     from hoifast.perception.scene import Scene as Scene
     from hoifast.pipeline import Pipeline as Pipeline
-    from hoifast.png import read_settings as read_settings
     from hoifast.presets import Guidance as Guidance
     from hoifast.request import InpaintRequest as InpaintRequest
     from hoifast.request import Request as Request
     from hoifast.result import Result as Result
-    from hoifast.result import Round as Round
+    from hoifast.rounds import Round as Round
+    from hoifast.runtime.executor import Progress as Progress
 
 __version__ = "0.2.0"
 
@@ -34,12 +34,12 @@ _HOMES = {
     "Instance": "perception.instances",
     "Lora": "loading.source",
     "Pipeline": "pipeline",
-    "Progress": "batching",
+    "Progress": "runtime.executor",
     "Request": "request",
     "Result": "result",
-    "Round": "result",
+    "Round": "rounds",
     "Scene": "perception.scene",
-    "read_settings": "png",
+    "read_settings": "imaging.png",
 }
 __all__ = list(_HOMES)
 

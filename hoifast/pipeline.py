@@ -5,30 +5,30 @@ from __future__ import annotations
 import asyncio
 import gc
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 import torch
 
-from hoifast.batching import OnProgress
 from hoifast.errors import InputError
-from hoifast.failures import explained_failures
-from hoifast.images import ImageSource
-from hoifast.loaded import Runtime
+from hoifast.imaging.reading import ImageSource
 from hoifast.loading.source import MINI, Lora, ModelTask
+from hoifast.methods.iir import Score
+from hoifast.methods.job import Job
 from hoifast.perception.instances import Detector
 from hoifast.perception.perceiver import Perceiver
 from hoifast.presets import PartName
 from hoifast.request import DtypeName, EngineName, InpaintRequest, Request, checked_sizes
 from hoifast.result import Result
-from hoifast.sampling.iir import Score
+from hoifast.runtime.executor import OnProgress
+from hoifast.runtime.failures import explained_failures
+from hoifast.runtime.jobs import JobGroup, ModelRegistry
+from hoifast.runtime.models import Runtime
+from hoifast.runtime.scheduler import Activity, Scheduler
+from hoifast.runtime.warmup import WARM_TASKS, WarmTask, warm_up
 from hoifast.sampling.model import Model
-from hoifast.sampling.tasks import Task
-from hoifast.scheduler import Activity, Scheduler
-from hoifast.warmup import WARM_TASKS, WarmTask, warm_up
-from hoifast.workshop import Order, Workshop
 from hoifast_engines import selection
 from hoifast_engines.engine import device_lock
 
@@ -43,13 +43,13 @@ class Pipeline:
     `timeout` is the most seconds that it may take. `score(image, scene)` replaces the pose score.
     """
 
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop, self._scheduler = workshop, Scheduler(workshop.perceiver, workshop.runtime.closing)
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry, self._scheduler = registry, Scheduler(registry.perceiver, registry.runtime.closing)
         self._stop = weakref.finalize(self, self._scheduler.close)
-        first = workshop.first()
+        first = registry.first()
         self.name, self.engine, self.device = first.origin.model, first.origin.engine, first.engine.device
-        self.native_size, self.batch_size = first.engine.networks.native_size, first.fitting()
-        self.tasks, self.has_adapter = workshop.tasks, workshop.adapter is not None
+        self.native_size, self.batch_size = first.engine.networks.native_size, first.max_batch_size()
+        self.tasks, self.has_adapter = registry.tasks, registry.adapter is not None
 
     @classmethod
     def load(
@@ -96,7 +96,7 @@ class Pipeline:
         with explained_failures():
             selection.choose_backend(engine, target, runtime.dtype)  # before any download
         return cls(
-            Workshop(
+            ModelRegistry(
                 runtime, perceiver, model, task, model_config, merged, inpaint_model, adapter, adapter_lora
             )
         )
@@ -104,13 +104,13 @@ class Pipeline:
     # Calls that wait. `progress` runs in the caller's thread, and raising from it cancels the call.
 
     def generate(self, prompt: str | Request, *, score: Score | None = None, **options: Any) -> Result:
-        return self._wait(self._workshop.generate, prompt, score=score, **options)
+        return self._wait(self._registry.generate, prompt, score=score, **options)
 
     def refine(
         self, image: ImageSource, prompt: str | Request, *, score: Score | None = None, **options: Any
     ) -> Result:
         """Improves a picture of any size. Away from the guided regions it keeps its own pixels."""
-        return self._wait(self._workshop.refine, image, prompt, score=score, **options)
+        return self._wait(self._registry.refine, image, prompt, score=score, **options)
 
     def inpaint(
         self,
@@ -123,7 +123,7 @@ class Pipeline:
     ) -> Result:
         """Repaints `mask` or `box=` in a picture of any size, with `object=` in it."""
         return self._wait(
-            self._workshop.inpaint, image, prompt, mask=mask, object_mask=object_mask, **options
+            self._registry.inpaint, image, prompt, mask=mask, object_mask=object_mask, **options
         )
 
     def inpaint_seeds(
@@ -139,8 +139,8 @@ class Pipeline:
         **options: Any,
     ) -> Iterator[Result]:
         """Yields the same inpainting for each seed in order, sampled in batches."""
-        order = self._workshop.inpaint(image, prompt, seeds, mask=mask, object_mask=object_mask, **options)
-        return self._results(order, order.size, progress, timeout)
+        group = self._registry.inpaint(image, prompt, seeds, mask=mask, object_mask=object_mask, **options)
+        return self._results(group, group.size, progress, timeout)
 
     def generate_many(self, requests: Iterable[Request | str], **options: Any) -> list[Result]:
         """All that `stream` yields."""
@@ -157,44 +157,44 @@ class Pipeline:
     ) -> Iterator[Result]:
         """Yields each request's result in order, sampling `batch_size` images at a time."""
         _check_batch_size(batch_size)
-        order = self._workshop.generate_all(requests, score)
-        return self._results(order, batch_size or order.size, progress, timeout)
+        group = self._registry.generate_all(requests, score)
+        return self._results(group, batch_size or group.size, progress, timeout)
 
     # Calls that return a future at once. `progress` runs on the pipeline's thread, between steps.
 
     def submit(self, prompt: str | Request, **options: Any) -> Future[Result]:
-        return self._submit(self._workshop.generate, prompt, **options)[0]
+        return self._submit(self._registry.generate, prompt, **options)[0]
 
     def submit_many(self, requests: Iterable[Request | str], **options: Any) -> list[Future[Result]]:
-        return self._submit(self._workshop.generate_all, requests, **options)
+        return self._submit(self._registry.generate_all, requests, **options)
 
     def submit_refine(self, image: ImageSource, prompt: str | Request, **options: Any) -> Future[Result]:
-        return self._submit(self._workshop.refine, image, prompt, **options)[0]
+        return self._submit(self._registry.refine, image, prompt, **options)[0]
 
     def submit_inpaint(
         self, image: ImageSource, prompt: str | InpaintRequest, **options: Any
     ) -> Future[Result]:
-        return self._submit(self._workshop.inpaint, image, prompt, **options)[0]
+        return self._submit(self._registry.inpaint, image, prompt, **options)[0]
 
     def submit_inpaint_seeds(
         self, image: ImageSource, prompt: str | InpaintRequest, seeds: Iterable[int], **options: Any
     ) -> list[Future[Result]]:
-        return self._submit(self._workshop.inpaint, image, prompt, seeds, **options)
+        return self._submit(self._registry.inpaint, image, prompt, seeds, **options)
 
     def submit_variants(self, requests: Sequence[Request], **options: Any) -> Future[list[Result]]:
         """Requests that differ only in how they improve a draft share it, and what was found in it."""
-        return self._submit(self._workshop.variants, requests, **options)[0]
+        return self._submit(self._registry.variants, requests, **options)[0]
 
     # Coroutines. `progress` runs on the event loop, and cancelling the task cancels the job.
 
     async def agenerate(self, prompt: str | Request, **options: Any) -> Result:
-        return await self._await(self._workshop.generate, prompt, **options)
+        return await self._await(self._registry.generate, prompt, **options)
 
     async def arefine(self, image: ImageSource, prompt: str | Request, **options: Any) -> Result:
-        return await self._await(self._workshop.refine, image, prompt, **options)
+        return await self._await(self._registry.refine, image, prompt, **options)
 
     async def ainpaint(self, image: ImageSource, prompt: str | InpaintRequest, **options: Any) -> Result:
-        return await self._await(self._workshop.inpaint, image, prompt, **options)
+        return await self._await(self._registry.inpaint, image, prompt, **options)
 
     def activity(self) -> Activity:
         return self._scheduler.activity()
@@ -210,22 +210,22 @@ class Pipeline:
 
         From then on an engine that builds graphs refuses other sizes.
         """
-        warm_up(self._workshop, lambda order: list(self._results(order, 1, None, None)), sizes, tasks, parts)
+        warm_up(self._registry, lambda group: list(self._results(group, 1, None, None)), sizes, tasks, parts)
 
     def build_engines(self, sizes: Iterable[tuple[int, int]] = (), *, pose: bool = True) -> None:
         """Builds now what first use would, for images of each (width, height); by default the model's own."""
-        loaded = self._workshop.first()
+        loaded = self._registry.first()
         checked = checked_sizes(sizes)
         with explained_failures():
             selection.build(loaded.engine, checked)
             if pose and not loaded.source.inpainting:
-                self._workshop.perceiver.load(turn=loaded.engine.turn)
+                self._registry.perceiver.load(exclusive=loaded.engine.exclusive)
 
     def close(self) -> None:
         """Fails the requests that are not done, and frees the models' memory."""
         self._stop()
-        self._workshop.close()
-        self._scheduler = Scheduler(self._workshop.perceiver, self._workshop.runtime.closing)
+        self._registry.close()
+        self._scheduler = Scheduler(self._registry.perceiver, self._registry.runtime.closing)
         gc.collect()
         with device_lock(self.device):
             torch.cuda.empty_cache()
@@ -238,28 +238,28 @@ class Pipeline:
 
     @property
     def _model(self) -> Model:
-        return self._workshop.first().model
+        return self._registry.first().model
 
     def _results(
-        self, order: Order, size: int, progress: OnProgress | None, timeout: float | None
+        self, group: JobGroup, size: int, progress: OnProgress | None, timeout: float | None
     ) -> Iterator[Any]:
-        yield from self._scheduler.stream(order.engine, order.jobs, order.count, size, progress, timeout)
+        yield from self._scheduler.stream(group.engine, group.jobs, group.count, size, progress, timeout)
 
     def _wait(
         self,
-        make: Callable[..., Order],
+        make: Callable[..., JobGroup],
         *given: Any,
         progress: OnProgress | None = None,
         timeout: float | None = None,
         **options: Any,
     ) -> Result:
-        order = make(*given, **options)
-        (result,) = self._results(order, order.size, progress, timeout)
+        group = make(*given, **options)
+        (result,) = self._results(group, group.size, progress, timeout)
         return result
 
     def _submit(
         self,
-        make: Callable[..., Order],
+        make: Callable[..., JobGroup],
         *given: Any,
         progress: OnProgress | None = None,
         timeout: float | None = None,
@@ -267,29 +267,31 @@ class Pipeline:
     ) -> list[Future[Any]]:
         return self._start(make(*given, **options), progress, timeout)
 
-    def _start(self, order: Order, progress: OnProgress | None, timeout: float | None) -> list[Future[Any]]:
+    def _start(
+        self, group: JobGroup, progress: OnProgress | None, timeout: float | None
+    ) -> list[Future[Any]]:
         return [
-            self._scheduler.submit(order.engine, job, order.size, progress, timeout, index)
-            for index, job in enumerate(map(self._keeping_alive, order.jobs))
+            self._scheduler.submit(group.engine, job, group.size, progress, timeout, index)
+            for index, job in enumerate(map(self._keeping_alive, group.jobs))
         ]
 
     async def _await(
         self,
-        make: Callable[..., Order],
+        make: Callable[..., JobGroup],
         *given: Any,
         progress: OnProgress | None = None,
         timeout: float | None = None,
         **options: Any,
     ) -> Result:
         loop = asyncio.get_running_loop()
-        order = await asyncio.to_thread(make, *given, **options)  # it may decode a photo, or load a model
+        group = await asyncio.to_thread(make, *given, **options)  # it may decode a photo, or load a model
 
         def report(*arguments: Any) -> None:
             loop.call_soon_threadsafe(progress, *arguments)  # type: ignore[arg-type]
 
-        return await asyncio.wrap_future(self._start(order, progress and report, timeout)[0])
+        return await asyncio.wrap_future(self._start(group, progress and report, timeout)[0])
 
-    def _keeping_alive(self, job: Generator[Task, Any, Any]) -> Generator[Task, Any, Any]:
+    def _keeping_alive(self, job: Job[Any]) -> Job[Any]:
         """Its frame holds the pipeline, which would close itself if the caller kept only the future."""
         return (yield from job)
 

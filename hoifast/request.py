@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from hoifast.data.boxes import Box
+from hoifast.boxes import Box
 from hoifast.errors import InputError
 from hoifast.presets import FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
 

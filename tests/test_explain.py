@@ -8,7 +8,7 @@ from hoifast.explain import canvas as drawing
 from hoifast.explain.rounds import explain
 from hoifast.perception.scene import describe
 from hoifast.presets import Guidance
-from hoifast.result import Round
+from hoifast.rounds import Round
 from tests.support.scenes import LEFT_WRIST, fixed_instances
 
 TINTS = [(200, 10, 10), (10, 200, 10), (10, 10, 200)]

@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 
 from hoifast_engines.digests import digest_of, file_digest
 from hoifast_engines.errors import EngineError
-from hoifast_engines.storage import engines_dir, whole_file
+from hoifast_engines.storage import atomic_write, engines_dir
 
 log = logging.getLogger(__name__)
 
-Facts = dict[str, Any]  # JSON: all that an entry's content depends on
+CacheKey = dict[str, Any]  # JSON: all that an entry's content depends on
 MANIFEST = "entry.json"
 DEFAULT_GB = 20
 
@@ -27,7 +27,7 @@ DEFAULT_GB = 20
 @dataclass(frozen=True)
 class Entry:
     folder: Path
-    facts: Facts
+    cache_key: CacheKey
     label: str  # the model's name when this was built
     files: dict[str, str]  # their digests
     size: int
@@ -41,7 +41,7 @@ class Entry:
             return None
 
     def remember(self, name: str, value: Any) -> None:
-        with suppress(OSError), whole_file(self.folder / f"{name}.json") as scratch:  # else found anew
+        with suppress(OSError), atomic_write(self.folder / f"{name}.json") as scratch:  # else found anew
             scratch.write_text(json.dumps(value))
 
 
@@ -60,9 +60,9 @@ def entries() -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.used)
 
 
-def find(facts: Facts) -> Entry | None:
+def find(cache_key: CacheKey) -> Entry | None:
     """The entry, if its files are as they were built. That counts as a use."""
-    entry = _read(_folder(facts))
+    entry = _read(_folder(cache_key))
     try:
         if entry is None or any(file_digest(entry.folder / name) != sha for name, sha in entry.files.items()):
             return None
@@ -73,17 +73,17 @@ def find(facts: Facts) -> Entry | None:
     return entry
 
 
-def obtain(facts: Facts, label: str, build: Callable[[Path], None] = lambda folder: None) -> Entry:
+def obtain(cache_key: CacheKey, label: str, build: Callable[[Path], None] = lambda folder: None) -> Entry:
     """Finds the entry, or has `build` fill a folder for it. Of several processes, only one builds."""
-    if entry := find(facts):
+    if entry := find(cache_key):
         return entry
-    folder, cap = _folder(facts), limit()
+    folder, cap = _folder(cache_key), limit()
     try:
         with _locked(folder.name):
-            if entry := find(facts):
+            if entry := find(cache_key):
                 return entry
             _remove(folder.name)
-            _publish(folder, facts, label, build)
+            _publish(folder, cache_key, label, build)
             entry = _read(folder)
             _trim(cap, keep=folder)
     except OSError as error:
@@ -104,8 +104,8 @@ def clear() -> list[Entry]:
     return [entry for entry in before if not entry.folder.exists()]
 
 
-def _folder(facts: Facts) -> Path:
-    return engines_dir() / digest_of(facts)[:24]
+def _folder(cache_key: CacheKey) -> Path:
+    return engines_dir() / digest_of(cache_key)[:24]
 
 
 def _staging(key: str) -> Path:
@@ -142,7 +142,7 @@ def _read(folder: Path) -> Entry | None:
         return None
 
 
-def _publish(folder: Path, facts: Facts, label: str, build: Callable[[Path], None]) -> None:
+def _publish(folder: Path, cache_key: CacheKey, label: str, build: Callable[[Path], None]) -> None:
     staging = _staging(folder.name)
     staging.mkdir(parents=True)
     try:
@@ -152,8 +152,10 @@ def _publish(folder: Path, facts: Facts, label: str, build: Callable[[Path], Non
         for name in files:
             with (staging / name).open("rb+") as written:
                 os.fsync(written.fileno())
-        with whole_file(staging / MANIFEST) as scratch:
-            scratch.write_text(json.dumps({"facts": facts, "label": label, "files": files, "size": size}))
+        with atomic_write(staging / MANIFEST) as scratch:
+            scratch.write_text(
+                json.dumps({"cache_key": cache_key, "label": label, "files": files, "size": size})
+            )
         staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -179,6 +181,6 @@ def _trim(cap: int, keep: Path) -> None:
     excess = sum(entry.size for entry in present) - cap
     for entry in reversed(present):
         if excess > 0 and entry.size and entry.folder != keep:
-            log.info("The engine cache is over its cap, so the %s goes.", entry.facts.get("network"))
+            log.info("The engine cache is over its cap, so the %s goes.", entry.cache_key.get("network"))
             _discard(entry.folder.name)
             excess -= entry.size

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import hoifast_kernels
-from hoifast_engines.storage import engines_dir, whole_file
+from hoifast_engines.storage import atomic_write, engines_dir
 
 LIBRARIES = ("hoifast", "torch", "triton", "diffusers", "onnx", "onnxscript")
 
 
-def digest_of(facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+def digest_of(cache_key: Any) -> str:
+    return hashlib.sha256(json.dumps(cache_key, sort_keys=True).encode()).hexdigest()
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -48,7 +48,7 @@ def file_digest(path: Path) -> str:
     time.sleep(min(tick, max(0, changed / 1e9 + tick - time.time())))
     digest = _hash(path)
     if _stamp(path) == stamp:
-        with suppress(OSError), whole_file(memo) as scratch:  # a read-only cache only costs time
+        with suppress(OSError), atomic_write(memo) as scratch:  # a read-only cache only costs time
             scratch.write_text(digest)
     return digest
 

@@ -11,9 +11,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from hoifast_engines.backends import Backend
-from hoifast_engines.cache import Facts
+from hoifast_engines.backends.pytorch import Backend
+from hoifast_engines.cache import CacheKey
 from hoifast_engines.digests import Weights
+from hoifast_engines.graph_spec import GraphSpec, cache_key
 from hoifast_engines.networks.control import (
     ControlledUNet,
     ControlNet,
@@ -25,7 +26,6 @@ from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import SalientUNet, UNet
 from hoifast_engines.networks.vae import Decoder, Encoder
 from hoifast_engines.placement import on_device
-from hoifast_engines.usage import Usage, facts
 
 _GPU_LOCKS: dict[torch.device, Any] = {}
 
@@ -62,7 +62,7 @@ class Networks:
         self.inpaints = self.input_channels > self.latent_channels
         self.text_width: int = unet.config.cross_attention_dim
         self.native_size: int = unet.config.sample_size * self.factor
-        self.wide_attention: bool = unet.config.upcast_attention
+        self.upcast_attention: bool = unet.config.upcast_attention
 
     def blank_hint(self, width: int, height: int) -> torch.Tensor:
         """Zeros in the shape of a mask's embedding."""
@@ -80,7 +80,7 @@ class Networks:
 
 
 class Engine:
-    """It holds nothing of any request. Use it, and the tensors it returns, inside `turn()`."""
+    """It holds nothing of any request. Use it, and the tensors it returns, inside `exclusive()`."""
 
     def __init__(self, networks: Networks, backend: Backend) -> None:
         self.backend, self.name, self.ops = backend, backend.name, backend.ops
@@ -88,13 +88,17 @@ class Engine:
         self.networks = networks = networks.held_on(torch.device("cpu")) if backend.compiles else networks
         self._differentiable = networks.unet
 
-        vae = Usage(
-            "VAE decoder", networks.weights, networks.dtype, pixels=networks.factor, wide_attention=True
+        vae = GraphSpec(
+            "VAE decoder", networks.weights, networks.dtype, pixels=networks.factor, upcast_attention=True
         )
         # Only PIBG and inversion run a latent with a lone prompt, and an inpainting U-Net does neither.
         prompted = () if networks.inpaints else (2,)
         unet = replace(
-            vae, name="U-Net", buckets=(1, 2, 4, 8), prompted=prompted, wide_attention=networks.wide_attention
+            vae,
+            name="U-Net",
+            buckets=(1, 2, 4, 8),
+            prompted=prompted,
+            upcast_attention=networks.upcast_attention,
         )
         self.unet = backend.runner(networks.unet, unet)
         self.salient_unet = backend.runner(SalientUNet(networks.unet), replace(unet, name="U-Net for SAG"))
@@ -123,7 +127,7 @@ class Engine:
             self._differentiable = on_device(self._differentiable, self.device)
         return self._differentiable
 
-    def pace(self) -> None:
+    def sync_previous_step(self) -> None:
         """Call it after each step. It waits for the step before, so the device always has one to work on.
 
         A host that ran further ahead would make a newcomer, or a cancellation, wait for all it had queued.
@@ -133,12 +137,12 @@ class Engine:
             if len(self._queued) > 1:
                 self._queued.popleft().synchronize()
 
-    def facts(self, subject: str) -> Facts:
+    def cache_key(self, subject: str) -> CacheKey:
         """The cache's key for something that is known about this engine as a whole."""
-        return facts(self.name, self.networks.weights, self.networks.dtype, self.device, network=subject)
+        return cache_key(self.name, self.networks.weights, self.networks.dtype, self.device, network=subject)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """One thread at a time, on the engine's own device and stream, without gradients."""
         # The caller's modes stay outside: buffers that are made here serve later callers too.
         plain = torch.autocast(self.device.type, enabled=False)

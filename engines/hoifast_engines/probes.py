@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hoifast_engines.backends import TorchBackend
-from hoifast_engines.runners import StaticRunner
+from hoifast_engines.backends.pytorch import TorchBackend
+from hoifast_engines.backends.runners import StaticRunner
 from hoifast_kernels.coefficients import Coefficients
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ from contextlib import suppress
 import torch
 
 from hoifast_engines import timing
-from hoifast_engines.backends import Backend, TorchBackend, TritonBackend, triton_obstacle
+from hoifast_engines.backends.onnx_runtime import OnnxBackend
+from hoifast_engines.backends.pytorch import Backend, TorchBackend, TritonBackend, triton_obstacle
+from hoifast_engines.backends.trt.backend import TrtBackend
 from hoifast_engines.engine import Engine, Networks
 from hoifast_engines.errors import EngineError
-from hoifast_engines.onnx_runtime import OnnxBackend
 from hoifast_engines.probes import probes
-from hoifast_engines.proof import prove
-from hoifast_engines.trt.backend import TrtBackend
+from hoifast_engines.verification import verify
 
 log = logging.getLogger(__name__)
 
@@ -57,20 +57,20 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype = torch.f
 
 def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
     """An engine that was `named` works or fails. Otherwise `backend` gives way to `trt` if that is faster."""
-    engine = _proven(networks, backend, named=named, warn=warn)
+    engine = _verified(networks, backend, named=named, warn=warn)
     if named or networks.device.type != "cuda":
         return engine
     return timed_faster(engine) or engine
 
 
-def _proven(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
+def _verified(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
     """One that `auto` picked, and that fails its comparison, gives way to `torch` and says so."""
     reference = Engine(networks, TorchBackend())
     if backend.name == reference.name:
         return reference
     engine = Engine(networks, backend)
     try:
-        prove(engine, reference)
+        verify(engine, reference)
     except EngineError as error:
         if named:
             raise
@@ -88,8 +88,8 @@ def timed_faster(rival: Engine) -> Engine | None:
         if backend.library != library:
             return None
         backend.stand_in = rival.backend
-        engine = _proven(rival.networks, backend, named=True, warn=log.warning)
-        with engine.turn():
+        engine = _verified(rival.networks, backend, named=True, warn=log.warning)
+        with engine.exclusive():
             ready = all(getattr(engine, name).is_ready(*inputs) for name, inputs in probes(engine).items())
         if ready:
             log.info("Taking the trt engine, which is built and was timed faster than %s.", rival.name)
@@ -101,10 +101,10 @@ def build(engine: Engine, sizes: Iterable[tuple[int, int]]) -> None:
     """Builds and proves the graphs for these (width, height). `trt` is then timed, for `auto` to go by."""
     native = (engine.networks.native_size,) * 2
     sizes = list(sizes) or [native]
-    with engine.turn():
+    with engine.exclusive():
         for size in sizes:
             for name, inputs in probes(engine, size).items():
                 getattr(engine, name)(*inputs)
     if isinstance(engine.backend, TrtBackend) and native in sizes:
         networks, usual = engine.networks.held_on(engine.device), choose_backend("auto", engine.device)
-        timing.race(engine, _proven(networks, usual, named=False, warn=log.warning), engine.backend.library)
+        timing.race(engine, _verified(networks, usual, named=False, warn=log.warning), engine.backend.library)

@@ -18,7 +18,7 @@ def engines_dir() -> Path:
 
 
 @contextmanager
-def whole_file(path: Path, *, replace: bool = True) -> Iterator[Path]:
+def atomic_write(path: Path, *, replace: bool = True) -> Iterator[Path]:
     """Yields a scratch path to write. Its content appears at `path` whole, or not at all.
 
     With `replace=False`, a `path` that is taken by then raises `FileExistsError`.

@@ -18,7 +18,7 @@ WARM_UPS, REPEATS = 3, 20
 def step_seconds(engine: Engine) -> float:
     """The median time of a step's U-Net calls: a guidance pair, and for PIBG two degraded latents."""
     samples = []
-    with engine.turn():
+    with engine.exclusive():
         inputs = probes(engine)
         name = "controlled_unet" if "controlled_unet" in inputs else "unet"
         calls = [inputs[name]]
@@ -37,7 +37,7 @@ def race(engine: Engine, rival: Engine, library: str) -> None:
     """Times both, and keeps the result under the rival's name, which is where `auto` looks."""
     seconds, against = step_seconds(engine), step_seconds(rival)
     result = {"library": library, "seconds": seconds, "against": against}
-    cache.obtain(rival.facts("timing"), rival.networks.weights.label).remember("timing", result)
+    cache.obtain(rival.cache_key("timing"), rival.networks.weights.label).remember("timing", result)
     log.info(
         "A guided step takes %.2f ms on %s and %.2f ms on %s, so --engine auto takes %s.",
         *(1e3 * seconds, engine.name, 1e3 * against, rival.name),
@@ -47,6 +47,6 @@ def race(engine: Engine, rival: Engine, library: str) -> None:
 
 def winner(rival: Engine) -> str | None:
     """The library whose engine was timed faster than `rival`, if one was."""
-    entry = cache.find(rival.facts("timing"))
+    entry = cache.find(rival.cache_key("timing"))
     result = entry and entry.recall("timing")
     return result["library"] if result and result["seconds"] < result["against"] else None

@@ -13,7 +13,7 @@ from rich import progress
 from rich.console import Console
 
 if TYPE_CHECKING:
-    from hoifast.batching import Progress
+    from hoifast.runtime.executor import Progress
 
 LOGGERS = ("hoifast", "hoifast_engines")
 

@@ -29,7 +29,7 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
 
     from hoifast.pipeline import find_device
     from hoifast_engines import cache, selection
-    from hoifast_engines.compiled import CompiledBackend
+    from hoifast_engines.backends.compiled import CompiledBackend
     from hoifast_engines.digests import version
     from hoifast_engines.errors import EngineError
     from hoifast_engines.storage import cache_dir

@@ -59,7 +59,10 @@ def list_entries(as_json: bool) -> None:
     for entry in entries:
         record = {
             "model": entry.label,
-            **{name: entry.facts.get(name) for name in ("engine", "network", "dtype", "device", "library")},
+            **{
+                name: entry.cache_key.get(name)
+                for name in ("engine", "network", "dtype", "device", "library")
+            },
             "bytes": entry.size,
             "used": datetime.fromtimestamp(entry.used).isoformat(" ", "minutes"),
             "path": str(entry.folder),

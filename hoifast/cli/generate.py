@@ -68,7 +68,7 @@ def generate(
 @shared.keep_all_option
 def refine(image: str, prompt: str, **options: Any) -> None:
     """Repair the weak joints and contacts in IMAGE, which PROMPT describes."""
-    from hoifast.images import read_image
+    from hoifast.imaging.reading import read_image
 
     settings = shared.take(options, RUN_OPTIONS)
     request = Request(prompt, **shared.request_fields(options)).for_refining()

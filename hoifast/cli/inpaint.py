@@ -49,7 +49,7 @@ def inpaint(
     image: str, prompt: str, mask: str | None, object_mask: str | None, n: int, **options: Any
 ) -> None:
     """Repaint a part of IMAGE as PROMPT describes it, with the object where the person meets it."""
-    from hoifast.edit import Edit
+    from hoifast.imaging.edit import Edit
     from hoifast.loading.adapter import choose_adapter
 
     settings = shared.take(options, RUN_OPTIONS)

@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from hoifast import png
 from hoifast.errors import InputError
+from hoifast.imaging import png
 from hoifast.result import Result
 
 

@@ -13,9 +13,9 @@ from hoifast.errors import HoifastError
 from hoifast.request import Sampling, TaskName
 
 if TYPE_CHECKING:
-    from hoifast.batching import OnProgress
     from hoifast.pipeline import Pipeline
     from hoifast.result import Result
+    from hoifast.runtime.executor import OnProgress
 
 RUN_OPTIONS = (*MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
 

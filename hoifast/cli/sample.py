@@ -84,7 +84,7 @@ def sample(
     from hoifast.cli.console import display
     from hoifast.evaluation import interactions, sampling
     from hoifast.evaluation.references import References
-    from hoifast.loading.files import absolute
+    from hoifast.files import absolute
 
     if (annotations is None) != (images is None):
         raise InputError("real references need both --annotations FILE and --images DIR")

@@ -119,7 +119,7 @@ def lora(**options: Any) -> None:
 def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> None:
     from hoifast.cli.console import display
     from hoifast.cli.output import check_writable
-    from hoifast.loading.files import absolute
+    from hoifast.files import absolute
     from hoifast.training.plan import make_plan
 
     needs_extra("train", "accelerate", "peft", "tensorboard")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
-from hoifast.data.files import load_json
 from hoifast.errors import InputError
+from hoifast.files import load_json
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hoifast.data.boxes import Box, iou
+from hoifast.boxes import Box, iou
 from hoifast.data.categories import CATEGORIES, COCO_IDS, OBJECTS, VERBS, Category, find
-from hoifast.data.files import load_json
 from hoifast.errors import InputError
+from hoifast.files import load_json
 
 Json = dict[str, Any]
 _OBJECT_NAMES = {number: name for name, number in COCO_IDS.items()}

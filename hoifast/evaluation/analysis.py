@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hoifast.edit import read_fitted_mask
 from hoifast.errors import HoifastError, InputError
 from hoifast.evaluation.bootstrap import Values
 from hoifast.evaluation.cache import Cache, Stored
@@ -21,8 +20,9 @@ from hoifast.evaluation.geometry import RECORD
 from hoifast.evaluation.interactions import Interaction
 from hoifast.evaluation.models import Instruments
 from hoifast.evaluation.retrieval import accuracies, rivals
-from hoifast.failures import explained_memory
-from hoifast.images import read_image
+from hoifast.imaging.edit import read_fitted_mask
+from hoifast.imaging.reading import read_image
+from hoifast.runtime.failures import explained_memory
 from hoifast_engines.digests import digest_of
 
 

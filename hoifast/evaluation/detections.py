@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from hoifast.data.files import inside
 from hoifast.errors import InputError
 from hoifast.evaluation.folders import ImageSet
 from hoifast.evaluation.interactions import HICO, from_row
 from hoifast.evaluation.tables import on_line, read_table
+from hoifast.files import inside
 
 DETECTIONS = "detections.csv"
 

@@ -13,7 +13,7 @@ from hoifast.evaluation.groups import Scores
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.page import page
 from hoifast.evaluation.scoring import FAVOURED, Evaluation
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 VERSION = 1
 
@@ -24,7 +24,7 @@ def write(evaluation: Evaluation, folder: Path) -> None:
         "report.html": page(evaluation),
     }
     for name, text in texts.items():
-        with whole_file(folder / name) as scratch:
+        with atomic_write(folder / name) as scratch:
             scratch.write_text(text, encoding="utf-8", errors="replace")
     _write_csv(folder / "metrics.csv", _metric_rows(evaluation))
     _write_csv(folder / "images.csv", _image_rows(evaluation))
@@ -89,7 +89,7 @@ def _image_rows(evaluation: Evaluation) -> Iterator[Sequence[object]]:
 def _write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """The byte-order mark tells spreadsheets that it is UTF-8."""
     with (
-        whole_file(path) as scratch,
+        atomic_write(path) as scratch,
         scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
     ):
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)

@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from hoifast import images, perception
+from hoifast import perception
 from hoifast.errors import InputError
 from hoifast.evaluation import geometry
+from hoifast.imaging import reading
 from hoifast.loading.files import read_json
 from hoifast.perception.parts import is_animal
 from hoifast.perception.perceiver import Perceiver
@@ -43,7 +44,7 @@ class Subject(NamedTuple):
 class Extractor:
     def __init__(self, files: Iterable[Path], device: torch.device, *facts: object) -> None:
         self.device = device
-        code = [file_digest(Path(file)) for file in (__file__, geometry.__file__, images.__file__)]
+        code = [file_digest(Path(file)) for file in (__file__, geometry.__file__, reading.__file__)]
         software = [*code, source_digest([Path(perception.__file__).parent]), *map(version, LIBRARIES)]
         weights = [file_digest(file) for file in files]
         self.identity = digest_of([type(self).__name__, weights, software, device.type, facts])
@@ -71,7 +72,7 @@ class Poses(Extractor):
         for size, batch in alike.items():
             objects = [subjects[index].object for index in batch]
             prompts, guidances = list(map(geometry.look_prompt, objects)), list(map(self._guidance, objects))
-            scenes = self.perceiver.look(_pixels(batch.values(), self.device), prompts, guidances)
+            scenes = self.perceiver.detect_scenes(_pixels(batch.values(), self.device), prompts, guidances)
             for index, scene, object in zip(batch, scenes, objects, strict=True):
                 records[index] = geometry.measure(scene, size, object).reshape(1).view(np.float32)
         return [records[index] for index in range(len(subjects))]

@@ -7,14 +7,13 @@ from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
-from hoifast.data.files import inside
 from hoifast.errors import InputError
 from hoifast.evaluation.interactions import Interaction, from_row, recognise, written_prompt
 from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest
 from hoifast.evaluation.methods import METHODS
 from hoifast.evaluation.tables import on_line, read_table
-from hoifast.images import FORMATS
-from hoifast.loading.files import absolute
+from hoifast.files import absolute, inside
+from hoifast.imaging.reading import FORMATS
 
 METADATA = "metadata.csv"
 

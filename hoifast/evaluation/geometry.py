@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from hoifast.data.boxes import union
+from hoifast.boxes import union
 from hoifast.perception.contacts import Points
 from hoifast.perception.instances import Instance
 from hoifast.perception.naming import named_labels

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from hoifast.data.files import claim, load_json
 from hoifast.errors import InputError, check_version
 from hoifast.evaluation.interactions import Interaction
 from hoifast.evaluation.methods import METHODS
+from hoifast.files import claim, load_json
 from hoifast.request import Request
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 FORMAT, VERSION = "hoifast-samples", 1
 MANIFEST, REAL = "samples.json", "real"
@@ -60,7 +60,7 @@ def claimed(folder: Path, wanted: Manifest) -> Iterator[None]:
             wanted = _merged(folder, stored, wanted)
         for scratch in folder.glob("*/*/.*.part"):  # left by a kill
             scratch.unlink()
-        with whole_file(folder / MANIFEST) as scratch:
+        with atomic_write(folder / MANIFEST) as scratch:
             scratch.write_text(wanted.model_dump_json(indent=2) + "\n", encoding="utf-8")
         yield
 

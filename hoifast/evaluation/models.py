@@ -11,7 +11,7 @@ from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
 
 from hoifast.errors import HoifastError, InputError
 from hoifast.evaluation.extractors import FILES, Clip, Dino, Extractor, Inception, Poses
-from hoifast.loading.files import absolute, exists
+from hoifast.files import absolute, exists
 from hoifast.loading.source import HUB_NAME, MINI
 from hoifast.perception.maskrcnn import fetch_weights
 from hoifast.perception.parts import PARTS

@@ -12,7 +12,7 @@ from hoifast.evaluation.groups import Group, Scores
 from hoifast.evaluation.metrics import BINS, METRICS, Metric
 from hoifast.evaluation.models import OPTIONS
 from hoifast.evaluation.scoring import FAVOURED, Evaluation
-from hoifast.images import read_image
+from hoifast.imaging.reading import read_image
 from hoifast.reports import data_uri, render
 from hoifast.reports.charts import Chart, Mark, chart
 

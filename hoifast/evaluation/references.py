@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hoifast import png
-from hoifast.data.boxes import Box, area, union
-from hoifast.data.files import inside
+from hoifast.boxes import Box, area, union
 from hoifast.data.hico import read_hico
 from hoifast.errors import InputError
 from hoifast.evaluation.interactions import HICO, Interaction
-from hoifast.images import read_image
+from hoifast.files import inside
+from hoifast.imaging import png
+from hoifast.imaging.reading import read_image
 from hoifast.perception.naming import words
 from hoifast_engines.digests import file_digest
 

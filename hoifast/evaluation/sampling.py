@@ -11,18 +11,18 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hoifast.distributed.workers import check_workers, parallel_map
 from hoifast.errors import InputError
 from hoifast.evaluation import OnCount, count
 from hoifast.evaluation.interactions import HICO, Interaction
 from hoifast.evaluation.manifest import REAL, WITHHELD, Manifest, claimed
 from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS, requests_for
 from hoifast.evaluation.references import References, write_crops
-from hoifast.loading.files import absolute, exists
+from hoifast.files import absolute, exists
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
 from hoifast.loading.source import DEFAULT_MODEL, Lora, locate
 from hoifast.request import Request
-from hoifast.workers import check_workers, spread
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -127,9 +127,9 @@ def sample(
         total = sum(map(len, todo.values()))
         jobs = (Job(stem, _request(base, *cells[stem]), left) for stem, left in todo.items())
         chunks = _chunks(jobs, options.get("batch_size") or 8)
-        with closing(spread(partial(Sampler, options), chunks, ray=ray, workers=workers)) as results:
+        with closing(parallel_map(partial(Sampler, options), chunks, ray=ray, workers=workers)) as results:
             for name, content in chain.from_iterable(results):
-                with whole_file(folder / (name + (WITHHELD if content is None else ".png"))) as scratch:
+                with atomic_write(folder / (name + (WITHHELD if content is None else ".png"))) as scratch:
                     scratch.write_bytes(content or b"")
                 summary.made += 1
                 count(progress, "sampling", summary.made, total)

@@ -14,7 +14,7 @@ from hoifast.evaluation.folders import METADATA, ImageSet, open_folder, open_set
 from hoifast.evaluation.groups import LEAST_PAIRS, NO_CATEGORY, Group, Scorer, form_groups
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
-from hoifast.loading.files import absolute
+from hoifast.files import absolute
 from hoifast.perception.parts import is_animal
 
 REFERENCE = "(real)"  # the real set's name among the methods'

@@ -24,7 +24,7 @@ from hoifast.explain.canvas import (
 
 if TYPE_CHECKING:
     from hoifast.request import InpaintRequest
-    from hoifast.result import Trace
+    from hoifast.rounds import Trace
 
 SHOWN_STEPS = 4
 

@@ -38,7 +38,7 @@ from hoifast.explain.canvas import (
 
 if TYPE_CHECKING:
     from hoifast.perception.scene import Scene
-    from hoifast.result import Round
+    from hoifast.rounds import Round
 
 # Pairs of COCO's joints: the face, the arms, the trunk and the legs.
 BONES = (

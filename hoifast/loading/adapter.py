@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from hoifast.errors import InputError, check_version
-from hoifast.loading.files import absolute, exists, read_header, read_json
+from hoifast.files import absolute, exists
+from hoifast.loading.files import read_header, read_json
 from hoifast.loading.source import MINI, Lora, Part
 
 VERSION = 1

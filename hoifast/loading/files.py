@@ -1,7 +1,6 @@
 """Reads what a checkpoint's files say about themselves, without loading a weight."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,15 +25,6 @@ class Header:
 
     def mentions(self, *fragments: str) -> bool:
         return any(fragment in key for key in self.shapes for fragment in fragments)
-
-
-def absolute(path: str | Path) -> Path:
-    """Links are kept: in the hub's cache they lead to files without a name or neighbours."""
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
-
-
-def exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 (Path's raises on a name that is too long)
 
 
 def read_header(path: Path) -> Header:

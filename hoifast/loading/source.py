@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from hoifast.errors import InputError
+from hoifast.files import absolute, exists
 from hoifast.loading.family import CONFIGS, Family
-from hoifast.loading.files import PICKLE_SUFFIXES, absolute, exists, read_header, read_json
+from hoifast.loading.files import PICKLE_SUFFIXES, read_header, read_json
 from hoifast.loading.layout import SUPPORTED, Needs
 
 ModelTask = Literal["generate", "inpaint"]

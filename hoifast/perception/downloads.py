@@ -8,7 +8,7 @@ from urllib.request import urlopen
 from filelock import FileLock
 
 from hoifast.errors import HoifastError
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 TIMEOUT = 30  # seconds of silence from the server
 
@@ -25,7 +25,7 @@ def fetch_once(url: str, path: Path, unpack: Callable[[bytes], bytes], *, option
             if not path.is_file():
                 with urlopen(url, timeout=TIMEOUT) as response:
                     content = unpack(response.read())
-                with whole_file(path) as scratch:
+                with atomic_write(path) as scratch:
                     scratch.write_bytes(content)
     except (OSError, HTTPException, ValueError) as error:
         raise HoifastError(

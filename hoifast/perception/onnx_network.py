@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hoifast.errors import InputError
+from hoifast_engines.backends.onnx_runtime import open_session
 from hoifast_engines.errors import one_line
-from hoifast_engines.onnx_runtime import open_session
 
 
 class OnnxNetwork:

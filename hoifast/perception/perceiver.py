@@ -21,7 +21,7 @@ from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
 from hoifast.presets import Guidance, PartName
 
-Turn = Callable[[], AbstractContextManager[object]]
+Exclusive = Callable[[], AbstractContextManager[object]]
 
 
 class Perceiver:
@@ -49,8 +49,8 @@ class Perceiver:
         self._loading = threading.Lock()
         self.adopt: Adopt | None = None  # an engine's offer to run the pose models
 
-    def load(self, parts: Iterable[PartName] = (), turn: Turn = nullcontext) -> None:
-        """Loads the models now: inside `turn`, but for their downloads, which no one else should wait for.
+    def load(self, parts: Iterable[PartName] = (), exclusive: Exclusive = nullcontext) -> None:
+        """Loads the models inside `exclusive`. Downloads stay outside it, so that no one waits for them.
 
         A caller's detector may bring joints, so then the pose model waits.
         """
@@ -59,15 +59,17 @@ class Perceiver:
         wanted: list[PartName] = ["body", *parts]
         if self._detector is None:
             fetch_weights()
-        with turn():
+        with exclusive():
             self._loaded_detector()
         for part in wanted:
             if self._poses[part] is None:
                 fetch_model(PARTS[part])
-            with turn():
+            with exclusive():
                 self._loaded_pose(part)
 
-    def look(self, images: Tensor, prompts: Sequence[str], guidances: Sequence[Guidance]) -> list[Scene]:
+    def detect_scenes(
+        self, images: Tensor, prompts: Sequence[str], guidances: Sequence[Guidance]
+    ) -> list[Scene]:
         """One scene for each of `images`, uint8 RGB [N, 3, H, W], read with its own prompt and constants."""
         size = (images.shape[-2], images.shape[-1])
         detector = self._loaded_detector()

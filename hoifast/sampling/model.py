@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hoifast.errors import NotFinite
 from hoifast.request import SamplerName, Sampling
-from hoifast.sampling.run import Run
 from hoifast.sampling.schedule import Schedule, make_schedule
+from hoifast.sampling.state import SamplingPlan
 from hoifast_engines.engine import Engine
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def _prompt(engine: Engine, text: TextEncoder, prompt: str) -> tuple[Tensor, Ten
 
 
 class Model:
-    """Use it inside the engine's `turn()`."""
+    """Use it inside the engine's `exclusive()`."""
 
     def __init__(self, engine: Engine, text: TextEncoder, scheduler_config: Mapping[str, Any]) -> None:
         self.engine, self.text = engine, text
@@ -42,14 +42,16 @@ class Model:
         self.schedule = lru_cache(8)(partial(_timed_schedule, engine, scheduler_config))
         self.prompt = lru_cache(8)(partial(_prompt, engine, text))  # (embedding, keys and values)
 
-    def run(self, request: Sampling, start: Tensor, fresh: Tensor | None = None) -> Run:
+    def plan(self, request: Sampling, start: Tensor, step_noise: Tensor | None = None) -> SamplingPlan:
         schedule, times = self.schedule(request.sampler, request.steps)
         contexts = torch.stack([self.prompt(text)[1] for text in (request.negative_prompt, request.prompt)])
-        return Run(schedule, times, [contexts] * len(times), request.guidance_scale, start, fresh)
+        return SamplingPlan(
+            schedule, times, [contexts] * len(times), request.guidance_scale, start, step_noise
+        )
 
-    def run_from_noise(
+    def plan_from_noise(
         self, request: Sampling, width: int, height: int, *, between: int = 0
-    ) -> tuple[Run, Tensor]:
+    ) -> tuple[SamplingPlan, Tensor]:
         """Noise is drawn on the CPU, in diffusers' layout and order, so a seed means the same everywhere.
 
         With the run come `between` more draws, which were made after its start and before its steps' noise.
@@ -62,8 +64,8 @@ class Model:
             for _ in range(1 + between + schedule.ancestral * len(times))
         ]
         noise = torch.stack(draws).to(self.engine.device).permute(0, 2, 3, 1).contiguous()
-        fresh = noise[1 + between :] if schedule.ancestral else None
-        return self.run(request, schedule.start_scale * noise[0], fresh), noise[1 : 1 + between]
+        step_noise = noise[1 + between :] if schedule.ancestral else None
+        return self.plan(request, schedule.start_scale * noise[0], step_noise), noise[1 : 1 + between]
 
     def decode(self, latent: Tensor) -> Image.Image:
         pixels = _finite(self.engine.decoder(_finite(latent, "the U-Net")[None])[0][0], "the VAE")

@@ -65,7 +65,7 @@ class Schedule:
             "of_clean": next_signal * (1 + k),
             "of_epsilon": next_signal * down,
             "of_previous": -next_signal * k,
-            "of_fresh": next_signal * up,
+            "of_step_noise": next_signal * up,
         }
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from hoifast import png
+from hoifast.imaging import png
 from hoifast.request import TaskName
 from hoifast.result import Result
 from hoifast.server.bodies import Body

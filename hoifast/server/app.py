@@ -14,8 +14,8 @@ from hoifast.server.access import Access
 from hoifast.server.answers import Images, Model, Models
 from hoifast.server.bodies import Body, Edit, Generation, Refinement
 from hoifast.server.errors import ErrorBody, Refusal, respond
+from hoifast.server.exchange import Exchange
 from hoifast.server.metrics import Counting
-from hoifast.server.order import Order
 from hoifast.server.pages import page
 from hoifast.server.reading import JSON, MULTIPART, read_form, read_json
 from hoifast.server.replies import EVENTS, reply
@@ -34,11 +34,11 @@ def build(service: Service, access: Access) -> FastAPI:
         app.add_exception_handler(kind, respond)
     guarded = [Depends(access)]
 
-    async def place() -> AsyncIterator[Order]:
-        with Order(service) as order:  # FastAPI leaves this block when the whole answer has been sent
-            yield order
+    async def place() -> AsyncIterator[Exchange]:
+        with Exchange(service) as exchange:  # FastAPI leaves this block when the whole answer has been sent
+            yield exchange
 
-    Placed = Annotated[Order, Depends(place)]
+    Placed = Annotated[Exchange, Depends(place)]
 
     def described(body: type[Body], media_type: str) -> dict[str, Any]:
         """Bodies are read by the routes: FastAPI would read them before it checks the key and the queue."""
@@ -49,28 +49,28 @@ def build(service: Service, access: Access) -> FastAPI:
             "openapi_extra": {"requestBody": {"required": True, "content": content}},
         }
 
-    async def work_on_photo(http: Request, order: Order, kind: type[Body]) -> Response:
+    async def work_on_photo(http: Request, exchange: Exchange, kind: type[Body]) -> Response:
         service.check_task(kind.task)
         async with read_form(http, service.limits.max_upload_mb) as fields:
-            await order.start(body := kind.parse(fields))
-        return await reply(http, order, body)
+            await exchange.start(body := kind.parse(fields))
+        return await reply(http, exchange, body)
 
     @app.post("/v1/images/generations", **described(Generation, JSON))
-    async def generate(http: Request, order: Placed) -> Response:
+    async def generate(http: Request, exchange: Placed) -> Response:
         """Makes pictures of the prompt, and repairs their weak joints and contacts."""
         service.check_task(Generation.task)
-        await order.start(body := Generation.parse(await read_json(http)))
-        return await reply(http, order, body)
+        await exchange.start(body := Generation.parse(await read_json(http)))
+        return await reply(http, exchange, body)
 
     @app.post("/v1/images/edits", **described(Edit, MULTIPART))
-    async def edit(http: Request, order: Placed) -> Response:
+    async def edit(http: Request, exchange: Placed) -> Response:
         """Repaints a part of the image: the mask, the boxes, or else where the image is transparent."""
-        return await work_on_photo(http, order, Edit)
+        return await work_on_photo(http, exchange, Edit)
 
     @app.post("/v1/images/refinements", **described(Refinement, MULTIPART))
-    async def refine(http: Request, order: Placed) -> Response:
+    async def refine(http: Request, exchange: Placed) -> Response:
         """Repairs the weak joints and contacts in the image, which the prompt describes."""
-        return await work_on_photo(http, order, Refinement)
+        return await work_on_photo(http, exchange, Refinement)
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Models:

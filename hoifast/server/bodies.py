@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from starlette.datastructures import UploadFile
 
 from hoifast.errors import InputError
-from hoifast.images import read_image, read_transparency
+from hoifast.imaging.reading import read_image, read_transparency
 from hoifast.presets import Guidance
 from hoifast.request import MAX_BOXES, InpaintRequest, Request, TaskName, describe
 from hoifast.result import Result

@@ -4,7 +4,7 @@ from typing import BinaryIO
 
 from PIL import Image, ImageChops, ImageStat
 
-from hoifast.images import read_image, read_mask, read_transparency, upright
+from hoifast.imaging.reading import read_image, read_mask, read_transparency, upright
 
 SAME_PICTURE = 8  # the mean gap in grey levels that compression or resizing may leave
 

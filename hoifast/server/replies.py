@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from hoifast.server.answers import Completed, Images, Picture, Step
 from hoifast.server.bodies import Body
 from hoifast.server.errors import Refusal
-from hoifast.server.order import Order
+from hoifast.server.exchange import Exchange
 from hoifast.server.reading import JSON
 
 EVENTS = "text/event-stream"
@@ -20,12 +20,12 @@ STALL_SECONDS = 60.0
 PIECE = 2**18  # bytes
 
 
-async def reply(http: Request, order: Order, body: Body) -> Response:
-    order.watch(http.receive)
+async def reply(http: Request, exchange: Exchange, body: Body) -> Response:
+    exchange.watch(http.receive)
     if body.stream:
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # nginx would hold events back
-        return Paced(_events(order, body), headers=headers, media_type=EVENTS)
-    data = [event async for event in order.events() if isinstance(event, Picture)]
+        return Paced(_events(exchange, body), headers=headers, media_type=EVENTS)
+    data = [event async for event in exchange.events() if isinstance(event, Picture)]
     images = Images(
         created=int(time.time()),
         model=data[0].model,
@@ -65,9 +65,9 @@ async def _json(images: Images, data: list[Picture]) -> AsyncIterator[str]:
     yield "]}"
 
 
-async def _events(order: Order, body: Body) -> AsyncIterator[str]:
+async def _events(exchange: Exchange, body: Body) -> AsyncIterator[str]:
     try:
-        async for event in order.events():
+        async for event in exchange.events():
             if event is None:
                 yield ": waiting\n\n"  # keeps proxies from closing the connection
                 continue

@@ -12,10 +12,10 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 from hoifast.errors import HoifastError
-from hoifast.failures import explained_failures
 from hoifast.loading.pretrained import load_pretrained
 from hoifast.loading.source import MINI
 from hoifast.perception.segmenter import Segmenter
+from hoifast.runtime.failures import explained_failures
 from hoifast.synthesis.labels import Detection, common
 from hoifast_engines.errors import one_line
 

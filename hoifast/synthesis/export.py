@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any, TextIO
 
-from hoifast.data.boxes import area
+from hoifast.boxes import area
 from hoifast.data.categories import COCO_IDS
 from hoifast.data.hico import Json, to_ppdm
 from hoifast.synthesis.records import Record
 from hoifast.synthesis.store import Store
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 PPDM, COCO = "annotations/trainval_hico.json", "annotations/coco_instances.json"
 
 
 def write_annotations(store: Store) -> None:
-    with whole_file(store.folder / PPDM) as scratch, scratch.open("w") as file:
+    with atomic_write(store.folder / PPDM) as scratch, scratch.open("w") as file:
         _dump(file, (to_ppdm(record.labelled) | _origin(record) for record in store.present()))
-    with whole_file(store.folder / COCO) as scratch, scratch.open("w") as file:
+    with atomic_write(store.folder / COCO) as scratch, scratch.open("w") as file:
         info = {"description": "Synthetic images, labelled by a detector", "settings": store.settings}
         file.write(f'{{"info": {json.dumps(info)}, "licenses": [],\n"categories": ')
         _dump(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from hoifast.data.boxes import Box, area, iou, overlap, union
+from hoifast.boxes import Box, area, iou, overlap, union
 from hoifast.data.categories import NO_INTERACTION, Category, prompt_for
 from hoifast.data.hico import Pair, group_pairs
 from hoifast.synthesis.records import Verdict

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from hoifast.data.boxes import area
+from hoifast.boxes import area
 from hoifast.data.categories import Category
 from hoifast.data.hico import Labelled, Pair
 from hoifast.errors import InputError

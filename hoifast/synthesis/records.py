@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from hoifast.data.boxes import Box
+from hoifast.boxes import Box
 from hoifast.data.categories import CATEGORIES, Category
 from hoifast.data.hico import Labelled, Pair
 

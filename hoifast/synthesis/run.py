@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hoifast.data.files import inside
 from hoifast.data.hico import Labelled, read_hico
+from hoifast.distributed.workers import check_workers, parallel_map
 from hoifast.errors import HoifastError, InputError
-from hoifast.loading.files import absolute, exists
+from hoifast.files import absolute, exists, inside
 from hoifast.synthesis.export import write_annotations
 from hoifast.synthesis.models import Models
 from hoifast.synthesis.plan import Plan
@@ -22,7 +22,6 @@ from hoifast.synthesis.store import Store
 from hoifast.synthesis.summary import write_summary
 from hoifast.synthesis.tally import Tally
 from hoifast.synthesis.worker import Candidate, Outcome, Worker
-from hoifast.workers import check_workers, spread
 
 log = logging.getLogger(__name__)
 MakeWorker = Callable[[], Callable[[Sequence[Candidate]], list[Outcome]]]
@@ -86,14 +85,16 @@ class Job:
         progress: OnOutcome | None = None,
         **where: Any,
     ) -> Tally:
-        """`where` is `spread`'s `ray` and `workers`."""
+        """`where` is `parallel_map`'s `ray` and `workers`."""
         if len(self.missing) == len(self.plan.names):
             raise InputError(
                 f"{self.images} has none of the annotated images, such as {self.missing[0]!r}: "
                 "give --images the folder that holds them"
             )
         store, tally = self.store(output), Tally(self.plan, self.settings.give_up)
-        results = spread(make_worker, self._chunks(tally, count, batch_size), **where)  # nothing starts yet
+        results = parallel_map(
+            make_worker, self._chunks(tally, count, batch_size), **where
+        )  # nothing starts yet
         with store.writing():
             for record in store.records():
                 tally.add(record)

@@ -11,16 +11,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from hoifast import __version__
-from hoifast.data.files import claim, load_json
 from hoifast.errors import InputError, check_version
+from hoifast.files import claim, load_json
 from hoifast.synthesis.models import unnamed
 from hoifast.synthesis.records import Record
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 FORMAT, VERSION = "hoifast-synthesis", 1
 MANIFEST, LEDGER = "dataset.json", "candidates.jsonl"
 IMAGES = "images/train2015"  # where QPIC and GEN-VLKT look
-_SCRATCH = f".{'[0-9a-f]' * 32}.part"  # what `whole_file` writes first
+_SCRATCH = f".{'[0-9a-f]' * 32}.part"  # what `atomic_write` writes first
 
 
 class Store:
@@ -62,7 +62,7 @@ class Store:
                 "release": __version__,
                 "settings": self.settings,
             }
-            with whole_file(self.folder / MANIFEST) as scratch:
+            with atomic_write(self.folder / MANIFEST) as scratch:
                 scratch.write_text(json.dumps(manifest, indent=2) + "\n")
             with self.ledger.open("ab") as ledger:
                 ledger.truncate(sum(map(len, self._lines())))
@@ -78,7 +78,7 @@ class Store:
 
     def add(self, record: Record, png: bytes | None) -> None:
         if record.file_name and png:
-            with whole_file(self.images / record.file_name) as scratch:
+            with atomic_write(self.images / record.file_name) as scratch:
                 scratch.write_bytes(png)
         with self.ledger.open("ab") as ledger:
             ledger.write(record.model_dump_json(exclude_defaults=True).encode() + b"\n")

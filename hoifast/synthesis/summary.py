@@ -10,12 +10,12 @@ from PIL import ImageDraw
 
 from hoifast.data.categories import CATEGORIES, Category
 from hoifast.errors import InputError
-from hoifast.images import read_image
+from hoifast.imaging.reading import read_image
 from hoifast.reports import data_uri, render
 from hoifast.synthesis.records import Record
 from hoifast.synthesis.store import Store
 from hoifast.synthesis.tally import Tally
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 SUMMARY = "summary.html"
 SHEET, THUMBNAIL = 48, 288
@@ -49,7 +49,7 @@ def write_summary(store: Store, tally: Tally, count: int) -> None:
         verdicts=sum((row.verdicts for row in tally.rows.values()), Counter[str]()),
         sheet=_sheet(store, tally),
     )
-    with whole_file(store.folder / SUMMARY) as scratch:
+    with atomic_write(store.folder / SUMMARY) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 

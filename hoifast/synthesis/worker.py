@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from PIL import Image
 
-from hoifast.data.boxes import area, overlap
+from hoifast.boxes import area, overlap
 from hoifast.data.hico import Labelled
 from hoifast.errors import InputError, NotFinite
-from hoifast.images import read_image
+from hoifast.imaging.reading import read_image
 from hoifast.synthesis.labels import Target
 from hoifast.synthesis.plan import Draw
 from hoifast.synthesis.records import Record, Verdict, stored

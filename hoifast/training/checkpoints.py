@@ -14,7 +14,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from hoifast.errors import InputError, check_version
 from hoifast.loading.files import read_header
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 if TYPE_CHECKING:
     from torch import nn
@@ -63,7 +63,7 @@ def save(path: Path, record: Record, weights: dict[str, nn.Parameter], optimizer
         for name, weight in weights.items()
         for kind, tensor in {"weight": weight, **optimizer.state[weight]}.items()
     }
-    with whole_file(path) as scratch:
+    with atomic_write(path) as scratch:
         save_file(tensors, scratch, {_KEY: record.model_dump_json()})
 
 

@@ -16,9 +16,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hoifast.data.files import inside
 from hoifast.errors import InputError
-from hoifast.images import read_image
+from hoifast.files import inside
+from hoifast.imaging.reading import read_image
 from hoifast.training.examples import Example, Examples
 
 GROWTH = (1.1, 1.5)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hoifast.boxes import Box, area
 from hoifast.data import coco
-from hoifast.data.boxes import Box, area
-from hoifast.data.files import inside, load_json
 from hoifast.data.hico import Labelled, read_hico
 from hoifast.errors import InputError
+from hoifast.files import inside, load_json
 from hoifast.training.settings import Data, Stage
 
 log = logging.getLogger(__name__)

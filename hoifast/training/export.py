@@ -17,7 +17,7 @@ from hoifast.errors import HoifastError
 from hoifast.loading.adapter import CONTROLNET, LORA, MANIFEST, Manifest
 from hoifast.training.plan import Plan
 from hoifast_engines.selection import DTYPES
-from hoifast_engines.storage import whole_file
+from hoifast_engines.storage import atomic_write
 
 SCRATCH = ".hoifast-part-"
 
@@ -55,7 +55,7 @@ def _with_stage(plan: Plan) -> Manifest:
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    with whole_file(folder / MANIFEST) as scratch:
+    with atomic_write(folder / MANIFEST) as scratch:
         scratch.write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
@@ -64,7 +64,7 @@ def _write_weights(path: Path, weights: dict[str, Tensor], plan: Plan, metadata:
     tensors = {name: weight.to("cpu", dtype).contiguous() for name, weight in weights.items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise HoifastError("the weights do not fit in fp16: run again with --save-dtype fp32")
-    with whole_file(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(save(tensors, {"format": "pt", **metadata}))  # `save_file` ignores the umask
 
 

@@ -11,10 +11,10 @@ import torch
 from accelerate import Accelerator
 from torch.utils.tensorboard import SummaryWriter
 
-from hoifast.data.files import claim
 from hoifast.errors import InputError
-from hoifast.failures import explained_memory
+from hoifast.files import claim
 from hoifast.loading.safety import load_safety_checker
+from hoifast.runtime.failures import explained_memory
 from hoifast.training.draws import keys_at
 from hoifast.training.export import SCRATCH
 from hoifast.training.plan import Plan

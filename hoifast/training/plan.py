@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from hoifast.errors import InputError
+from hoifast.files import absolute, exists
 from hoifast.loading.adapter import MANIFEST, Adapter, Manifest, architecture
-from hoifast.loading.files import absolute, exists, read_json
+from hoifast.loading.files import read_json
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
 from hoifast.loading.source import DEFAULT_MODELS, Part, Source, locate
 from hoifast.training import checkpoints

@@ -24,7 +24,7 @@ class Coefficients(NamedTuple):
     of_clean: Any
     of_epsilon: Any
     of_previous: Any
-    of_fresh: Any
+    of_step_noise: Any
     # ε = ε_u + guidance·(ε_c − ε_u) + Σ weight·(ε_u − ε(x̌)), over the two masks
     guidance: Any
     first_weight: Any

@@ -17,14 +17,14 @@ def reference(
     table: Tensor,  # [B, fields] of `Coefficients`
     degraded: Tensor | None = None,  # [B, 2, h, w, C]: x̌ for each mask
     degraded_outputs: Tensor | None = None,  # and the U-Net's outputs there
-    kept: Tensor | None = None,  # [B, h, w, C]: an earlier pass's term, to replay
+    replay_term: Tensor | None = None,  # [B, h, w, C]: an earlier pass's term, to replay
     previous: Tensor | None = None,  # the previous step's x̂₀
-    fresh: Tensor | None = None,  # fresh noise
+    step_noise: Tensor | None = None,  # fresh noise
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the next latents, x̂₀, and the total term that was added to classifier-free guidance."""
     c = coefficients.unpack(table)
     unconditional, conditional = outputs.unbind(1)
-    term = torch.zeros_like(latents) if kept is None else kept
+    term = torch.zeros_like(latents) if replay_term is None else replay_term
     if degraded is not None and degraded_outputs is not None:
         for k, weight in enumerate((c.first_weight, c.second_weight)):
             gap = c.from_output * (unconditional - degraded_outputs[:, k])
@@ -35,8 +35,8 @@ def reference(
     following = c.of_clean * clean + c.of_epsilon * epsilon
     if previous is not None:
         following = following + c.of_previous * previous
-    if fresh is not None:
-        following = following + c.of_fresh * fresh
+    if step_noise is not None:
+        following = following + c.of_step_noise * step_noise
     return following, clean, term
 
 
@@ -47,9 +47,9 @@ def _guided_update(
     table: tl.tensor,
     degraded: tl.tensor,
     degraded_outputs: tl.tensor,
-    kept: tl.tensor,
+    replay_term: tl.tensor,
     previous: tl.tensor,
-    fresh: tl.tensor,
+    step_noise: tl.tensor,
     out_following: tl.tensor,
     out_clean: tl.tensor,
     out_term: tl.tensor,
@@ -66,8 +66,8 @@ def _guided_update(
     conditional = tl.load(outputs + pair + size, inside, 0.0)
 
     term = tl.zeros([BLOCK], tl.float32)
-    if kept is not None:
-        term = tl.load(kept + single, inside, 0.0)
+    if replay_term is not None:
+        term = tl.load(replay_term + single, inside, 0.0)
     if degraded is not None:
         for k in tl.static_range(2):
             # Differences come first, so that an empty mask adds exactly zero.
@@ -80,8 +80,8 @@ def _guided_update(
     following = c.of_clean * clean + c.of_epsilon * epsilon
     if previous is not None:
         following += c.of_previous * tl.load(previous + single, inside, 0.0)
-    if fresh is not None:
-        following += c.of_fresh * tl.load(fresh + single, inside, 0.0)
+    if step_noise is not None:
+        following += c.of_step_noise * tl.load(step_noise + single, inside, 0.0)
     tl.store(out_following + single, following, inside)
     tl.store(out_clean + single, clean, inside)
     tl.store(out_term + single, term, inside)
@@ -93,11 +93,11 @@ def fused(
     table: Tensor,
     degraded: Tensor | None = None,
     degraded_outputs: Tensor | None = None,
-    kept: Tensor | None = None,
+    replay_term: Tensor | None = None,
     previous: Tensor | None = None,
-    fresh: Tensor | None = None,
+    step_noise: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = (latents, outputs, table, degraded, degraded_outputs, kept, previous, fresh)
+    inputs = (latents, outputs, table, degraded, degraded_outputs, replay_term, previous, step_noise)
     following, clean, term = (latents.new_empty(latents.shape) for _ in range(3))
     size = latents[0].numel()
     _guided_update[cdiv(size, BLOCK), len(latents)](

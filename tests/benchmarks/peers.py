@@ -70,7 +70,7 @@ class Peer:
 
     def _look(self, images):
         pixels = torch.from_numpy(np.stack(images)).to(self.networks.device).permute(0, 3, 1, 2)
-        return self.perceiver.look(pixels, self.prompts, [PIBG] * len(images))
+        return self.perceiver.detect_scenes(pixels, self.prompts, [PIBG] * len(images))
 
     def _unet(self, latents, t, contexts):
         """One call on a list of batches, and its output as such a list."""

@@ -25,7 +25,7 @@ def test_step(benchmark, contenders, workload, case):
     cells = workload.size // 8
     if case in ENGINES:
         model = contenders[case]._model
-        with model.engine.turn():
+        with model.engine.exclusive():
             latents = random(1, cells, cells, 4)
             times = model.engine.conditioning.time(torch.tensor([500.0]))
             contexts = torch.stack([model.prompt(text)[1] for text in ("", PROMPT)])[None]
@@ -52,7 +52,7 @@ def test_decode(benchmark, contenders, workload, case):
     cells = workload.size // 8
     if case in ENGINES:
         engine = contenders[case]._model.engine
-        with engine.turn():
+        with engine.exclusive():
             latents = random(1, cells, cells, 4)
             output = time_network(benchmark, workload, "VAE decode", case, lambda: engine.decoder(latents)[0])
     else:

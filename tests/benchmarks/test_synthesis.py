@@ -19,10 +19,10 @@ from PIL import Image
 
 from hoifast.data.categories import CATEGORIES
 from hoifast.data.hico import Labelled, Pair, to_ppdm
+from hoifast.distributed.workers import parallel_map
 from hoifast.synthesis.detectors import TransformersFinder
 from hoifast.synthesis.labels import Detection
 from hoifast.synthesis.worker import Worker
-from hoifast.workers import spread
 from tests.benchmarks import files
 from tests.benchmarks.inpainting import models, photo_and_mask, steps
 from tests.benchmarks.timing import TIMED, measure
@@ -125,9 +125,9 @@ def test_synthesize(benchmark, inpainters, workload, source, monkeypatch, case):
     def run(batches):
         def only(make_worker, chunks):  # so that no work runs ahead of the last candidate
             chunks = islice(chunks, batches)
-            yield from map(make_worker(), chunks) if peer else spread(make_worker, chunks)
+            yield from map(make_worker(), chunks) if peer else parallel_map(make_worker, chunks)
 
-        monkeypatch.setattr("hoifast.synthesis.run.spread", only)
+        monkeypatch.setattr("hoifast.synthesis.run.parallel_map", only)
         job = prepare(source, {"adapter": models(workload)[1]}, seed=(seed := next(runs)), **settings)
         worker = partial(LastingWorker, PeerPipeline(contender) if peer else contender, finder, job.settings)
         return job.run(source / f"out-{seed}", batches * BATCH, worker, BATCH)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torchvision.models.detection import MaskRCNN_ResNet50_FPN_V2_Weights
 
 from hoifast import InputError
-from hoifast.data.boxes import iou
+from hoifast.boxes import iou
 from hoifast.data.categories import CATEGORIES, COCO_IDS, SPLITS, find, prompt_for
-from hoifast.data.files import inside
 from hoifast.data.hico import Labelled, Pair, group_pairs, read_hico, to_fredzzhang, to_ppdm
+from hoifast.files import inside
 from tests.support.checkpoints import SHARED, needs_shared
 
 RIDE, SIT = find("ride", "bicycle"), find("sit on", "bicycle")

@@ -4,10 +4,10 @@ from hashlib import sha256
 
 import pytest
 
-from hoifast_engines import compiled
+from hoifast_engines.backends import compiled
+from hoifast_engines.backends.trt import library
 from hoifast_engines.digests import digest_of
 from hoifast_engines.errors import EngineError
-from hoifast_engines.trt import library
 from tests.engines.toys import SMALL_UNET, SMALL_VAE
 from tests.support.checkpoints import TINY, random_pipeline
 from tests.support.compare import DEVICE
@@ -45,14 +45,14 @@ def exports(exported, monkeypatch):
     """The name of each network that the test exports. The same weights are really exported only once."""
     names, export = [], compiled.export
 
-    def once(network, usage, examples, path):
-        names.append(usage.name)
+    def once(network, spec, examples, path):
+        names.append(spec.name)
         monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])  # pytest's make it trace
         content = [sha256(buffer.numpy().tobytes()).hexdigest() for buffer in network.buffers()]
-        folder = exported / digest_of([usage.name, str(usage.dtype), usage.shapes(examples, 1, 1), content])
+        folder = exported / digest_of([spec.name, str(spec.dtype), spec.shapes(examples, 1, 1), content])
         if not (folder / path.name).exists():
             folder.mkdir(exist_ok=True)
-            export(network, usage, examples, folder / path.name)
+            export(network, spec, examples, folder / path.name)
         shutil.copytree(folder, path.parent, dirs_exist_ok=True)
 
     monkeypatch.setattr(compiled, "export", once)

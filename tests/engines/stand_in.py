@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from hoifast_engines.onnx_runtime import open_session
-from hoifast_engines.trt import builder, library, program
+from hoifast_engines.backends.onnx_runtime import open_session
+from hoifast_engines.backends.trt import builder, library, program
 
 STREAM = 7
 TYPES = {"tensor(float)": ("FLOAT", np.float32), "tensor(float16)": ("HALF", np.float16)}

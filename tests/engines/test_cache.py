@@ -37,7 +37,7 @@ def obtain(name, content=b"whole"):
 
 
 def names():
-    return [entry.facts["network"] for entry in cache.entries()]
+    return [entry.cache_key["network"] for entry in cache.entries()]
 
 
 def plans(root):
@@ -113,7 +113,7 @@ def test_clearing_and_trimming_spare_a_build_under_way():
     with start_builder("finished") as process:
         assert process.stdout.readline() == "building\n"
         obtain("b")
-        assert [entry.facts["network"] for entry in cache.clear()] == ["b"]
+        assert [entry.cache_key["network"] for entry in cache.clear()] == ["b"]
         assert process.communicate("\n")[0] == "finished\n"
     assert names() == ["a"]
 

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from hoifast import InpaintRequest, InputError, Request
-from hoifast_engines import backends, runners
-from hoifast_engines.trt.backend import TrtBackend
+from hoifast_engines.backends import pytorch, runners
+from hoifast_engines.backends.trt.backend import TrtBackend
 from tests.engines import stand_in
 from tests.engines.toys import SMALL_VAE
 from tests.support.adapters import random_controlnet, write_adapter
@@ -85,8 +85,8 @@ def test_on_a_gpu(painter, decoded, request, engine, dtype):
 
 @pytest.mark.skipif(DEVICE.type != "cpu" or find_spec("triton") is None, reason="for Triton's interpreter")
 def test_triton_interpreted(painter, decoded, monkeypatch):
-    monkeypatch.setattr(backends, "triton_obstacle", lambda device: None)
-    monkeypatch.setattr(backends, "GraphRecorder", lambda: lambda plan: plan)
+    monkeypatch.setattr(pytorch, "triton_obstacle", lambda device: None)
+    monkeypatch.setattr(pytorch, "GraphRecorder", lambda: lambda plan: plan)
     assert_like_torch(painter(engine="triton"), painter(), decoded, REQUESTS[:1])
 
 

@@ -16,12 +16,13 @@ from torch import nn
 
 from hoifast import Request
 from hoifast.cli import main
-from hoifast_engines import cache, compiled
+from hoifast_engines import cache
+from hoifast_engines.backends import compiled
+from hoifast_engines.backends.export import export
+from hoifast_engines.backends.onnx_runtime import OnnxBackend, open_session
 from hoifast_engines.digests import Weights
 from hoifast_engines.errors import EngineError
-from hoifast_engines.export import export
-from hoifast_engines.onnx_runtime import OnnxBackend, open_session
-from hoifast_engines.usage import Usage
+from hoifast_engines.graph_spec import GraphSpec
 from tests.engines.toys import CPU, Mixer, mixer_inputs, mixer_usage, weights_in
 from tests.support.compare import pixel_gap, relative_error
 from tests.support.pipelines import PROMPT, load
@@ -67,10 +68,11 @@ def test_commands_build_list_and_clear_and_a_warm_start_only_loads(small_folder,
 import sys
 from hoifast import Request
 from hoifast.cli import main
-from hoifast_engines import digests, proof
+from hoifast_engines import digests
+from hoifast_engines import verification
 
 digests.software()
-digests._hash = proof.GraphProof.check = None
+digests._hash = verification.GraphCheck.check = None
 main(sys.argv[1:], standalone_mode=False)
 assert "onnxscript" not in sys.modules
 """
@@ -107,7 +109,7 @@ def test_a_pipelines_graphs_are_keyed_on_its_loras(small_folder, tmp_path):
                 {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, tmp_path / "a.safetensors"
             )
             loras = [f"{tmp_path / 'a.safetensors'}:{scale}"]
-        return load(small_folder, engine="onnx", loras=loras)._model.engine.unet.usage.weights.digest
+        return load(small_folder, engine="onnx", loras=loras)._model.engine.unet.spec.weights.digest
 
     keys = [key(), key(0), key(1), key(0, 0.5)]
     assert len(set(keys)) == 4 and key(0) == keys[1]
@@ -116,9 +118,9 @@ def test_a_pipelines_graphs_are_keyed_on_its_loras(small_folder, tmp_path):
 def test_other_weights_sizes_and_libraries_never_get_a_stale_graph(exports, tmp_path, monkeypatch):
     def check(seed, tokens=3):
         """Returns how many graphs have been built so far."""
-        usage = mixer_usage(weights_in(tmp_path / "model", bytes([seed])))
+        spec = mixer_usage(weights_in(tmp_path / "model", bytes([seed])))
         inputs = mixer_inputs(5, 2, tokens)
-        torch.testing.assert_close(OnnxBackend(CPU).runner(Mixer(seed), usage)(*inputs), Mixer(seed)(*inputs))
+        torch.testing.assert_close(OnnxBackend(CPU).runner(Mixer(seed), spec)(*inputs), Mixer(seed)(*inputs))
         return len(exports)
 
     assert [check(0), check(1), check(0), check(0, tokens=4)] == [1, 2, 2, 3]
@@ -131,10 +133,10 @@ def test_other_weights_sizes_and_libraries_never_get_a_stale_graph(exports, tmp_
 def test_a_wrong_graph_is_refused_every_time_but_built_once(exports, tmp_path, monkeypatch):
     write = compiled.export
     monkeypatch.setattr(compiled, "export", lambda network, *rest: write(Mixer(seed=1), *rest))
-    usage = mixer_usage(weights_in(tmp_path / "model", b"0"))
+    spec = mixer_usage(weights_in(tmp_path / "model", b"0"))
     for _ in range(2):
         with pytest.raises(EngineError, match=r"onnx engine differs.*mixer, batch 2x2, by \d"):
-            OnnxBackend(CPU).runner(Mixer(), usage)(*mixer_inputs(1, 1))
+            OnnxBackend(CPU).runner(Mixer(), spec)(*mixer_inputs(1, 1))
     assert len(exports) == 1
 
 
@@ -154,9 +156,9 @@ class Attention(nn.Module):
 
 
 def test_wide_attention_in_parts_is_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr("hoifast_engines.export.WIDE_LOGITS", 10)
-    x, usage = torch.randn(1, 5, 8), Usage("attention", Weights(), torch.float32, wide_attention=True)
-    export(Attention(), usage, [x[0]], path := tmp_path / "graph.onnx")
+    monkeypatch.setattr("hoifast_engines.backends.export.WIDE_LOGITS", 10)
+    x, spec = torch.randn(1, 5, 8), GraphSpec("attention", Weights(), torch.float32, upcast_attention=True)
+    export(Attention(), spec, [x[0]], path := tmp_path / "graph.onnx")
     assert [node.op_type for node in onnx.load(path).graph.node].count("Softmax") == 2 * 3
     (actual,) = open_session(path).run(None, {"inputs_0": x.numpy()})
     expected = torch.cat([(head @ head.mT / 2).softmax(-1) @ head for head in x.chunk(2, -1)], -1)
@@ -165,13 +167,13 @@ def test_wide_attention_in_parts_is_the_same(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("side", "buckets"), [(64, (1, 2, 4, 8)), (80, (1, 2, 4)), (256, (1, 2))])
 def test_large_images_are_compiled_for_small_batches(side, buckets):
-    usage = Usage("U-Net", Weights(), torch.float16, (1, 2, 4, 8), pixels=8)
-    assert usage.at_size_of([torch.empty(side, side, 4)]).buckets == buckets
+    spec = GraphSpec("U-Net", Weights(), torch.float16, (1, 2, 4, 8), pixels=8)
+    assert spec.at_size_of([torch.empty(side, side, 4)]).buckets == buckets
 
 
 def test_wide_attention_keeps_its_logits_in_fp32(tmp_path):
-    usage = Usage("attention", Weights(), torch.float16, wide_attention=True)
-    export(Attention(), usage, [torch.zeros(5, 8, dtype=torch.float16)], tmp_path / "graph.onnx")
+    spec = GraphSpec("attention", Weights(), torch.float16, upcast_attention=True)
+    export(Attention(), spec, [torch.zeros(5, 8, dtype=torch.float16)], tmp_path / "graph.onnx")
     graph = onnx.load(tmp_path / "graph.onnx").graph
     types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
     (softmax,) = (node for node in graph.node if node.op_type == "Softmax")

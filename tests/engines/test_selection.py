@@ -7,8 +7,8 @@ import torch
 
 from hoifast import HoifastError, Pipeline, pipeline
 from hoifast_engines import selection
+from hoifast_engines.backends.trt import library
 from hoifast_engines.errors import EngineError
-from hoifast_engines.trt import library
 from tests.engines.toys import CPU
 
 CUDA = torch.device("cuda:0")
@@ -23,7 +23,9 @@ CUDA = torch.device("cuda:0")
     ],
 )
 def test_an_engine_that_cannot_run_is_refused_before_any_download(monkeypatch, options, message):
-    monkeypatch.setattr("hoifast.workshop.locate", lambda *_, **__: pytest.fail("the model was looked for"))
+    monkeypatch.setattr(
+        "hoifast.runtime.jobs.locate", lambda *_, **__: pytest.fail("the model was looked for")
+    )
     with pytest.raises(HoifastError, match=message):
         Pipeline.load(device="cpu", **options)
 

@@ -7,8 +7,8 @@ import torch
 from diffusers import UNet2DConditionModel
 
 from hoifast import HoifastError, Request
-from hoifast.sampling import loop
-from hoifast_engines import backends
+from hoifast.sampling import step
+from hoifast_engines.backends import pytorch
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
 from hoifast_kernels import operations
@@ -25,9 +25,9 @@ gpu = pytest.mark.gpu
 def anywhere(monkeypatch, tmp_path):
     monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path))  # so that no earlier verdict stands in
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(backends, "triton_obstacle", lambda device: None)
-        monkeypatch.setattr(backends, "GraphRecorder", lambda: lambda plan: plan)
-    elif obstacle := backends.triton_obstacle(DEVICE):
+        monkeypatch.setattr(pytorch, "triton_obstacle", lambda device: None)
+        monkeypatch.setattr(pytorch, "GraphRecorder", lambda: lambda plan: plan)
+    elif obstacle := pytorch.triton_obstacle(DEVICE):
         pytest.skip(obstacle)
 
 
@@ -60,7 +60,7 @@ def test_a_kernel_that_cannot_be_compiled_is_one_line(tiny_folder, monkeypatch):
 @gpu
 @pytest.mark.parametrize(("dtype", "decibels"), [("fp32", 55), ("fp16", 35)])
 def test_mixed_batches_through_padded_and_evicted_graphs(tiny_folder, pipe, monkeypatch, dtype, decibels):
-    monkeypatch.setattr(backends.TritonBackend, "GRAPHS", 3)
+    monkeypatch.setattr(pytorch.TritonBackend, "GRAPHS", 3)
     requests = [
         *Request.batch([PROMPT], 3, seed=0, steps=4, rounds=2, min_gain=-1),
         Request(PROMPT, seed=3, steps=3, rounds=1, width=136, height=104, sampler="euler-a"),
@@ -77,13 +77,13 @@ def test_a_seed_gives_the_same_bytes_and_no_step_waits_for_the_device(tiny_folde
     def without_waiting(engine, passes):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            loop.advance(engine, passes)
+            step.advance(engine, passes)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     fast, request = on_triton(tiny_folder), Request(PROMPT, seed=0, steps=10, rounds=2, min_gain=-1)
     first = fast.generate(request)  # records the graphs, which does wait
-    monkeypatch.setattr("hoifast.batching.advance", without_waiting)
+    monkeypatch.setattr("hoifast.runtime.executor.advance", without_waiting)
     second = fast.generate(request)
     assert [entry.image.tobytes() for entry in first.rounds] == [
         entry.image.tobytes() for entry in second.rounds

@@ -11,12 +11,12 @@ import torch
 from hoifast import Request
 from hoifast.perception.pose import PoseModel
 from hoifast_engines import cache, selection, timing
+from hoifast_engines.backends.trt import builder, library
+from hoifast_engines.backends.trt.backend import TrtBackend
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Engine
 from hoifast_engines.errors import EngineError
 from hoifast_engines.probes import probes
-from hoifast_engines.trt import builder, library
-from hoifast_engines.trt.backend import TrtBackend
 from tests.engines import stand_in
 from tests.engines.toys import CPU, Mixer, Skewed, mixer_inputs, mixer_usage
 from tests.perception import toys
@@ -58,7 +58,7 @@ def test_built_engines_give_the_torch_engines_image_and_auto_takes_them_if_faste
     assert automatic.name == "trt" and "timed faster than torch" in caplog.text
     assert exports == ["U-Net", "VAE decoder", "VAE encoder"] and len(gpu.built) == 3
 
-    with automatic.turn():
+    with automatic.exclusive():
         runs = len(gpu.scratch_used)
         other_size = probes(automatic, (32, 16))["unet"]
         torch.testing.assert_close(automatic.unet(*other_size), rival.unet(*other_size))
@@ -68,7 +68,7 @@ def test_built_engines_give_the_torch_engines_image_and_auto_takes_them_if_faste
     with monkeypatch.context() as upgrade:
         upgrade.setattr(gpu.library, "title", "TensorRT-RTX 99")
         assert selection.timed_faster(rival) is None
-    entry = next(entry for entry in cache.entries() if entry.facts["network"].startswith("U-Net"))
+    entry = next(entry for entry in cache.entries() if entry.cache_key["network"].startswith("U-Net"))
     (entry.folder / builder.PLAN).unlink()
     assert selection.timed_faster(rival) is None
     assert len(exports) == len(gpu.built) == 3
@@ -77,7 +77,7 @@ def test_built_engines_give_the_torch_engines_image_and_auto_takes_them_if_faste
 def test_fp16_graphs_build_and_pass_their_comparison(gpu, small_folder):
     pipe = load(small_folder, engine="trt", dtype="fp16")  # a dropped one would stop its builds
     engine = pipe._model.engine
-    with engine.turn():
+    with engine.exclusive():
         inputs = probes(engine, (18, 14))  # odd sides upsample in another way
         outputs, saliency = engine.salient_unet(*inputs["unet"])
         engine.decoder(*inputs["decoder"])
@@ -102,7 +102,7 @@ def test_profiles_share_their_weights(gpu):
     backend.largest_bucket = 4
     backend.runner(network, mixer_usage(Weights()))(*mixer_inputs(1, 1, width=2048))
     (entry,) = cache.entries()
-    assert len(entry.facts["profiles"]) == 6
+    assert len(entry.cache_key["profiles"]) == 6
     assert 0.9 < entry.size / network.weight.nbytes < 1.2
 
 
@@ -153,8 +153,8 @@ def test_rtmpose_builds_for_a_pipeline(gpu, small_folder, tmp_path, monkeypatch)
     pose = export_rtmpose(tmp_path / "rtmpose.onnx", random_rtmpose("t"))
     segmenter = toys.export(toys.NearestColour(), tmp_path / "segmenter.onnx", labels=toys.COLOURS)
     with load(small_folder, engine="trt", pose_model=pose, detector=segmenter) as pipe:
-        pipe._workshop.perceiver.load()
-    (entry,) = (entry for entry in cache.entries() if entry.facts["network"] == "pose model")
+        pipe._registry.perceiver.load()
+    (entry,) = (entry for entry in cache.entries() if entry.cache_key["network"] == "pose model")
     assert entry.size > pose.stat().st_size / 2 and len(entry.recall("verdict")) == 2
 
 

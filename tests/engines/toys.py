@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from hoifast_engines.backends import TorchBackend
+from hoifast_engines.backends.pytorch import TorchBackend
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Networks
-from hoifast_engines.usage import Usage
+from hoifast_engines.graph_spec import GraphSpec
 from tests.support.checkpoints import TINY
 
 CPU = torch.device("cpu")
@@ -48,7 +48,7 @@ def weights_in(path, content=None):
 
 
 def mixer_usage(weights, **changes):
-    return replace(Usage("mixer", weights, torch.float32, buckets=(1, 2, 4), prompted=(1,)), **changes)
+    return replace(GraphSpec("mixer", weights, torch.float32, buckets=(1, 2, 4), prompted=(1,)), **changes)
 
 
 def networks_of(stock, weights=None, dtype=torch.float32):
@@ -63,8 +63,8 @@ class Skewed(TorchBackend):
     def __init__(self, factor=1.0):
         self.factor, self.calls = factor, 0
 
-    def runner(self, network, usage):
-        exact = super().runner(network, usage)
+    def runner(self, network, spec):
+        exact = super().runner(network, spec)
 
         def run(*inputs):
             self.calls += 1

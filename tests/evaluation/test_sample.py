@@ -16,7 +16,7 @@ from hoifast.evaluation.folders import open_sets
 from hoifast.evaluation.interactions import choose
 from hoifast.evaluation.methods import METHODS, requests_for
 from hoifast.evaluation.sampling import sample
-from hoifast.sampling.run import Pass
+from hoifast.sampling.state import SamplingState
 from tests.evaluation.helpers import hoifast, refusal
 from tests.support.checkpoints import random_pipeline
 from tests.support.compare import pixel_gap
@@ -37,7 +37,7 @@ def no_model(monkeypatch):
 
 
 def test_each_method_is_the_pipelines_image_and_no_pass_runs_twice(tiny_folder, pipe, monkeypatch):
-    passes, start = Counter(), Pass.__init__
+    passes, start = Counter(), SamplingState.__init__
 
     def counted(self, *arguments, **options):
         start(self, *arguments, **options)
@@ -45,7 +45,7 @@ def test_each_method_is_the_pipelines_image_and_no_pass_runs_twice(tiny_folder, 
 
     request = Request("", steps=3, rounds=2, min_gain=-1)
     with monkeypatch.context() as patch:
-        patch.setattr(Pass, "__init__", counted)
+        patch.setattr(SamplingState, "__init__", counted)
         sample("run", HORSE, list(METHODS), [7], request=request, model=tiny_folder, detector=FixedDetector())
     assert passes == {"draft": 2, "round 1": 4, "round 2": 3}  # the second draft is SAG's
 

@@ -90,15 +90,15 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output(
+        spec = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": int(re.search(r"REG:(\d+)", spec)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", spec)[1]),
         "tma": "cp.async.bulk.tensor" in ptx,
         "tensor_cores": "mma" in ptx,
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),

@@ -55,28 +55,42 @@ def test_degrade(kind, seed, height, width, radii):
 @both
 @pytest.mark.parametrize(
     "given",
-    [(), ("degraded",), ("kept",), ("previous",), ("fresh",), ("degraded", "kept", "previous", "fresh")],
+    [
+        (),
+        ("degraded",),
+        ("replay_term",),
+        ("previous",),
+        ("step_noise",),
+        ("degraded", "replay_term", "previous", "step_noise"),
+    ],
     ids=str,
 )
 def test_guided_update(kind, given):
     shape = (13, 11, 4)
-    latents, kept, previous, fresh = random(4, 3, *shape)
+    latents, replay_term, previous, step_noise = random(4, 3, *shape)
     outputs, degraded, degraded_outputs = random(3, 3, 2, *shape)
     table, rows = random_table(0, [4] * 3)
     expected = []
-    arrays = doubles(latents, outputs, degraded, degraded_outputs, kept, previous, fresh)
+    arrays = doubles(latents, outputs, degraded, degraded_outputs, replay_term, previous, step_noise)
     for c, x, output, x_degraded, output_degraded, old, before, z in zip(rows, *arrays, strict=True):
         unconditional, conditional = c.from_output * output + c.from_latent * x
         first, second = unconditional - (c.from_output * output_degraded + c.from_latent * x_degraded)
-        term = ("kept" in given) * old + ("degraded" in given) * (
+        term = ("replay_term" in given) * old + ("degraded" in given) * (
             c.first_weight * first + c.second_weight * second
         )
         epsilon = unconditional + c.guidance * (conditional - unconditional) + term
         clean = (x - c.noise * epsilon) / c.signal
         following = c.of_clean * clean + c.of_epsilon * epsilon
-        following += ("previous" in given) * c.of_previous * before + ("fresh" in given) * c.of_fresh * z
+        following += ("previous" in given) * c.of_previous * before + (
+            "step_noise" in given
+        ) * c.of_step_noise * z
         expected.append([following, clean, term])
-    optional = {"degraded": degraded, "kept": kept, "previous": previous, "fresh": fresh}
+    optional = {
+        "degraded": degraded,
+        "replay_term": replay_term,
+        "previous": previous,
+        "step_noise": step_noise,
+    }
     optional = {name: optional[name] for name in given}
     if "degraded" in given:
         optional["degraded_outputs"] = degraded_outputs

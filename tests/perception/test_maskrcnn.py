@@ -73,7 +73,7 @@ def test_a_file_of_weights_is_loaded_and_follows_box_score(tmp_path, model, expe
     assert_equal(detector(IMAGES, min_score=0), expected, 0)
 
     guidances = [Guidance(box_score=score, objects="all") for score in (0, 1)]
-    everything, nothing = perceiver.look(IMAGES, ["", ""], guidances)
+    everything, nothing = perceiver.detect_scenes(IMAGES, ["", ""], guidances)
     assert min(instance.score for instance in everything.objects) < detector.min_score
     assert nothing.objects == ()
 

@@ -48,7 +48,7 @@ def test_the_models_look_at_hands_and_animals_only_where_asked(tmp_path, pose_fi
     other = toys.painted((64, 64), ("person", *red[2], red[2][0] + 1, red[2][1] + 1))
     perceiver = Perceiver("cpu", FixedDetector(), hand_model=hand_file, animal_model=pose_file)
     guidances = [Guidance(parts=parts) for parts in (["hands"], ["body"], ["animal"])]
-    hands, body, animal = perceiver.look(torch.stack([image, image, other]), [""] * 3, guidances)
+    hands, body, animal = perceiver.detect_scenes(torch.stack([image, image, other]), [""] * 3, guidances)
     np.testing.assert_allclose(hands.part_joints[:, :2], np.repeat(red[:2], 21, 0), atol=0.5)
     np.testing.assert_allclose(animal.part_joints[:, :2], [red[2]] * 17, atol=0.5)
     assert len(body.part_joints) == 0

@@ -27,7 +27,9 @@ def test_from_files_to_scenes(segmenter_file, pose_file):
     images = [toys.painted((128, 128), *things, ("person", x, 30, x + 10, 70)) for x in (20, 40)]
     images.insert(1, toys.painted((128, 128), *things))
     perceiver = Perceiver("cpu", str(segmenter_file), str(pose_file))
-    first, empty, last = perceiver.look(torch.stack(images), ["a horse", "", "a football"], [Guidance()] * 3)
+    first, empty, last = perceiver.detect_scenes(
+        torch.stack(images), ["a horse", "", "a football"], [Guidance()] * 3
+    )
     assert [scene.objects[0].label for scene in (first, last)] == ["horse", "ball"]
     np.testing.assert_allclose([first.joints[0, :2], last.joints[0, :2]], [[20, 30], [40, 30]], atol=1)
     assert first.score == pytest.approx((255 - 123.675) / 58.395 / 4)
@@ -45,7 +47,7 @@ def test_only_people_without_joints_go_to_the_pose_model_in_one_run():
     found = [[PERSON, bare, HORSE], [bare], [bare]]
     perceiver = Perceiver("cpu", lambda images: found, PoseModel(network, (64, 48)))
     guidances = [Guidance(box_score=score) for score in (0.5, 0.7, 0.71)]
-    scenes = perceiver.look(BLANK.expand(3, -1, -1, -1), [""] * 3, guidances)
+    scenes = perceiver.detect_scenes(BLANK.expand(3, -1, -1, -1), [""] * 3, guidances)
     assert batches == [2]
     assert [len(scene.joints) for scene in scenes] == [34, 17, 0]
     assert scenes[0].people[0] is PERSON
@@ -76,12 +78,12 @@ def test_nothing_loads_before_it_is_needed(junk, segmenter_file):
 
     with_joints = Perceiver("cpu", FixedDetector(), junk)
     with_joints.load()
-    assert with_joints.look(BLANK, [""], [Guidance()])[0].notes == ()
+    assert with_joints.detect_scenes(BLANK, [""], [Guidance()])[0].notes == ()
 
     without = Perceiver("cpu", lambda images: [[replace(PERSON, joints=None)]], junk)
     without.load()
     with pytest.raises(InputError, match="junk"):
-        without.look(BLANK, [""], [Guidance()])
+        without.detect_scenes(BLANK, [""], [Guidance()])
 
 
 @pytest.mark.parametrize("name", ["detector", "pose_model"])
@@ -108,4 +110,4 @@ def test_a_missing_file_is_refused_at_once(tmp_path, name):
 )
 def test_a_detectors_faults_are_named(found, message):
     with pytest.raises(InputError, match=message):
-        Perceiver("cpu", lambda images: found).look(BLANK, [""], [Guidance()])
+        Perceiver("cpu", lambda images: found).detect_scenes(BLANK, [""], [Guidance()])

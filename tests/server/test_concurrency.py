@@ -142,7 +142,7 @@ def test_an_unread_answer_keeps_its_place_until_the_client_leaves(serve, monkeyp
 
 
 def test_a_quiet_stream_is_kept_alive(api, gate, monkeypatch):
-    monkeypatch.setattr("hoifast.server.order.QUIET_SECONDS", 0.01)
+    monkeypatch.setattr("hoifast.server.exchange.QUIET_SECONDS", 0.01)
     with gate.shut(), api.stream("POST", GENERATIONS, json=GUIDED | {"stream": True}) as response:
         assert next(response.iter_lines()) == ": waiting"
 

@@ -221,7 +221,7 @@ def test_paths_are_taken_out_of_messages():
 
 def test_an_explanation_draws_no_path(api, mini, photo, monkeypatch):
     drawn = []
-    monkeypatch.setattr(mini._workshop.loaded("inpaint"), "notes", ["/srv/engines is full."])
+    monkeypatch.setattr(mini._registry.loaded("inpaint"), "notes", ["/srv/engines is full."])
     monkeypatch.setattr(
         "hoifast.explain.inpainting.explain_inpainting", lambda *given: drawn.extend(given[-1]) or photo
     )

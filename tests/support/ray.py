@@ -16,7 +16,7 @@ def local_cluster():
     Its workers can import `tests` and `examples`, and each has one thread.
     """
     ray = pytest.importorskip("ray")
-    from hoifast.cluster import local_ray
+    from hoifast.distributed.cluster import local_ray
 
     paths = os.pathsep.join(filter(None, [ROOT, os.environ.get("PYTHONPATH")]))
     # Not pytest's folders: the path of a socket in them would be too long.

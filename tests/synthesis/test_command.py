@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 from hoifast import read_settings
+from hoifast.boxes import iou
 from hoifast.cli import main
-from hoifast.data.boxes import iou
 from hoifast.data.hico import read_hico
 from hoifast.synthesis.run import synthesize
 from hoifast.synthesis.settings import Settings

@@ -5,10 +5,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from hoifast import HoifastError, InputError
-from hoifast.data.boxes import iou
+from hoifast.boxes import iou
 from hoifast.data.categories import OBJECTS, find
 from hoifast.data.hico import Pair
-from hoifast.images import read_image
+from hoifast.imaging.reading import read_image
 from hoifast.synthesis.detectors import load_finder
 from hoifast.synthesis.labels import Target
 from hoifast.synthesis.models import Models

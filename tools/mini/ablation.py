@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from hoifast import Pipeline
-from hoifast.data.boxes import Box, iou
+from hoifast.boxes import Box, iou
 from tools.mini.render.scene import box_of, render
 from tools.mini.study import load_perceiver, look, mean_interval, plan, share_interval, table
 

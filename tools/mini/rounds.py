@@ -1,18 +1,17 @@
 """How well does each inversion reproduce a picture, and what do the rounds gain?"""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from hoifast import Pipeline, Request, Result
+from hoifast.methods.inversion import invert
+from hoifast.methods.job import Job
 from hoifast.request import InversionName
-from hoifast.sampling.inversion import invert
 from hoifast.sampling.model import Model
-from hoifast.sampling.run import Pass, Run
-from hoifast.sampling.tasks import Task
+from hoifast.sampling.state import SamplingPlan, SamplingState
 from tools.mini.render.defects import spoil
 from tools.mini.render.scene import render
 from tools.mini.study import mean_interval, plan, table
@@ -27,18 +26,18 @@ def psnr(first: Image.Image, second: Image.Image) -> float:
     return 10 * np.log10(255**2 / error) if error else np.inf
 
 
-def _reproduce(model: Model, photo: Image.Image, request: Request) -> Generator[Task, Any, dict[str, float]]:
+def _reproduce(model: Model, photo: Image.Image, request: Request) -> Job[dict[str, float]]:
     """Each way's PSNR, with no PIBG and before any compositing."""
 
-    def sample(run: Run) -> Generator[Task, Any, Image.Image]:
-        yield (walk := Pass(run))
+    def sample(run: SamplingPlan) -> Job[Image.Image]:
+        yield (walk := SamplingState(run))
         return model.decode(walk.latent)
 
     latent = model.encode(photo)
     round_trip = model.decode(latent)
     direct = yield from invert(model, request.replace(inversion="direct"), latent)
     null_text = yield from invert(model, request.replace(inversion="null-text"), latent)
-    runs = {"direct": direct, "null-text": null_text, "plain DDIM": replace(direct, fresh=None)}
+    runs = {"direct": direct, "null-text": null_text, "plain DDIM": replace(direct, step_noise=None)}
     scores = {}
     for name, run in runs.items():
         scores[name] = psnr((yield from sample(run)), round_trip)

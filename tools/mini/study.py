@@ -45,7 +45,7 @@ def load_perceiver(model: Path, device: str) -> Perceiver:
 def look(perceiver: Perceiver, image: ArrayLike, interaction: Interaction) -> Scene:
     """Every image is read with the standard constants, whichever preset made it."""
     pixels = torch.tensor(np.asarray(image), device=perceiver.device).permute(2, 0, 1)[None]
-    return perceiver.look(pixels, interaction.captions[:1], [PRESETS["standard"]])[0]
+    return perceiver.detect_scenes(pixels, interaction.captions[:1], [PRESETS["standard"]])[0]
 
 
 def mean_interval(values: ArrayLike, digits: int) -> str:

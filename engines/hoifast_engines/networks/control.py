@@ -86,7 +86,7 @@ def _reader(ops: Operations, chosen: Tensor, found: list[Tensor]) -> Taps:
         q, k = (x.unflatten(0, (chosen.shape[0], -1))[:, -1] for x in (query.flatten(1, 2), key))
         found.append(ops.token_attention(q, k, chosen, heads).unflatten(1, query.shape[1:3]))
 
-    return Taps(cross=tap)
+    return Taps(cross_attn=tap)
 
 
 class ControlledUNet(nn.Module):

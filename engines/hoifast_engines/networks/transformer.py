@@ -16,8 +16,8 @@ Tap = Callable[[Tensor, Tensor, int], None]
 
 
 class Taps(NamedTuple):
-    own: Tap | None = None
-    cross: Tap | None = None
+    self_attn: Tap | None = None
+    cross_attn: Tap | None = None
 
 
 UNTAPPED = Taps()
@@ -54,33 +54,45 @@ class Transformer(nn.Module):
     def __init__(self, to: Lowering, source: Any, carry: Tensor, text: Projections) -> None:
         super().__init__()
         (block,) = source.transformer_blocks
-        own, cross, (gate, _, output) = block.attn1, block.attn2, block.ff.net
-        self.heads = own.heads
+        self_attn, cross_attn, (gate, _, output) = block.attn1, block.attn2, block.ff.net
+        self.heads = self_attn.heads
         self.norm = GroupNorm(to, source.norm, carry, silu=False)
         self.entry, self.exit = to.rounded(to.matrix(source.proj_in)), to.rounded(to.matrix(source.proj_out))
-        self.own = Branch(
-            to, block.norm1, [own.to_q, own.to_k, own.to_v], own.to_out[0], to.bias(source.proj_in)
+        self.self_attn = Branch(
+            to,
+            block.norm1,
+            [self_attn.to_q, self_attn.to_k, self_attn.to_v],
+            self_attn.to_out[0],
+            to.bias(source.proj_in),
         )
-        self.cross = Branch(to, block.norm2, [cross.to_q], cross.to_out[0], self.own.carry)
-        self.feed = Branch(to, block.norm3, [gate.proj], output, self.cross.carry)
-        self.keys = text.add(to.matrix(cross.to_k), to.bias(cross.to_k))
-        self.values = text.add(to.matrix(cross.to_v), to.bias(cross.to_v))
-        self.carry = carry + to.matrix(source.proj_out) @ self.feed.carry + to.bias(source.proj_out)
+        self.cross_attn = Branch(
+            to, block.norm2, [cross_attn.to_q], cross_attn.to_out[0], self.self_attn.carry
+        )
+        self.feed_forward = Branch(to, block.norm3, [gate.proj], output, self.cross_attn.carry)
+        self.keys = text.add(to.matrix(cross_attn.to_k), to.bias(cross_attn.to_k))
+        self.values = text.add(to.matrix(cross_attn.to_v), to.bias(cross_attn.to_v))
+        self.carry = carry + to.matrix(source.proj_out) @ self.feed_forward.carry + to.bias(source.proj_out)
 
     def forward(self, ops: Operations, x: Tensor, context: Tensor, taps: Taps = UNTAPPED) -> Tensor:
         """`x` [rows, H, W, C] is given up. `context` [B, tokens, D] holds every block's keys and values."""
         h = F.linear(self.norm(ops, x).flatten(1, 2), self.entry)
-        query, key, value = self.own.projected(ops, h).chunk(3, -1)
-        if taps.own is not None:
-            taps.own(query.unflatten(1, x.shape[1:3]), key, self.heads)
-        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.own.outer)
+        query, key, value = self.self_attn.projected(ops, h).chunk(3, -1)
+        if taps.self_attn is not None:
+            taps.self_attn(query.unflatten(1, x.shape[1:3]), key, self.heads)
+        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.self_attn.outer)
 
         # No prompt has been read until the first block gets here, so a latent's prompts share that work.
         h, x = fan_out(h, context.shape[0]), fan_out(x, context.shape[0])
-        query, key, value = self.cross.projected(ops, h), context[..., self.keys], context[..., self.values]
-        if taps.cross is not None:
-            taps.cross(query.unflatten(1, x.shape[1:3]), key, self.heads)
-        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.cross.outer)
+        query, key, value = (
+            self.cross_attn.projected(ops, h),
+            context[..., self.keys],
+            context[..., self.values],
+        )
+        if taps.cross_attn is not None:
+            taps.cross_attn(query.unflatten(1, x.shape[1:3]), key, self.heads)
+        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.cross_attn.outer)
 
-        gated = ops.geglu(self.feed.normalised(ops, h), self.feed.weight, self.feed.bias)
-        return ops.add_linear(x, ops.add_linear(h, gated, self.feed.outer), self.exit)
+        gated = ops.geglu(
+            self.feed_forward.normalised(ops, h), self.feed_forward.weight, self.feed_forward.bias
+        )
+        return ops.add_linear(x, ops.add_linear(h, gated, self.feed_forward.outer), self.exit)

@@ -184,5 +184,5 @@ class SalientUNet(nn.Module):
             cells = attention.mean(1).sum(1).unflatten(1, query.shape[1:3])
             received.append(fan_out(cells, contexts.shape[0] * contexts.shape[1]))
 
-        (outputs,) = self.unet(latents, times, contexts, ops, {MIDDLE: Taps(own=tap)})
+        (outputs,) = self.unet(latents, times, contexts, ops, {MIDDLE: Taps(self_attn=tap)})
         return outputs, received[0].unflatten(0, contexts.shape[:2])

@@ -1,0 +1,1 @@
+"""What runs the networks: PyTorch with or without fused kernels, or a compiled graph."""

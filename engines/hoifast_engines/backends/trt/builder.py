@@ -1,0 +1,97 @@
+"""Compiles an ONNX file into one engine. Its optimisation profiles are static, and share the weights."""
+
+import json
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hoifast_engines.backends.trt.library import Library
+from hoifast_engines.graph_spec import Profile
+
+log = logging.getLogger(__name__)
+
+PLAN, NAMES = "engine.plan", "names.json"
+REPORT_SECONDS = 20
+
+
+def _monitor(api: Any) -> Any:
+    class Monitor(api.IProgressMonitor):
+        def __init__(self) -> None:
+            api.IProgressMonitor.__init__(self)
+            self.phases: dict[str, tuple[int, int]] = {}  # steps done and in all, outermost first
+            self.wanted = True
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            self.phases[phase_name] = 0, num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if phase_name in self.phases:
+                self.phases[phase_name] = step + 1, self.phases[phase_name][1]
+            return self.wanted
+
+        def phase_finish(self, phase_name: str) -> None:
+            self.phases.pop(phase_name, None)
+
+        def __str__(self) -> str:
+            return "".join(
+                f"; {name} {done}/{steps}" for name, (done, steps) in list(self.phases.items())[:2]
+            )
+
+    return Monitor()
+
+
+def _compile(library: Library, graph: Path, profiles: list[Profile], folder: Path, monitor: Any) -> None:
+    api = library.api
+    builder = api.Builder(library.logger)
+    network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = api.OnnxParser(network, library.logger)
+    library.need(parser.parse_from_file(str(graph)), f"read {graph.name}")
+    inputs = [network.get_input(index).name for index in range(network.num_inputs)]
+    outputs = [network.get_output(index).name for index in range(network.num_outputs)]
+
+    config = builder.create_builder_config()
+    config.progress_monitor = monitor
+    config.clear_flag(api.BuilderFlag.TF32)  # what is fp32 in the graph needs to be
+    if library.rtx:
+        config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph could capture it
+    for shapes in profiles:
+        profile = builder.create_optimization_profile()
+        for name, shape in zip(inputs, shapes, strict=True):
+            profile.set_shape(name, shape, shape, shape)
+        library.need(config.add_optimization_profile(profile) >= 0, f"take the shapes {shapes}")
+
+    (folder / PLAN).write_bytes(library.need(builder.build_serialized_network(network, config), "build it"))
+    (folder / NAMES).write_text(json.dumps([inputs, outputs]))
+
+
+def build(
+    library: Library,
+    graph: Path,
+    profiles: list[Profile],
+    folder: Path,
+    device: torch.device,
+    stop: threading.Event | None = None,
+) -> None:
+    """TensorRT gets a thread of its own: it would swallow a Ctrl-C that arrived in a callback."""
+    monitor, began = _monitor(library.api), time.monotonic()
+
+    def work() -> None:
+        torch.get_device_module(device).set_device(device)
+        _compile(library, graph, profiles, folder, monitor)
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            task = pool.submit(work)
+            reported = began
+            while not wait([task], min(1, REPORT_SECONDS)).done and not (stop and stop.is_set()):
+                if (now := time.monotonic()) - reported >= REPORT_SECONDS:
+                    log.info("%s has been at it for %.0f s%s.", library.title, now - began, monitor)
+                    reported = now
+        finally:
+            monitor.wanted = False
+    task.result()

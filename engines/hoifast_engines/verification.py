@@ -1,0 +1,127 @@
+"""Before an engine is used, it is compared with `torch` on the user's own model and device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hoifast_engines import cache
+from hoifast_engines.backends.runners import Network, Outputs, Runner
+from hoifast_engines.errors import EngineError, one_line
+from hoifast_engines.graph_spec import GraphSpec, Profile
+from hoifast_engines.probes import probes, random
+from hoifast_kernels.coefficients import Coefficients
+
+if TYPE_CHECKING:
+    from hoifast_engines.engine import Engine
+
+# Relative L2 error. Both sides round (in fp32, to TF32), and a wrong kernel is off by far more.
+TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+Errors = dict[str, float]
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    expected = expected.float().cpu()
+    return float((actual.float().cpu() - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def _judge(engine: str, errors: Errors, dtype: torch.dtype) -> Errors:
+    limit = TOLERANCE[dtype]
+    if wrong := [f"{part} by {error:.1e}" for part, error in errors.items() if not error <= limit]:
+        raise EngineError(
+            f"the {engine} engine differs from the torch engine on this model and device "
+            f"({', '.join(wrong)}; the limit is {limit:.0e}). Use --engine torch or another --dtype"
+        )
+    return errors
+
+
+def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tensor]]:
+    ops, device, inputs = engine.ops, engine.device, probes(engine)
+    size, factor, (latents,) = engine.networks.native_size, engine.networks.factor, inputs["decoder"]
+    if with_networks:
+        yield "U-Net", engine.unet(*inputs["unet"])[0]
+        yield "VAE", engine.decoder(latents)[0]
+        for name in inputs.keys() & {"controlled_unet", "object_attention", "mask_embedding"}:
+            for index, output in enumerate(getattr(engine, name)(*inputs[name])):
+                yield f"output {index} of the {name.replace('_', ' ')}", output
+    if engine.networks.controlnet is not None:
+        maps, holes = random(device, 1, 1, *latents.shape[1:3]).exp(), random(device, 1, size, size) > -1
+        yield "object mask", ops.object_mask(maps, holes)
+
+    points = (random(device, 2, 3, 3).sigmoid() * size).round()
+    variances, thresholds = points.new_full((2,), size**2 / 100), torch.linspace(0, 1, 1000).expand(2, -1)
+    # Over many thresholds a cell's masks add up to its map, so one that rounding flips does not count.
+    masks = ops.attention_masks(points, variances, thresholds.to(device), size, size, factor)
+    yield "attention masks", masks.sum(1)
+    masks = random(device, 1, 2, *latents.shape[1:3]) > 0
+    outputs = random(device, 1, 2, *latents.shape[1:], seed=2)
+    table = 1 + random(device, 1, len(Coefficients._fields)).abs()
+    degraded = ops.degrade(latents, outputs, masks, table, 4)
+    yield "degraded latents", degraded
+    yield "guided update", ops.guided_update(latents, outputs, table, degraded, outputs.flip(1))[0]
+
+
+def verify(engine: Engine, reference: Engine) -> Errors:
+    """Returns each part's error, or raises with the figures. A pass is remembered in the cache.
+
+    Compiled networks are left out: each has a `GraphCheck`, so that none is built only to be compared.
+    """
+    cache_key = engine.cache_key("kernels")
+    if (entry := cache.find(cache_key)) and (verdict := entry.recall("verdict")):
+        return verdict
+    with_networks = not engine.backend.compiles
+    with reference.exclusive():
+        expected = {part: value.cpu() for part, value in _results(reference, with_networks=with_networks)}
+    with engine.exclusive():
+        try:
+            results = _results(engine, with_networks=with_networks)
+            errors = {part: _error(value, expected[part]) for part, value in results}
+        except Exception as error:  # Triton, the C compiler that it calls, and cuDNN share no narrower base
+            cause = f"{type(error).__name__}: {one_line(error)}"
+            raise EngineError(
+                f"the {engine.name} engine failed here ({cause}). Use --engine torch"
+            ) from error
+    _judge(engine.name, errors, engine.networks.dtype)
+    with suppress(EngineError):  # with a cache that cannot be written, it is proven at every start
+        cache.obtain(cache_key, engine.networks.weights.label).remember("verdict", errors)
+    return errors
+
+
+class GraphCheck:
+    """What a compiled graph should give in each of its profiles, on inputs near those of a real call."""
+
+    def __init__(self, reference: Network, spec: GraphSpec, examples: Sequence[Tensor]) -> None:
+        self.spec, self.title, self.profiles = spec, spec.title(examples), spec.profiles(examples)
+        largest = self.profiles[-1]
+        # Noise makes every row and prompt different, so that a graph which mixes them up fails.
+        self.inputs = [
+            ((row[:1] if index in spec.prompted else row) + 0.25 * random(row.device, *shape)).to(row.dtype)
+            for index, (row, shape) in enumerate(zip(examples, largest, strict=True))
+        ]
+        self.expected: dict[Profile, Outputs] = {}  # by the shapes of a row
+        for profile in self.profiles:
+            if profile[0][0] == largest[0][0]:
+                rows = zip(*(tensor.split(1) for tensor in self._inputs(profile)), strict=True)
+                parts = zip(*(reference(*row) for row in rows), strict=True)
+                self.expected[_of_a_row(profile)] = tuple(torch.cat(part).cpu() for part in parts)
+
+    def check(self, runner: Runner, engine: str) -> Errors:
+        errors = {}
+        for profile in reversed(self.profiles):  # the largest first, so that scratch memory grows once
+            rows = profile[0][0]
+            pairs = zip(runner(*self._inputs(profile)), self.expected[_of_a_row(profile)], strict=True)
+            batch = "x".join(map(str, [rows, *(profile[index][1] for index in self.spec.prompted[:1])]))
+            each = torch.tensor([_error(actual, expected[:rows]) for actual, expected in pairs])
+            errors[f"{self.title}, batch {batch},"] = float(each.max())  # unlike Python's, it keeps a NaN
+        return _judge(engine, errors, self.spec.dtype)
+
+    def _inputs(self, profile: Profile) -> list[Tensor]:
+        return [tensor[tuple(map(slice, shape))] for tensor, shape in zip(self.inputs, profile, strict=True)]
+
+
+def _of_a_row(profile: Profile) -> Profile:
+    return tuple(shape[1:] for shape in profile)

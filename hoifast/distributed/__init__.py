@@ -1,0 +1,1 @@
+"""Runs long jobs in chunks, on threads or on a Ray cluster."""

@@ -1,0 +1,50 @@
+"""Paths and JSON files as users give them."""
+
+import json
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import filelock
+
+from hoifast.errors import InputError
+
+LOCK = ".lock"
+
+
+def absolute(path: str | Path) -> Path:
+    """Links are kept: in the hub's cache they lead to files without a name or neighbours."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path's raises on a name that is too long)
+
+
+def load_json(path: str | Path) -> Any:
+    try:
+        return json.loads(Path(path).expanduser().read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}): save it again, as UTF-8") from None
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file that an annotation calls `name`. An annotation may not point outside `folder`."""
+    relative = PurePosixPath(name.replace("\\", "/"))
+    if relative.is_absolute() or ".." in relative.parts or ":" in name[:2] or "\0" in name:
+        raise InputError(f"the image name {name!r:.80} leaves {folder}: give names relative to that folder")
+    return folder / relative
+
+
+def claim(folder: Path) -> AbstractContextManager[Any]:
+    """Makes `folder`, and keeps other runs out of it until the block ends or the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"another run is writing to {folder}: wait for it, or give -o a new folder"
+        ) from None

@@ -1,0 +1,1 @@
+"""Pictures and masks: reading, cropping, compositing and PNG metadata."""

@@ -1,0 +1,104 @@
+"""The part of an outside picture that is worked on, and the ways back into that picture."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageChops
+
+from hoifast.boxes import Box
+
+Size = tuple[int, int]
+MARGIN = 0.15  # around the subject, as a share of its extent
+FEATHER = 1 / 64  # as a share of the working size: a latent cell at 512 px
+SEAM = 1 / 128  # the same for a mask that the user drew, which may be tight
+SHAPES = (8, 8), (9, 7), (10, 6), (12, 5), (16, 4)  # in eighths of the model's side
+
+
+def working_sizes(native_size: int, factor: int) -> list[Size]:
+    """Few, so that photos share batches and engines of fixed shapes."""
+    unit = math.lcm(8, factor) * max(1, native_size // 64)
+    sizes = [
+        (unit * max(1, round(a * native_size / 8 / unit)), unit * max(1, round(b * native_size / 8 / unit)))
+        for a, b in SHAPES
+    ]
+    return list(dict.fromkeys(turned for size in sizes for turned in (size, size[::-1])))
+
+
+class Crop:
+    """A crop around `subject`, at the first of `sizes` whose shape can hold it, or else the nearest."""
+
+    def __init__(self, photo: Image.Image, subject: Box, sizes: Sequence[Size]) -> None:
+        limit = np.array(photo.size)
+        low, high = np.floor(subject[:2]).clip(0, limit), np.ceil(subject[2:]).clip(0, limit)
+        extent = high - low
+
+        def stretch(size: Size) -> float:
+            """By how much the subject overflows the photo's largest crop of that shape."""
+            return max(1.0, (extent / size).max() / (limit / size).min())
+
+        self.size = size = min(sizes, key=stretch)
+        # Never so small that it has to be enlarged, unless the photo is.
+        zoom = min(max(1.0, (1 + 2 * MARGIN) * (extent / size).max()), (limit / size).min())
+        sides = np.maximum((zoom * np.array(size)).round().clip(1, limit), extent).astype(int)
+        corner = np.clip((low + high - sides) // 2, 0, limit - sides).astype(int)
+        left, top, right, bottom = map(int, np.append(corner, corner + sides))
+        self.photo, self.box = photo, (left, top, right, bottom)
+        self.corner, self.zoom, self.side = corner, size / sides, math.sqrt(size[0] * size[1])
+
+    def extract(self, picture: Image.Image) -> Image.Image:
+        return picture.resize(self.size, Image.Resampling.LANCZOS, self.box)
+
+    def extract_mask(self, mask: Image.Image) -> NDArray[np.bool_]:
+        """[H, W]: the pixels that hold any of it."""
+        covered = np.asarray(mask.crop(self.box), np.float32)
+        return cv2.resize(covered, self.size, interpolation=cv2.INTER_AREA) > 0
+
+    def points(self, points: NDArray[np.float32]) -> NDArray[np.float32]:
+        """(x, y, weight) from the photo's pixels to the crop's."""
+        moved = points.copy()
+        moved[:, :2] = (points[:, :2] - self.corner + 0.5) * self.zoom - 0.5
+        return moved
+
+    def lay_back(self, refined: Image.Image, region: NDArray[np.bool_]) -> Image.Image:
+        """The photo with `refined` inside `region` ([h, w] latent cells). The feathering goes inward."""
+        inside = cv2.resize(region.astype(np.uint8), self.size, interpolation=cv2.INTER_NEAREST_EXACT)
+        # Where the crop ends inside the photo, that edge is feathered too.
+        left, top, right, bottom = self.box
+        edges: tuple[Any, ...] = np.s_[:, 0], np.s_[0], np.s_[:, -1], np.s_[-1]
+        for edge, cut in zip(
+            edges, (left, top, self.photo.width - right, self.photo.height - bottom), strict=True
+        ):
+            inside[edge] &= cut == 0
+        # The outermost pixels have depth 1 or √2. At zero, they keep interpolation from spilling over.
+        opacity = _opacity(_depth(inside) - 1.5, FEATHER * self.side)
+        size = right - left, bottom - top
+        cells = Image.fromarray(region).convert("L").resize(size, Image.Resampling.NEAREST)
+        return self._paste(refined, ImageChops.darker(opacity.resize(size, Image.Resampling.BILINEAR), cells))
+
+    def fill(self, painted: Image.Image, hole: Image.Image) -> Image.Image:
+        """The photo with `painted` inside `hole`, a mask of the photo's size. The feathering goes inward."""
+        left, top, right, bottom = self.box
+        x, y = min(left, 1), min(top, 1)  # with a rim, since the hole may end where the crop does
+        rimmed = hole.crop((left - x, top - y, min(right + 1, hole.width), min(bottom + 1, hole.height)))
+        depth = _depth(np.asarray(rimmed))[y : y + bottom - top, x : x + right - left]
+        # A thin stroke would vanish in a seam that was wider than itself.
+        width = max(1, min(SEAM * self.side / self.zoom.mean(), depth.max() / 2))
+        return self._paste(painted, _opacity(depth, width))
+
+    def _paste(self, picture: Image.Image, opacity: Image.Image) -> Image.Image:
+        composite = self.photo.copy()
+        composite.paste(picture.resize(opacity.size, Image.Resampling.LANCZOS), self.box, opacity)
+        return composite
+
+
+def _depth(inside: NDArray[Any]) -> NDArray[Any]:
+    """Each pixel's distance from the nearest zero."""
+    return cv2.distanceTransform(inside, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+
+
+def _opacity(depth: NDArray[Any], width: float) -> Image.Image:
+    return Image.fromarray((depth.clip(0, width) * (255 / width)).round().astype(np.uint8))

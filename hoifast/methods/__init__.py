@@ -1,0 +1,1 @@
+"""What the papers say: one image's algorithm, stated as a job."""

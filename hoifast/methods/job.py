@@ -1,0 +1,42 @@
+"""Jobs, and the operations that they yield.
+
+A job is a generator that states one image's algorithm. It yields the work that gains from batching, and
+`hoifast.runtime.executor` does that work together with other jobs'. Yielding a `SamplingState` samples it to
+its end.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from hoifast.request import Request
+from hoifast.sampling.state import SamplingState
+
+
+@dataclass(frozen=True)
+class StepOnce:
+    """One step of each of these states, as a batch of their own."""
+
+    states: Sequence[SamplingState]
+
+
+@dataclass(frozen=True)
+class DetectScene:
+    """Is answered with the `Scene` in a uint8 [3, H, W] picture."""
+
+    picture: Tensor
+    request: Request
+
+
+@dataclass(frozen=True)
+class Postprocess:
+    """A job may return this: the rest is work for the host alone, which no batch should wait for."""
+
+    finish: Callable[[], object]
+
+
+T = TypeVar("T")
+Operation = SamplingState | StepOnce | DetectScene
+Job = Generator[Operation, Any, T]

@@ -1,0 +1,211 @@
+"""Continuous batching: one thread runs every caller's jobs, and decides between steps who joins them."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from hoifast.errors import DeadlineExceeded, HoifastError, InputError
+from hoifast.methods.job import Job
+from hoifast.perception.perceiver import Perceiver
+from hoifast.runtime import openmp
+from hoifast.runtime.executor import JobHandle, OnProgress, Progress, step_batch
+from hoifast_engines.engine import Engine
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Activity:
+    running: int  # images in the batch
+    waiting: int
+
+
+class RequestGroup(Generic[T]):
+    """One call's jobs. Each takes 1/`size` of the batch."""
+
+    def __init__(
+        self, engine: Engine, handles: Iterable[JobHandle[T]], count: int, size: int, timeout: float | None
+    ) -> None:
+        if timeout is not None and not timeout >= 0:
+            raise InputError(f"timeout should be a number of seconds, not {timeout!r}")
+        self.engine, self.handles, self.waiting, self.size = engine, iter(handles), count, size
+        self.timeout, self.deadline = timeout, math.inf if timeout is None else time.monotonic() + timeout
+        self.running: list[JobHandle[T]] = []
+        self.next = next(self.handles, None)
+        self.held = False  # until its caller has taken the results that are ready
+
+    def admit(self) -> None:
+        assert self.next is not None
+        self.running.append(self.next)
+        self.next, self.waiting = next(self.handles, None), self.waiting - 1
+
+    def unfinished(self) -> list[JobHandle[T]]:
+        """Those under way and the first that waits. A failure of that one ends the call."""
+        return [handle for handle in (*self.running, self.next) if handle and not handle.future.done()]
+
+    def tidy(self) -> bool:
+        """Drops the jobs that have ended. Returns whether any is left."""
+        self.running = [handle for handle in self.running if handle.needs_batch]
+        if self.next is not None and self.next.future.done():
+            self.next, self.waiting = None, 0
+        return bool(self.running or self.next)
+
+
+class Scheduler:
+    """Its thread starts with the first job. It stays, since cuDNN keeps its timed choices by thread."""
+
+    def __init__(self, perceiver: Perceiver, closing: threading.Event) -> None:
+        self._perceiver, self._closing = perceiver, closing
+        self._groups: list[RequestGroup[Any]] = []
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def submit(
+        self,
+        engine: Engine,
+        job: Job[T],
+        size: int,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+        index: int = 0,
+    ) -> Future[T]:
+        handle = JobHandle(job, progress, index)
+        self._add(RequestGroup(engine, [handle], 1, size, timeout))
+        return handle.future
+
+    def stream(
+        self,
+        engine: Engine,
+        jobs: Iterable[Job[T]],
+        count: int,
+        size: int,
+        progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[T]:
+        """Yields what the `count` jobs return, in their order. `progress` runs in the caller's thread."""
+        if threading.current_thread() is self._thread:
+            raise HoifastError("a score, detector or progress function cannot wait for its own pipeline")
+        events: SimpleQueue[Progress | None] = SimpleQueue()
+        futures: dict[int, Future[T]] = {}
+
+        def hold_if_ahead() -> None:
+            # The whole line stops, not only its newcomers, so its batches do not depend on the caller's pace.
+            with self._changed:
+                done = [future.done() for future in futures.values()]
+                group.held = any(done[:1]) and sum(done) > size
+                self._changed.notify_all()
+
+        def handle(index: int, job: Job[T]) -> JobHandle[T]:
+            made = JobHandle(job, progress and events.put, index)
+            futures[index] = made.future
+            made.future.add_done_callback(lambda _: hold_if_ahead())
+            made.future.add_done_callback(lambda _: events.put(None))
+            return made
+
+        group = RequestGroup(engine, (handle(*each) for each in enumerate(jobs)), count, size, timeout)
+        self._add(group)
+        try:
+            for index in range(count):
+                # A job's reports are all queued before its future is done.
+                while not (index in futures and futures[index].done() and events.empty()):
+                    if (event := events.get()) is not None and progress is not None:
+                        progress(event)
+                with self._changed:
+                    outcome = futures.pop(index)
+                hold_if_ahead()
+                yield outcome.result()
+        finally:
+            with self._changed:
+                for abandoned in group.unfinished():
+                    abandoned.future.cancel()
+                futures.clear()
+                group.handles, group.held = iter(()), False  # they refer back to this frame
+                self._changed.notify_all()
+
+    def activity(self) -> Activity:
+        with self._changed:
+            running = sum(not handle.future.done() for group in self._groups for handle in group.running)
+            waiting = sum(
+                group.waiting for group in self._groups if group.next and not group.next.future.done()
+            )
+        return Activity(running, waiting)
+
+    def close(self) -> None:
+        """Fails the jobs that are left, after the step that is under way."""
+        with self._changed:
+            self._closing.set()
+            self._changed.notify_all()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _add(self, group: RequestGroup[Any]) -> None:
+        if group.engine.device.type == "cpu" and threading.current_thread() is not self._thread:
+            openmp.release_thread_team()
+        with self._changed:
+            if self._closing.is_set():
+                raise closed()
+            self._groups.append(group)
+            if self._thread is None or not self._thread.is_alive():  # a fork leaves it behind
+                self._thread = threading.Thread(target=self._serve, name="hoifast", daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+
+    def _serve(self) -> None:
+        while self._step():
+            pass
+
+    def _step(self) -> bool:
+        """One step of the batch. No job outlives this frame, so an idle thread holds no model."""
+        with self._changed:
+            self._groups = [group for group in self._groups if group.tidy()]
+            ending, now = self._closing.is_set(), time.monotonic()
+            late = [group for group in self._groups if ending or now >= group.deadline]
+            ended = [(handle, group.timeout) for group in late for handle in group.unfinished()]
+            batches = {} if late else self._admit()
+            if not (ending or late or batches):
+                openmp.release_thread_team()  # or it would slow the caller's own networks
+                first = min((group.deadline for group in self._groups), default=math.inf)
+                self._changed.wait(min(first - now, threading.TIMEOUT_MAX))
+        # Futures run their callbacks, so they are settled outside the lock.
+        for handle, timeout in ended:
+            handle.fail(
+                closed() if ending else DeadlineExceeded(f"the request was not done in {timeout:g} s")
+            )
+        for engine, handles in batches.items():
+            try:
+                step_batch(engine, self._perceiver, handles)
+            except BaseException as error:  # such as a fault of the device: no caller may be left waiting
+                for handle in handles:
+                    handle.fail(HoifastError(f"the batch failed: {error!r}"))
+        if ending:
+            self._groups = []
+        return not ending
+
+    def _admit(self) -> dict[Engine, list[JobHandle[Any]]]:
+        """Fills the batch, from the call with the fewest jobs in it that has waited longest."""
+        groups = [group for group in self._groups if not group.held]
+        load = sum(len(group.running) / group.size for group in groups)
+        while group := min(
+            (each for each in groups if each.next), key=lambda each: len(each.running), default=None
+        ):
+            if (load := load + 1 / group.size) > 1 + 1e-9:
+                break  # and no later one goes first, or a large image might wait for ever
+            group.admit()
+            for order in groups, self._groups:  # to the back, so that the calls take turns
+                order.remove(group)
+                order.append(group)
+        batches: dict[Engine, list[JobHandle[Any]]] = defaultdict(list)
+        for group in groups:
+            if group.running:
+                batches[group.engine] += group.running
+        return batches
+
+
+def closed() -> HoifastError:
+    return HoifastError("the pipeline is closed")

@@ -1,0 +1,80 @@
+"""Does ahead of time all that first requests would wait for."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, get_args
+
+from PIL import Image
+
+from hoifast.errors import InputError
+from hoifast.imaging.crop import Size
+from hoifast.methods.inversion import offset_batch
+from hoifast.methods.job import Job
+from hoifast.presets import PartName
+from hoifast.request import Request, checked_sizes
+from hoifast.runtime.jobs import JobGroup, ModelRegistry
+from hoifast.runtime.models import LoadedModel
+from hoifast_engines import probes
+
+WarmTask = Literal["generate", "refine", "inpaint", "sag"]
+WARM_TASKS: tuple[WarmTask, ...] = ("generate", "refine", "inpaint")
+
+
+def warm_up(
+    registry: ModelRegistry,
+    run: Callable[[JobGroup], object],
+    sizes: Iterable[Size],
+    tasks: Iterable[WarmTask],
+    parts: Iterable[PartName],
+) -> None:
+    """`run` takes an order on the thread that will serve the requests."""
+    wanted, sizes = set(tasks), checked_sizes(sizes)
+    if unknown := wanted - set(get_args(WarmTask)):
+        raise InputError(f"tasks should be among {', '.join(get_args(WarmTask))}, not {unknown.pop()!r}")
+
+    if "generate" in registry.tasks and wanted - {"inpaint"}:
+        # Masks of ones make the round run, whatever the picture shows.
+        trial = Request("", seed=0, steps=2, rounds=1, method="blur", guidance={"parts": tuple(parts)})
+        loaded = registry.loaded("generate")
+        own = _photo_sizes(loaded, sizes)
+        for width, height in dict.fromkeys([*own, *sizes] if "refine" in wanted else sizes or own[:1]):
+            _prepare(loaded, run, (width, height), sag="sag" in wanted)
+            run(registry.generate(trial, width=width, height=height))
+        if "refine" in wanted:
+            run(registry.refine(Image.new("RGB", own[0]), trial))
+    if "inpaint" in wanted:
+        loaded = registry.loaded("inpaint")
+        for size in _photo_sizes(loaded, sizes):
+            _prepare(loaded, run, size, sag=False)
+            for placement in ("token", "prompt") if registry.adapter else (None,):
+                options: dict[str, Any] = {
+                    "box": (0, 0, *size),
+                    "placement": placement,
+                    "steps": 2,
+                    "seed": 0,
+                }
+                run(registry.inpaint(Image.new("RGB", size), "a", object="a", **options))
+
+
+def _photo_sizes(loaded: LoadedModel, sizes: list[Size]) -> list[Size]:
+    """The model's own size, and those of `sizes` with about its area. Photos are kept to them from now on."""
+    native = loaded.engine.networks.native_size
+    near = [size for size in (*loaded.warmed, *sizes) if 0.7 < size[0] * size[1] / native**2 < 1.4]
+    chosen = sorted(
+        {(native, native), *near}, key=lambda size: (abs(size[0] - size[1]), size[0] != native, size)
+    )
+    if loaded.engine.name != "torch":  # which has nothing to compile for another size
+        loaded.photo_sizes = chosen
+    return chosen
+
+
+def _prepare(loaded: LoadedModel, run: Callable[[JobGroup], object], size: Size, *, sag: bool) -> None:
+    engine, rows = loaded.engine, loaded.max_batch_size(size)
+    if not loaded.source.inpainting:
+        rows = max(rows, offset_batch(size[0] * size[1] // engine.networks.factor**2))
+
+    def job() -> Job[None]:
+        probes.warm(engine, size, rows, sag=sag)
+        yield from ()
+
+    run(JobGroup(engine, [job()], 1))
+    loaded.warmed[size] = sag or loaded.warmed.get(size, False)

@@ -1,0 +1,127 @@
+"""The one denoising step. Drafts, guided passes, replays, inversions and inpainting all go through it.
+
+Each row has its own timestep, prompt, sampler and guide, and nothing in a step waits for the device.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hoifast.sampling.control import steer
+from hoifast.sampling.state import SamplingState
+from hoifast_engines.engine import Engine
+
+
+def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
+    """Takes one step of each of `states`, which have one `shape`."""
+    latents = torch.stack([state.latent for state in states])
+    table = torch.stack([state.table[state.step] for state in states])
+    times = [state.plan.times[state.step] for state in states]
+    contexts = [state.plan.contexts[state.step] for state in states]
+
+    inputs, saliency = latents, None
+    if (known := _stack([state.plan.inpaint_latents for state in states])) is not None:
+        inputs = torch.cat([latents, known], -1)
+    if controls := [state.control for state in states if state.control]:
+        outputs = steer(engine, controls, [state.step for state in states], inputs, times, contexts)
+    elif any(state.guide and state.guide.masks is None for state in states):
+        outputs, saliency = engine.salient_unet(inputs, times, contexts)
+    else:
+        (outputs,) = engine.unet(inputs, times, contexts)
+    outputs = outputs.expand(-1, 2, -1, -1, -1)  # a lone prompt is its own pair
+
+    degraded = degraded_outputs = None
+    masks = _stack(
+        [_masks(state, None if saliency is None else saliency[row]) for row, state in enumerate(states)]
+    )
+    if masks is not None:
+        radius = max(state.guide.blur_radius for state in states if state.guide)
+        degraded = engine.ops.degrade(latents, outputs, masks, table, radius)
+        degraded_outputs = _predict_degraded(engine, states, degraded, outputs)
+
+    following, clean, terms = engine.ops.guided_update(
+        latents,
+        outputs,
+        table,
+        degraded,
+        degraded_outputs,
+        replay_term=_stack(
+            [
+                None if state.plan.replay_terms is None else state.plan.replay_terms[state.step]
+                for state in states
+            ]
+        ),
+        previous=_stack([state.clean if state.plan.schedule.multistep else None for state in states]),
+        step_noise=_stack(
+            [None if state.plan.step_noise is None else state.plan.step_noise[state.step] for state in states]
+        ),
+    )
+    held = [
+        latent
+        if state.plan.path is None or state.plan.editable_mask is None
+        else torch.where(state.plan.editable_mask, latent, state.plan.path[state.step])
+        for state, latent in zip(states, following, strict=True)
+    ]
+    for row, state in enumerate(states):  # last, so that a step that fails moves no pass
+        state.latents.append(held[row])
+        state.terms.append(terms[row])
+        state.clean = clean[row]
+        state.step += 1
+
+
+def _predict_degraded(
+    engine: Engine, states: Sequence[SamplingState], degraded: Tensor, outputs: Tensor
+) -> Tensor:
+    # An empty mask leaves the latent as it is, so its prediction is one that is already known.
+    known = [[outputs[row, state.guide.prompt if state.guide else 0]] * 2 for row, state in enumerate(states)]
+    served, inputs = [], []
+    for row, state in enumerate(states):
+        if state.guide is None:
+            continue
+        wanted: list[tuple[tuple[int, ...], Tensor]] = [
+            ((k,), degraded[row, k]) for k in (0, 1) if state.guide.evaluated[state.step][k]
+        ]
+        if state.guide.merged and len(wanted) == 2:  # Σ wₖ·ε(x̌ₖ) is (Σ wₖ)·ε(their mean), to first order
+            wanted = [
+                (
+                    (0, 1),
+                    degraded[row, 0].lerp(
+                        degraded[row, 1], state.guide.weights[1] / sum(state.guide.weights)
+                    ),
+                )
+            ]
+        for terms, latent in wanted:
+            served.append((row, terms))
+            inputs.append(
+                (
+                    latent,
+                    state.plan.times[state.step],
+                    state.plan.contexts[state.step].narrow(0, state.guide.prompt, 1),
+                )
+            )
+    if inputs:
+        for (row, terms), prediction in zip(served, engine.unet(*zip(*inputs, strict=True))[0], strict=True):
+            for k in terms:
+                known[row][k] = prediction[0]
+    return torch.stack([output for pair in known for output in pair]).view(degraded.shape)
+
+
+def _masks(state: SamplingState, saliency: Tensor | None) -> Tensor | None:
+    """[2, h, w] for this step. SAG masks the cells that get more than their share of attention."""
+    if state.guide is None:
+        return None
+    if state.guide.masks is not None:
+        return state.guide.masks[state.step]
+    assert saliency is not None
+    salient = F.interpolate(saliency[None, :1], state.latent.shape[:2])[0, 0] > 1
+    return torch.stack([salient, torch.zeros_like(salient)])
+
+
+def _stack(rows: Sequence[Tensor | None]) -> Tensor | None:
+    """Missing rows are zero. With none present there is nothing to pass."""
+    example = next((row for row in rows if row is not None), None)
+    if example is None:
+        return None
+    return torch.stack([torch.zeros_like(example) if row is None else row for row in rows])

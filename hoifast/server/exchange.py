@@ -1,0 +1,139 @@
+"""One HTTP request's images, from its place in the queue to the last of them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from hoifast.errors import HoifastError
+from hoifast.result import Result
+from hoifast.server.answers import Picture, Step, picture
+from hoifast.server.bodies import Body, Decoded
+from hoifast.server.errors import Refusal, refusal_for
+from hoifast.server.service import Service
+
+if TYPE_CHECKING:
+    from hoifast.runtime.executor import Progress
+
+QUIET_SECONDS = 10.0
+
+
+class Exchange:
+    """However its `with` block ends, its jobs are cancelled and its places in the queue are free."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._places, self._pixels, self._over = service, 0, 0, False
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Queue[Step | Picture | Refusal] = asyncio.Queue()
+        self._futures: list[Future[Result]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def __enter__(self) -> Self:
+        """The first place is taken before the body is read, so the queue bounds uploads too."""
+        self._service.check_ready()
+        self._hold(1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over = True
+        self._cancel_jobs()
+        for task in self._tasks:
+            task.cancel()
+        self._service.release(self._places, self._pixels)
+
+    async def start(self, body: Body) -> None:
+        """Whatever is wrong with `body` is raised here, while a status can still say so."""
+        service, requests = self._service, self._service.requests_of(body)
+        self._hold(len(requests))
+        decode = partial(body.decode, service.pipeline, requests, service.limits.max_photo_pixels)
+        if body.task == "generate":  # nothing to decode, so it need not wait behind other requests' photos
+            self._submit(body, decode())
+        else:
+            decoded = await service.off_loop(decode)
+            self._hold(len(requests), service.limits.pixels_held(requests, decoded.photo_pixels))
+            await service.off_loop(self._submit, body, decoded)
+        for index, future in enumerate(self._futures):
+            self._spawn(self._finish(body, index, future))
+
+    def watch(self, receive: Receive) -> None:
+        """Ends `events` when the client leaves."""
+
+        async def wait() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            raise ClientDisconnect
+
+        self._spawn(wait())
+
+    async def events(self) -> AsyncIterator[Step | Picture | None]:
+        """Steps and images as they come, flagged images last, and None after a time of quiet."""
+        remaining, flagged = len(self._futures), []
+        while remaining:
+            try:
+                async with asyncio.timeout(QUIET_SECONDS):
+                    event: Step | Picture | Refusal | None = await self._news.get()
+            except TimeoutError:
+                event = None
+            if isinstance(event, Refusal):
+                raise event
+            remaining -= isinstance(event, Picture)
+            if isinstance(event, Picture) and event.flagged:
+                flagged.append(event)
+            else:
+                yield event
+        if len(flagged) == len(self._futures):
+            raise Refusal(
+                400, "moderation_blocked", "the safety checker flagged the result, so it is withheld"
+            )
+        for withheld in flagged:
+            yield withheld
+
+    def _hold(self, places: int, pixels: int = 0) -> None:
+        self._service.take(places - self._places, pixels - self._pixels)
+        self._places, self._pixels = places, pixels
+
+    def _submit(self, body: Body, decoded: Decoded) -> None:
+        progress = partial(self._report, body) if body.progress else None
+        self._futures = decoded.submit(progress=progress, timeout=self._service.limits.timeout)
+        if self._over:  # the block ended while this thread was at work
+            self._cancel_jobs()
+
+    def _cancel_jobs(self) -> None:
+        for future in self._futures:
+            future.cancel()
+
+    def _report(self, body: Body, at: Progress) -> None:
+        step = Step(
+            type=f"{body.event}.progress", index=at.image, stage=at.stage, step=at.step, steps=at.steps
+        )
+        self._loop.call_soon_threadsafe(self._news.put_nowait, step)
+
+    async def _finish(self, body: Body, index: int, future: Future[Result]) -> None:
+        outcome = "failed"
+        try:
+            result = await asyncio.wrap_future(future)
+            self._news.put_nowait(await self._service.off_loop(picture, result, index, body))
+            outcome = "flagged" if result.flagged else "done"
+        except asyncio.CancelledError:
+            outcome = "cancelled"
+            raise
+        except HoifastError:
+            if self._service.state == "stopping":  # the pipeline was closed under it
+                self._service.check_ready()
+            raise
+        finally:
+            self._service.metrics.images.labels(body.task, outcome).inc()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        def pass_on(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._news.put_nowait(refusal_for(error))
+
+        self._tasks.append(asyncio.create_task(work))
+        self._tasks[-1].add_done_callback(pass_on)
