@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from hoifast.errors import DeadlineExceeded as DeadlineExceeded
     from hoifast.errors import HoifastError as HoifastError
     from hoifast.errors import InputError as InputError
+    from hoifast.errors import OutOfMemory as OutOfMemory
     from hoifast.imaging.png import read_settings as read_settings
     from hoifast.loading.source import Lora as Lora
+    from hoifast.loading.spec import ModelSpec as ModelSpec
     from hoifast.perception.instances import Detector as Detector
     from hoifast.perception.instances import Instance as Instance
     from hoifast.perception.scene import Scene as Scene
@@ -33,6 +35,8 @@ _HOMES = {
     "InputError": "errors",
     "Instance": "perception.instances",
     "Lora": "loading.source",
+    "ModelSpec": "loading.spec",
+    "OutOfMemory": "errors",
     "Pipeline": "pipeline",
     "Progress": "runtime.executor",
     "Request": "request",
@@ -44,6 +48,10 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

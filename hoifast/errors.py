@@ -2,8 +2,13 @@
 
 from importlib.util import find_spec
 
+from hoifast_engines.errors import ExplainedError
+from hoifast_engines.errors import Message as Message
+from hoifast_engines.errors import Option as Option
+from hoifast_engines.errors import spelled as spelled
 
-class HoifastError(Exception):
+
+class HoifastError(ExplainedError):
     """Something failed for a known reason. The command line exits with 1."""
 
 
@@ -13,6 +18,17 @@ class InputError(HoifastError, ValueError):
 
 class DeadlineExceeded(HoifastError, TimeoutError):
     """A request's `timeout` passed before it was done."""
+
+
+class OutOfMemory(HoifastError):
+    """The device has no room for a request, even alone."""
+
+
+class PipelineClosed(HoifastError):
+    """The pipeline was closed before the request was done."""
+
+    def __init__(self, message: str = "the pipeline is closed") -> None:
+        super().__init__(message)
 
 
 class NotFinite(HoifastError):

@@ -2,8 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypedDict
 
 from pydantic import (
     AfterValidator,
@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from hoifast.boxes import Box
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.presets import FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
 
 EngineName = Literal["auto", "torch", "triton", "trt", "onnx"]
@@ -52,6 +52,42 @@ _FLAG = TypeAdapter(bool)
 Corners = Annotated[Box, AfterValidator(_ordered)]
 
 
+class SamplingOptions(TypedDict, total=False):
+    """The fields of `Sampling`, as keyword arguments. None means a field's default."""
+
+    negative_prompt: str | None
+    seed: int | None
+    steps: int | None
+    sampler: SamplerName | None
+    guidance_scale: float | None
+    fast: bool | None
+
+
+class RequestOptions(SamplingOptions, total=False):
+    """The fields of `Request`."""
+
+    width: int | None
+    height: int | None
+    preset: PresetName | None
+    guidance: Guidance | Mapping[str, Any] | None
+    method: MethodName | None
+    rounds: int | None
+    min_gain: float | None
+    inversion: InversionName | None
+
+
+class InpaintOptions(SamplingOptions, total=False):
+    """The fields of `InpaintRequest`. `box` is short for one of `boxes`."""
+
+    object: str | None
+    box: Sequence[float] | None
+    boxes: Sequence[Sequence[float]] | None
+    invert_mask: bool | None
+    object_box: Sequence[float] | None
+    placement: PlacementName | None
+    control_scale: float | None
+
+
 class Options(BaseModel):
     """Immutable settings. A bad value raises `InputError`."""
 
@@ -61,7 +97,7 @@ class Options(BaseModel):
         try:
             super().__init__(**options)
         except ValidationError as error:
-            raise InputError(describe(error)) from None
+            raise refusal(error) from None
 
 
 class Sampling(Options):
@@ -236,14 +272,17 @@ def _constants(preset: object, fast: bool) -> dict[str, Any]:
     return named.model_dump() | (FAST_GUIDANCE if fast else {})
 
 
-def describe(error: ValidationError) -> str:
+def refusal(error: ValidationError) -> InputError:
     """Its first problem, in one line."""
     problem = error.errors()[0]
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        return f"there is no option {name!r}"
+        return InputError(f"there is no option {name!r}", field=name)
     if problem["type"] == "value_error":
-        return f"{name} {problem['ctx']['error']}".strip()
+        cause = problem["ctx"]["error"]
+        if isinstance(cause, InputError):
+            return cause
+        return InputError(Option(name), f" {cause}") if name else InputError(str(cause))
     if problem["type"] == "missing":
-        return f"{name} is needed"
-    return f"{name} {problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}"
+        return InputError(Option(name), " is needed")
+    return InputError(Option(name), f" {problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}")

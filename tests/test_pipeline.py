@@ -181,7 +181,7 @@ def test_unknown_names_are_refused_before_the_model_is_looked_for(option):
 def test_a_dropped_pipeline_frees_its_weights_without_the_garbage_collector(tiny_folder):
     pipe = load(tiny_folder)
     pipe.generate(PROMPT, steps=1)
-    weight = weakref.ref(pipe._model.engine.networks.unet.entry.weight)
+    weight = weakref.ref(pipe.models.primary.engine.networks.unet.entry.weight)
     gc.disable()
     try:
         del pipe

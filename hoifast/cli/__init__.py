@@ -11,11 +11,12 @@ from hoifast.cli.engines import engines
 from hoifast.cli.evaluate import evaluate
 from hoifast.cli.generate import generate, refine
 from hoifast.cli.inpaint import inpaint
+from hoifast.cli.options import flag
 from hoifast.cli.sample import sample
 from hoifast.cli.serve import serve
 from hoifast.cli.synthesize import synthesize
 from hoifast.cli.train import train
-from hoifast.errors import HoifastError, InputError
+from hoifast.errors import HoifastError, InputError, spelled
 
 
 class Refusal(click.ClickException):
@@ -30,10 +31,12 @@ class Commands(click.Group):
         except click.UsageError as error:
             raise Refusal(error.format_message()) from None
         except InputError as error:
-            raise Refusal(str(error)) from None
+            raise Refusal(spelled(error.message, flag)) from None
         except BrokenPipeError:
             raise  # click ends quietly when the reader of stdout has gone
-        except (HoifastError, OSError) as error:
+        except HoifastError as error:
+            raise click.ClickException(spelled(error.message, flag)) from None
+        except OSError as error:
             raise click.ClickException(str(error)) from None
 
 

@@ -27,7 +27,7 @@ LIBRARIES = (
 def examine(device_name: str) -> dict[str, dict[str, Any]]:
     import torch
 
-    from hoifast.pipeline import find_device
+    from hoifast.runtime.registry import find_device
     from hoifast_engines import cache, selection
     from hoifast_engines.backends.compiled import CompiledBackend
     from hoifast_engines.digests import version

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
+from hoifast.errors import Option
 from hoifast.presets import FAST_SAMPLING, PresetName
 from hoifast.request import DtypeName, EngineName, MethodName, Request, SamplerName
 
@@ -27,6 +28,20 @@ MODEL_OPTIONS = (
     "adapter",
     "adapter_lora",
 )
+
+
+_FLAGS = {"loras": "--lora", "boxes": "--box", "width": "--size", "height": "--size", "prompt": "the prompt"}
+
+
+def flag(option: Option) -> str:
+    """The command line's spelling of an option that a message names."""
+    name, _, inner = option.name.partition(".")
+    if name == "guidance":
+        return "--parts" if inner.startswith("parts") else f"--set {inner}".strip()
+    spelling = _FLAGS.get(name, "--" + name.replace("_", "-"))
+    if isinstance(option.value, bool):
+        return spelling if option.value else f"--no-{spelling[2:]}"
+    return spelling if option.value is None else f"{spelling} {option.value}"
 
 
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hoifast.cli.options import MODEL_OPTIONS
-from hoifast.errors import HoifastError
+from hoifast.cli.options import MODEL_OPTIONS, flag
+from hoifast.errors import HoifastError, spelled
 from hoifast.request import Sampling, TaskName
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def run(
             record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
             withheld += result.flagged
             for line in result.warnings:
-                shown.say(line, "yellow")
+                shown.say(spelled(line, flag), "yellow")
             shown.say(_summary(result))
             shown.deliver(json.dumps(record) if as_json else record["path"] or "")
     if withheld:

@@ -16,7 +16,7 @@ from hoifast.loading.source import HUB_NAME, MINI
 from hoifast.perception.maskrcnn import fetch_weights
 from hoifast.perception.parts import PARTS
 from hoifast.perception.pose import fetch_model
-from hoifast.pipeline import find_device
+from hoifast.runtime.registry import find_device
 
 CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
 OPTIONS: dict[str, str] = {

@@ -6,20 +6,20 @@ from contextlib import contextmanager
 
 import torch
 
-from hoifast.errors import HoifastError, InputError
+from hoifast.errors import HoifastError, InputError, Option, OutOfMemory
 from hoifast_engines.errors import EngineError, UnsupportedArchitecture
-
-
-def _out_of_memory(remedy: str) -> HoifastError:
-    return HoifastError(f"the GPU is out of memory: {remedy}")
 
 
 def explained(error: BaseException) -> BaseException:
     if isinstance(error, torch.OutOfMemoryError):
-        return _out_of_memory("use a smaller --batch-size, or smaller images")
+        return OutOfMemory(
+            "the GPU is out of memory: use a smaller ", Option("batch_size"), ", or smaller images"
+        )
     if not isinstance(error, EngineError):
         return error
-    known = (InputError if isinstance(error, UnsupportedArchitecture) else HoifastError)(str(error))
+    known = (InputError if isinstance(error, UnsupportedArchitecture) else HoifastError)(
+        error.message, field=error.field
+    )
     known.__cause__ = error
     return known
 
@@ -41,9 +41,9 @@ def explained_failures() -> Iterator[None]:
 
 
 @contextmanager
-def explained_memory(remedy: str) -> Iterator[None]:
+def explained_memory(*remedy: str | Option) -> Iterator[None]:
     """For work whose options are not those of sampling."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise _out_of_memory(remedy) from error
+        raise OutOfMemory("the GPU is out of memory: ", *remedy) from error

@@ -1,26 +1,21 @@
-"""One checkpoint on its engine, and the jobs that run on it."""
+"""One checkpoint on its engine."""
 
 from __future__ import annotations
 
 import logging
 import threading
-import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from hoifast.errors import InputError
 from hoifast.imaging.crop import Size, working_sizes
 from hoifast.imaging.png import Origin
-from hoifast.loading.source import Lora, Source, locate_default_checker
-from hoifast.methods.job import Job, Postprocess
-from hoifast.methods.state import JobState, SafetyCheck
-from hoifast.presets import PartName
-from hoifast.request import EngineName, Request, TaskName
-from hoifast.result import Result
+from hoifast.loading.source import Source, locate_default_checker
+from hoifast.loading.spec import ModelSpec
+from hoifast.methods.state import SafetyCheck
+from hoifast.request import Request
 from hoifast.runtime.failures import explained_failures
 from hoifast.sampling.model import Model
 from hoifast_engines import selection
@@ -38,29 +33,21 @@ log = logging.getLogger(__name__)
 class Runtime:
     """What a pipeline's checkpoints have in common."""
 
-    engine: EngineName
     device: torch.device
     dtype: torch.dtype
-    safety_checker: bool
-    batch_size: int | None
     closing: threading.Event = field(default_factory=threading.Event)
 
 
 class LoadedModel:
     def __init__(
-        self,
-        name: str | Path,
-        source: Source,
-        runtime: Runtime,
-        loras: Sequence[Lora] = (),
-        adapter: Adapter | None = None,
+        self, spec: ModelSpec, source: Source, runtime: Runtime, adapter: Adapter | None = None
     ) -> None:
         from hoifast.loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
         from hoifast.loading.safety import load_safety_checker
         from hoifast.loading.text import TextEncoder
 
         device, dtype = runtime.device, runtime.dtype
-        label = source.path.name if name != "mini" and Path(name).expanduser().exists() else str(name)
+        label, loras = str(spec.name), spec.loras
         merged = [*loras, *([adapter.lora] if adapter and adapter.lora else [])]
         parts = [(source.files, 1.0), *((lora.files, lora.scale) for lora in merged)]
         names = [label, *(f"{lora.path.name}:{lora.scale:g}" for lora in loras)]
@@ -71,21 +58,19 @@ class LoadedModel:
 
         self.notes: list[str] = []
         with explained_failures():
-            backend = selection.choose_backend(runtime.engine, device, dtype)
+            backend = selection.choose_backend(spec.engine, device, dtype)
             backend.closing = runtime.closing
             checkpoint = load_checkpoint(source, loras, adapter)
             tokens = checkpoint.tokenizer.model_max_length
             networks = Networks(
                 checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens
             )
-            engine = selection.prepare(
-                networks, backend, named=runtime.engine != "auto", warn=self.notes.append
-            )
+            engine = selection.prepare(networks, backend, named=spec.engine != "auto", warn=self.notes.append)
             with engine.exclusive():
                 text = TextEncoder(checkpoint.tokenizer, checkpoint.text_encoder, device, dtype)
                 self.safety: SafetyCheck | None = load_safety_checker(source, device, dtype)
         self.engine, self.model = engine, Model(engine, text, checkpoint.scheduler_config)
-        self.source, self.runtime = source, runtime
+        self.spec, self.source, self.runtime = spec, source, runtime
         self.origin = Origin(
             model=label,
             loras=tuple((lora.path.name, lora.scale) for lora in loras),
@@ -96,8 +81,7 @@ class LoadedModel:
         )
         self.photo_sizes = working_sizes(networks.native_size, networks.factor)
         self.warmed: dict[Size, bool] = {}  # and whether for SAG too
-        self.parts: set[PartName] = set()  # whose pose models are loaded
-        self._borrows = runtime.safety_checker and name != "mini"
+        self._borrows = spec.safety_checker and spec.makes_photos
         self._borrowed: SafetyCheck | None = None
         log.info("Running %s on the %s engine (%s, %s).", label, engine.name, device, self.origin.dtype)
 
@@ -133,28 +117,8 @@ class LoadedModel:
 
     def max_batch_size(self, size: Size | None = None) -> int:
         """How many images of `size`, by default the model's own, make a batch."""
-        networks, chosen = self.engine.networks, self.runtime.batch_size
+        networks, chosen = self.engine.networks, self.spec.batch_size
         width, height = size or (networks.native_size,) * 2
         if chosen is None:
             return max(1, min(16, BATCH_LATENT_PIXELS * networks.factor**2 // (width * height)))
         return max(1, min(chosen, chosen * networks.native_size**2 // (width * height)))
-
-    def job(self, task: TaskName, state: JobState, steps: Job[None]) -> Job[Any]:
-        """Takes `steps`, which fill `state`, and gives the `Result`."""
-        began = time.perf_counter()
-        yield from steps
-
-        def result() -> Result:
-            if state.finish is not None:
-                state.finish()
-            return Result(
-                state.request,
-                tuple(state.rounds),
-                self.origin.model_copy(update={"task": task}),
-                self.source.path,
-                {**state.timings, "total": time.perf_counter() - began},
-                (*self.notes, *state.notes),
-                state.trace,
-            )
-
-        return result() if state.finish is None else Postprocess(result)

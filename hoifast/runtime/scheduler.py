@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from hoifast.errors import DeadlineExceeded, HoifastError, InputError
+from hoifast.errors import DeadlineExceeded, HoifastError, InputError, Option, PipelineClosed
 from hoifast.methods.job import Job
 from hoifast.perception.perceiver import Perceiver
 from hoifast.runtime import openmp
@@ -33,7 +33,7 @@ class RequestGroup(Generic[T]):
         self, engine: Engine, handles: Iterable[JobHandle[T]], count: int, size: int, timeout: float | None
     ) -> None:
         if timeout is not None and not timeout >= 0:
-            raise InputError(f"timeout should be a number of seconds, not {timeout!r}")
+            raise InputError(Option("timeout"), f" should be a number of seconds, not {timeout!r}")
         self.engine, self.handles, self.waiting, self.size = engine, iter(handles), count, size
         self.timeout, self.deadline = timeout, math.inf if timeout is None else time.monotonic() + timeout
         self.running: list[JobHandle[T]] = []
@@ -149,7 +149,7 @@ class Scheduler:
             openmp.release_thread_team()
         with self._changed:
             if self._closing.is_set():
-                raise closed()
+                raise PipelineClosed
             self._groups.append(group)
             if self._thread is None or not self._thread.is_alive():  # a fork leaves it behind
                 self._thread = threading.Thread(target=self._serve, name="hoifast", daemon=True)
@@ -175,7 +175,7 @@ class Scheduler:
         # Futures run their callbacks, so they are settled outside the lock.
         for handle, timeout in ended:
             handle.fail(
-                closed() if ending else DeadlineExceeded(f"the request was not done in {timeout:g} s")
+                PipelineClosed() if ending else DeadlineExceeded(f"the request was not done in {timeout:g} s")
             )
         for engine, handles in batches.items():
             try:
@@ -205,7 +205,3 @@ class Scheduler:
             if group.running:
                 batches[group.engine] += group.running
         return batches
-
-
-def closed() -> HoifastError:
-    return HoifastError("the pipeline is closed")

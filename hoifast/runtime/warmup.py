@@ -10,9 +10,11 @@ from hoifast.imaging.crop import Size
 from hoifast.methods.inversion import offset_batch
 from hoifast.methods.job import Job
 from hoifast.presets import PartName
-from hoifast.request import Request, checked_sizes
-from hoifast.runtime.jobs import JobGroup, ModelRegistry
+from hoifast.request import InpaintRequest, Request, checked_sizes
+from hoifast.runtime import jobs
+from hoifast.runtime.jobs import JobGroup
 from hoifast.runtime.models import LoadedModel
+from hoifast.runtime.registry import ModelRegistry
 from hoifast_engines import probes
 
 WarmTask = Literal["generate", "refine", "inpaint", "sag"]
@@ -26,7 +28,7 @@ def warm_up(
     tasks: Iterable[WarmTask],
     parts: Iterable[PartName],
 ) -> None:
-    """`run` takes an order on the thread that will serve the requests."""
+    """`run` takes a group of jobs on the thread that will serve the requests."""
     wanted, sizes = set(tasks), checked_sizes(sizes)
     if unknown := wanted - set(get_args(WarmTask)):
         raise InputError(f"tasks should be among {', '.join(get_args(WarmTask))}, not {unknown.pop()!r}")
@@ -34,15 +36,15 @@ def warm_up(
     if "generate" in registry.tasks and wanted - {"inpaint"}:
         # Masks of ones make the round run, whatever the picture shows.
         trial = Request("", seed=0, steps=2, rounds=1, method="blur", guidance={"parts": tuple(parts)})
-        loaded = registry.loaded("generate")
+        loaded = registry.for_task("generate")
         own = _photo_sizes(loaded, sizes)
         for width, height in dict.fromkeys([*own, *sizes] if "refine" in wanted else sizes or own[:1]):
             _prepare(loaded, run, (width, height), sag="sag" in wanted)
-            run(registry.generate(trial, width=width, height=height))
+            run(jobs.generate(registry, [trial.replace(width=width, height=height)]))
         if "refine" in wanted:
-            run(registry.refine(Image.new("RGB", own[0]), trial))
+            run(jobs.refine(registry, Image.new("RGB", own[0]), trial))
     if "inpaint" in wanted:
-        loaded = registry.loaded("inpaint")
+        loaded = registry.for_task("inpaint")
         for size in _photo_sizes(loaded, sizes):
             _prepare(loaded, run, size, sag=False)
             for placement in ("token", "prompt") if registry.adapter else (None,):
@@ -52,7 +54,9 @@ def warm_up(
                     "steps": 2,
                     "seed": 0,
                 }
-                run(registry.inpaint(Image.new("RGB", size), "a", object="a", **options))
+                run(
+                    jobs.inpaint(registry, Image.new("RGB", size), InpaintRequest("a", object="a", **options))
+                )
 
 
 def _photo_sizes(loaded: LoadedModel, sizes: list[Size]) -> list[Size]:

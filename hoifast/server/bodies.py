@@ -16,7 +16,7 @@ from starlette.datastructures import UploadFile
 from hoifast.errors import InputError
 from hoifast.imaging.reading import read_image, read_transparency
 from hoifast.presets import Guidance
-from hoifast.request import MAX_BOXES, InpaintRequest, Request, TaskName, describe
+from hoifast.request import MAX_BOXES, InpaintRequest, Request, TaskName, refusal
 from hoifast.result import Result
 from hoifast.server.errors import Refusal
 from hoifast.server.masks import read_openai_mask
@@ -102,7 +102,7 @@ class Body(BaseModel):
             body = cls.model_validate(given)
         except ValidationError as error:
             raise Refusal(
-                422, "invalid_value", describe(error), param=str(error.errors()[0]["loc"][0])
+                422, "invalid_value", str(refusal(error)), param=str(error.errors()[0]["loc"][0])
             ) from None
         if body.progress and not body.stream:
             raise Refusal(

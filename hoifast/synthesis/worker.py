@@ -47,7 +47,8 @@ class Worker:
 
     @classmethod
     def load(cls, models: Models, settings: Settings, batch_size: int) -> Self:
-        from hoifast.pipeline import Pipeline, find_device
+        from hoifast.pipeline import Pipeline
+        from hoifast.runtime.registry import find_device
         from hoifast.synthesis.detectors import load_finder
 
         options = models.options

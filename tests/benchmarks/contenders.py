@@ -59,7 +59,7 @@ class Contenders:
         workload = self.workload
         pipeline = Pipeline.load(workload.checkpoint, engine=engine, device=DEVICE, **counted(workload))
         assert pipeline.engine == engine
-        assert pipeline._registry.first().safety is not None
+        assert pipeline.models.primary.safety is not None
         return pipeline
 
     def _stock(self, name):

@@ -24,7 +24,7 @@ def time_network(benchmark, workload, job, case, run):
 def test_step(benchmark, contenders, workload, case):
     cells = workload.size // 8
     if case in ENGINES:
-        model = contenders[case]._model
+        model = contenders[case].models.primary.model
         with model.engine.exclusive():
             latents = random(1, cells, cells, 4)
             times = model.engine.conditioning.time(torch.tensor([500.0]))
@@ -51,7 +51,7 @@ def test_step(benchmark, contenders, workload, case):
 def test_decode(benchmark, contenders, workload, case):
     cells = workload.size // 8
     if case in ENGINES:
-        engine = contenders[case]._model.engine
+        engine = contenders[case].models.primary.engine
         with engine.exclusive():
             latents = random(1, cells, cells, 4)
             output = time_network(benchmark, workload, "VAE decode", case, lambda: engine.decoder(latents)[0])

@@ -109,7 +109,7 @@ def test_a_pipelines_graphs_are_keyed_on_its_loras(small_folder, tmp_path):
                 {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, tmp_path / "a.safetensors"
             )
             loras = [f"{tmp_path / 'a.safetensors'}:{scale}"]
-        return load(small_folder, engine="onnx", loras=loras)._model.engine.unet.spec.weights.digest
+        return load(small_folder, engine="onnx", loras=loras).models.primary.engine.unet.spec.weights.digest
 
     keys = [key(), key(0), key(1), key(0, 0.5)]
     assert len(set(keys)) == 4 and key(0) == keys[1]

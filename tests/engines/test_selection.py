@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hoifast import HoifastError, Pipeline, pipeline
+from hoifast import HoifastError, Pipeline
+from hoifast.runtime.registry import find_device
 from hoifast_engines import selection
 from hoifast_engines.backends.trt import library
 from hoifast_engines.errors import EngineError
@@ -24,7 +25,7 @@ CUDA = torch.device("cuda:0")
 )
 def test_an_engine_that_cannot_run_is_refused_before_any_download(monkeypatch, options, message):
     monkeypatch.setattr(
-        "hoifast.runtime.jobs.locate", lambda *_, **__: pytest.fail("the model was looked for")
+        "hoifast.loading.spec.locate", lambda *_, **__: pytest.fail("the model was looked for")
     )
     with pytest.raises(HoifastError, match=message):
         Pipeline.load(device="cpu", **options)
@@ -47,7 +48,7 @@ def test_onnx_takes_the_cpu_even_beside_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    assert (pipeline.find_device("auto"), pipeline.find_device("auto", "onnx")) == (CUDA, CPU)
+    assert (find_device("auto"), pipeline.find_device("auto", "onnx")) == (CUDA, CPU)
     with pytest.raises(EngineError, match="--device cpu"):
         selection.choose_backend("onnx", CUDA)
 

@@ -69,7 +69,7 @@ def test_mixed_batches_through_padded_and_evicted_graphs(tiny_folder, pipe, monk
     ]
     fast = on_triton(tiny_folder, dtype=dtype)
     assert_close(fast.generate_many(requests), pipe.generate_many(requests), decibels)
-    assert len(fast._model.engine.unet.plans) == 3
+    assert len(fast.models.primary.engine.unet.plans) == 3
 
 
 @gpu

@@ -43,7 +43,7 @@ def test_built_engines_give_the_torch_engines_image_and_auto_takes_them_if_faste
 ):
     caplog.set_level(logging.INFO, "hoifast_engines")
     pipe, stock = load(small_folder, engine="trt"), load(small_folder, engine="torch")
-    rival, request = stock._model.engine, Request(PROMPT, seed=1, steps=3, rounds=1)
+    rival, request = stock.models.primary.engine, Request(PROMPT, seed=1, steps=3, rounds=1)
 
     def race(**seconds):
         monkeypatch.setattr(timing, "step_seconds", lambda engine: seconds[engine.name])
@@ -76,7 +76,7 @@ def test_built_engines_give_the_torch_engines_image_and_auto_takes_them_if_faste
 
 def test_fp16_graphs_build_and_pass_their_comparison(gpu, small_folder):
     pipe = load(small_folder, engine="trt", dtype="fp16")  # a dropped one would stop its builds
-    engine = pipe._model.engine
+    engine = pipe.models.primary.engine
     with engine.exclusive():
         inputs = probes(engine, (18, 14))  # odd sides upsample in another way
         outputs, saliency = engine.salient_unet(*inputs["unet"])
@@ -88,7 +88,7 @@ def test_fp16_graphs_build_and_pass_their_comparison(gpu, small_folder):
 
 
 def test_compiled_weights_stay_on_the_host_until_gradients_are_needed(gpu, small_folder):
-    networks = load(small_folder)._model.engine.networks
+    networks = load(small_folder).models.primary.engine.networks
     networks.device = torch.device("meta")  # it stands for the GPU
     engine = Engine(networks, TrtBackend.on(CPU))
     assert engine.differentiable_unet().entry.weight.is_meta
@@ -153,7 +153,7 @@ def test_rtmpose_builds_for_a_pipeline(gpu, small_folder, tmp_path, monkeypatch)
     pose = export_rtmpose(tmp_path / "rtmpose.onnx", random_rtmpose("t"))
     segmenter = toys.export(toys.NearestColour(), tmp_path / "segmenter.onnx", labels=toys.COLOURS)
     with load(small_folder, engine="trt", pose_model=pose, detector=segmenter) as pipe:
-        pipe._registry.perceiver.load()
+        pipe.models.perceiver.load()
     (entry,) = (entry for entry in cache.entries() if entry.cache_key["network"] == "pose model")
     assert entry.size > pose.stat().st_size / 2 and len(entry.recall("verdict")) == 2
 
@@ -190,7 +190,7 @@ def test_a_build_reports_progress_and_stops_at_ctrl_c_or_on_closing(tmp_path, mo
 
 def test_a_step_is_timed_on_a_pair_and_two_degraded_latents(small_folder):
     backend = Skewed()
-    assert timing.step_seconds(Engine(load(small_folder)._model.engine.networks, backend)) > 0
+    assert timing.step_seconds(Engine(load(small_folder).models.primary.engine.networks, backend)) > 0
     assert backend.calls == 2 * (timing.WARM_UPS + timing.REPEATS)
 
 

@@ -34,7 +34,7 @@ def test_images_are_close_to_the_torch_engines(tiny_folder, dtype, decibels, opt
 
 
 def test_a_replay_repeats_and_never_waits_for_the_host(on_trt):
-    engine = on_trt._model.engine
+    engine = on_trt.models.primary.engine
     with engine.exclusive():
         inputs = probes(engine)
         engine.unet(*inputs["unet"])
@@ -59,6 +59,6 @@ def test_auto_goes_by_the_timing(tiny_folder, on_trt):
 @needs_mmpose
 def test_rtmpose_matches_onnx_runtime(on_trt, tmp_path):
     path, crops = export_rtmpose(tmp_path / "rtmpose.onnx"), random(5, 3, 256, 192).cpu()
-    with on_trt._model.engine.exclusive():
-        outputs = PoseModel.load(path, adopt=on_trt._model.engine.backend.adopt).network(crops)
+    with on_trt.models.primary.engine.exclusive():
+        outputs = PoseModel.load(path, adopt=on_trt.models.primary.engine.backend.adopt).network(crops)
         assert max(map(relative_error, outputs, PoseModel.load(path).network(crops))) < 5e-3

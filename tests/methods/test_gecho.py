@@ -101,7 +101,7 @@ def test_a_batch_changes_no_ones_masks(painter):
 
 
 def test_a_fixed_mask_is_embedded_once(painter, monkeypatch):
-    engine, calls = painter._model.engine, []
+    engine, calls = painter.models.primary.engine, []
     embed = engine.mask_embedding
     monkeypatch.setattr(engine, "mask_embedding", lambda masks: calls.append(1) or embed(masks))
     painter.inpaint(noise_photo(), "", object="cup", box=BOX, object_box=PLACE, steps=4)
@@ -214,4 +214,4 @@ def test_the_adapters_lora_can_be_left_out(tiny_inpainting, painter):
     base = load(model, safety_checker=False)
     images = [p.inpaint(noise_photo(), "", box=BOX, steps=2, seed=0).image for p in (without, base, painter)]
     assert pixel_gap(*images[:2]) == 0 < pixel_gap(*images[1:])
-    assert len({p._model.engine.networks.weights.digest for p in (without, base, painter)}) == 3
+    assert len({p.models.primary.engine.networks.weights.digest for p in (without, base, painter)}) == 3

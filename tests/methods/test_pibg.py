@@ -71,7 +71,7 @@ def test_the_approximations_are_the_ones_stated(pipe, stock, decoded):
 @pytest.mark.parametrize("preset", ["standard", "released"])
 def test_an_empty_mask_costs_no_evaluation(tiny_folder, stock, decoded, preset):
     pipe, released, rows = load(tiny_folder, detector=finds(SOUND, HORSE)), preset == "released", []
-    unet = pipe._model.engine.networks.unet
+    unet = pipe.models.primary.engine.networks.unet
     unet.register_forward_hook(lambda _, inputs, outputs: rows.append(outputs[0].shape[:2].numel()))
     result = pipe.generate(PROMPT, rounds=1, preset=preset, **OPTIONS)
     assert sum(rows) == (2 + 3) * STEPS
@@ -135,6 +135,6 @@ def test_the_loop_gives_the_same_on_the_fused_guidance_kernels(tiny_folder, deco
         pytest.skip("on a GPU the triton engine's own tests cover this")
     pipe = load(tiny_folder)
     for ops in operations.REFERENCE, operations.fused(pipe.device):
-        pipe._model.engine.ops = ops
+        pipe.models.primary.engine.ops = ops
         pipe.generate(PROMPT, seed=0, steps=3, rounds=2, min_gain=-1, sampler="dpm++2m")
     assert_same_guidance(decoded[0], decoded[5], decoded[2])

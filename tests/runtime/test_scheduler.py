@@ -188,7 +188,10 @@ def test_closing_ends_the_requests_the_thread_and_the_weights(tiny_folder):
     before = set(threading.enumerate())
     with load(tiny_folder) as pipe:
         assert set(threading.enumerate()) <= before
-        weight, started = weakref.ref(pipe._model.engine.networks.unet.entry.weight), threading.Event()
+        weight, started = (
+            weakref.ref(pipe.models.primary.engine.networks.unet.entry.weight),
+            threading.Event(),
+        )
         failed = pipe.submit(PROMPT, steps=1, score=lambda image, scene: 1 / 0)
         assert "1 / 0" in failed.exception(60).__notes__[0]
         futures = [pipe.submit(LONG, progress=lambda _: started.set()) for _ in range(20)]

@@ -174,7 +174,7 @@ def test_a_cut_off_picture(api, photo, format):
 
 
 def test_an_engine_that_builds_graphs_serves_only_warm_sizes(api, mini, monkeypatch):
-    monkeypatch.setattr(mini._model.engine.backend, "compiles", True)
+    monkeypatch.setattr(mini.models.primary.engine.backend, "compiles", True)
     assert "use 128x128" in refusal(api.generate(size="64x64"), 422)
     assert api.generate(size="128x128").is_success
 
@@ -221,7 +221,7 @@ def test_paths_are_taken_out_of_messages():
 
 def test_an_explanation_draws_no_path(api, mini, photo, monkeypatch):
     drawn = []
-    monkeypatch.setattr(mini._registry.loaded("inpaint"), "notes", ["/srv/engines is full."])
+    monkeypatch.setattr(mini.models.for_task("inpaint"), "notes", ["/srv/engines is full."])
     monkeypatch.setattr(
         "hoifast.explain.inpainting.explain_inpainting", lambda *given: drawn.extend(given[-1]) or photo
     )

@@ -28,7 +28,7 @@ def gated(pipeline):
         released.wait(60)
         yield from ()
 
-    pipeline._scheduler.submit(pipeline._model.engine, job(), 1)
+    pipeline.submit_job(job())
     assert held.wait(60)
     try:
         yield

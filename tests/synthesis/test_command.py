@@ -149,7 +149,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(scenes, out, monkeypatch):
         (["--annotations", "nothing.json"], "nothing.json cannot be read"),
         (["--images", "."], "has none of the annotated images"),
         (["--steps", 0], "steps should be"),
-        (["--person-score", 2], "person_score should be"),
+        (["--person-score", 2], "--person-score should be"),
         (["--adapter", "none", "--placement", "token"], "needs a ControlNet"),
         (["--adapter", "none", "--control-scale", 1], "needs a ControlNet"),
         (["--detector", "./nothing"], "is no detector"),

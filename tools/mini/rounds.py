@@ -48,8 +48,11 @@ def reproductions(pipe: Pipeline, seeds: range) -> dict[str, list[float]]:
     """The inversions, of rendered scenes, against the VAE's round trip. Replay, against its draft."""
     asked, requests = plan(seeds)
     photos = [Image.fromarray(render(seed, what).image) for seed, what in zip(seeds, asked, strict=True)]
-    jobs = (_reproduce(pipe._model, photo, request) for photo, request in zip(photos, requests, strict=True))
-    rows = list(pipe._scheduler.stream(pipe._model.engine, jobs, len(photos), BATCH))
+    jobs = (
+        _reproduce(pipe.models.primary.model, photo, request)
+        for photo, request in zip(photos, requests, strict=True)
+    )
+    rows = [future.result() for future in list(map(pipe.submit_job, jobs))]
 
     # Masks of ones, so that the round runs whatever the draft shows.
     off = {"method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}}

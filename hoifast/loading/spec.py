@@ -1,0 +1,154 @@
+"""Which models to load and how to run them, as one value. torch is not imported, so refusals are instant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, get_args
+
+from hoifast.errors import InputError, Option
+from hoifast.files import absolute, exists
+from hoifast.loading.adapter import Adapter, choose_adapter
+from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.source import DEFAULT_MODELS, MINI, Lora, ModelTask, Source, locate, place_of
+from hoifast.request import DtypeName, EngineName
+
+if TYPE_CHECKING:
+    import torch
+
+PERCEPTION_OPTIONS = "detector", "pose_model", "hand_model", "animal_model"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The arguments of `Pipeline.load`, checked. Paths are absolute, so another process can load it."""
+
+    model: str | Path | None = None
+    task: ModelTask | None = None
+    engine: EngineName = "auto"
+    device: str | torch.device = "auto"
+    dtype: DtypeName = "auto"
+    loras: tuple[Lora, ...] = ()
+    model_config: str | Path | None = None
+    inpaint_model: str | Path | None = None
+    adapter: str | Path | None = None
+    adapter_lora: float = 1.0
+    safety_checker: bool = True
+    batch_size: int | None = None
+    detector: Any = None  # each of these four is a file, an object that does the work, or None: the default
+    pose_model: Any = None
+    hand_model: Any = None
+    animal_model: Any = None
+
+    # What `resolved` adds.
+    name: str | None = field(default=None, repr=False)  # for results and stored settings: never a path
+    inpaint_name: str | None = field(default=None, repr=False)
+    makes_photos: bool = field(default=True, repr=False)  # if so, edits borrow a safety checker
+
+    @classmethod
+    def of(cls, *, loras: Iterable[Lora | str | Path] | Lora | str | Path = (), **options: Any) -> Self:
+        """From options as a user gives them."""
+        if unknown := options.keys() - set(OPTIONS):
+            raise InputError(f"there is no option {min(unknown)!r}", field=min(unknown))
+        for name, allowed in ("engine", EngineName), ("dtype", DtypeName), ("task", ModelTask):
+            if (value := options.get(name)) not in (None, *get_args(allowed)):
+                choices = ", ".join(get_args(allowed))
+                raise InputError(Option(name), f" should be one of {choices}, not {value!r}")
+        check_batch_size(options.get("batch_size"))
+        for name in ("model", "model_config", "inpaint_model", "adapter", *PERCEPTION_OPTIONS):
+            given = options.get(name)
+            if (
+                isinstance(given, str | Path)
+                and given not in ("", "mini", "none")
+                and exists(absolute(given))
+            ):
+                options[name] = absolute(given)
+        listed = [loras] if isinstance(loras, Lora | str | Path) else loras
+        given_options = {name: value for name, value in options.items() if value is not None}
+        return cls(loras=tuple(map(Lora.of, listed)), **given_options)
+
+    def resolved(self) -> Self:
+        """With the defaults filled in, and with `mini` as files like any other model's."""
+        if self.name is not None:
+            return self
+        model = DEFAULT_MODELS[self.task or "generate"] if self.model is None else self.model
+        inpaint_model = self.inpaint_model or ("mini" if model == "mini" else DEFAULT_MODELS["inpaint"])
+        spec = replace(
+            self,
+            model=model,
+            inpaint_model=inpaint_model,
+            name=_name(model),
+            inpaint_name=_name(inpaint_model),
+        )
+        if inpaint_model == "mini":
+            spec = replace(spec, inpaint_model=MINI / "inpaint", adapter=self.adapter or MINI / "adapter")
+        if model == "mini":
+            spec = replace(
+                spec,
+                model=MINI / (self.task or "generate"),
+                detector=self.detector or MINI / "segmenter.onnx",
+                pose_model=self.pose_model or MINI / "pose.onnx",
+                makes_photos=False,
+            )
+        return spec
+
+    def for_inpainting(self) -> Self:
+        """The spec of the second checkpoint, which has no LoRAs."""
+        spec = self.resolved()
+        return replace(
+            spec,
+            model=spec.inpaint_model,
+            name=spec.inpaint_name,
+            task="inpaint",
+            loras=(),
+            model_config=None,
+            makes_photos=self.inpaint_model != "mini" and spec.inpaint_model != MINI / "inpaint",
+        )
+
+    def locate(self) -> Source:
+        """The checkpoint's files, downloaded if need be."""
+        spec = self.resolved()
+        return locate(
+            spec.model, task=spec.task, safety_checker=spec.safety_checker, config=spec.model_config
+        )
+
+    def open_adapter(self) -> Adapter | None:
+        return choose_adapter(self.resolved().adapter, None, self.adapter_lora)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What decides the images: local files by content, wherever they lie, and hub models by name."""
+        spec, adapter = self.resolved(), self.open_adapter()
+        assert spec.model is not None
+        local = isinstance(place_of(spec.model), Path)
+        return {
+            "model": model_fingerprint(spec.locate()) if local else spec.model,
+            "loras": [[fingerprint(*lora.files), lora.scale] for lora in self.loras],
+            "adapter": adapter
+            and fingerprint(*adapter.controlnet.weights, *(adapter.lora.files if adapter.lora else ())),
+            "adapter_lora": self.adapter_lora,
+            "safety_checker": self.safety_checker,
+            **{name: _perception_fingerprint(name, getattr(self, name)) for name in PERCEPTION_OPTIONS},
+        }
+
+
+OPTIONS = tuple(each.name for each in fields(ModelSpec) if each.repr)
+
+
+def check_batch_size(batch_size: int | None) -> None:
+    if batch_size is not None and batch_size < 1:
+        raise InputError(Option("batch_size"), f" should be at least 1, not {batch_size}")
+
+
+def _name(model: str | Path) -> str:
+    return model.name if isinstance(model, Path) else model
+
+
+def _perception_fingerprint(option: str, given: object) -> str:
+    if not isinstance(given, str | Path):
+        return "default" if given is None else type(given).__name__
+    if not absolute(given).is_file():
+        raise InputError(
+            f"there is no file {given}: correct ", Option(option), ", or leave it out", field=option
+        )
+    return fingerprint(absolute(given))

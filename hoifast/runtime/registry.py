@@ -1,0 +1,90 @@
+"""A pipeline's models: the checkpoint that was named, and the others, which load when first needed."""
+
+import threading
+from collections.abc import Iterable
+
+import torch
+
+from hoifast.errors import InputError, PipelineClosed
+from hoifast.loading.files import read_json
+from hoifast.loading.source import ModelTask, Source, place_of
+from hoifast.loading.spec import ModelSpec
+from hoifast.perception.perceiver import Perceiver
+from hoifast.presets import PartName
+from hoifast.request import TaskName
+from hoifast.runtime.failures import explained_failures
+from hoifast.runtime.models import LoadedModel, Runtime
+from hoifast_engines import selection
+
+
+class ModelRegistry:
+    def __init__(self, given: ModelSpec) -> None:
+        self.spec = spec = given.resolved()
+        device = find_device(spec.device, spec.engine)
+        self.runtime = Runtime(device, selection.choose_dtype(spec.dtype, device))
+        self.perceiver = Perceiver(device, spec.detector, spec.pose_model, spec.hand_model, spec.animal_model)
+        self._parts: set[PartName] = set()  # whose pose models are loaded
+        self._loading = threading.Lock()
+        with explained_failures():
+            selection.choose_backend(spec.engine, device, self.runtime.dtype)  # before any download
+        assert spec.inpaint_model is not None
+        place_of(spec.inpaint_model)  # it loads later, but a mistyped path is refused now
+        self.adapter = spec.open_adapter()
+
+        source = spec.locate()
+        if source.inpainting and given.inpaint_model is not None:
+            raise InputError(
+                f"{spec.name} is an inpainting checkpoint itself: leave the second one out",
+                field="inpaint_model",
+            )
+        self.tasks: tuple[TaskName, ...] = (
+            ("inpaint",) if source.inpainting else ("generate", "refine", "inpaint")
+        )
+        primary = self._load(spec, source)
+        self._loaded: dict[ModelTask, LoadedModel] = {"inpaint" if source.inpainting else "generate": primary}
+        self.perceiver.adopt = primary.engine.backend.adopt
+
+    @property
+    def primary(self) -> LoadedModel:
+        """The checkpoint that was named as the model."""
+        for loaded in list(self._loaded.values()):
+            return loaded
+        raise PipelineClosed
+
+    def for_task(self, task: ModelTask) -> LoadedModel:
+        primary = self.primary
+        if task == "generate" and primary.source.inpainting:
+            raise InputError(f"{primary.origin.model} is an inpainting checkpoint: give a text-to-image one")
+        if task == "generate":
+            return primary
+        with self._loading:
+            if not self._loaded:
+                raise PipelineClosed
+            if task not in self._loaded:
+                spec = self.spec.for_inpainting()
+                self._loaded[task] = self._load(spec, spec.locate())
+            return self._loaded[task]
+
+    def load_perception(self, parts: Iterable[PartName]) -> None:
+        """A detector that cannot be had should fail before the sampling, not after it."""
+        if missing := set(parts) - self._parts:
+            with explained_failures():  # exclusively, since loading onto a GPU can break a graph's capture
+                self.perceiver.load(missing, self.primary.engine.exclusive)
+            self._parts |= missing
+
+    def close(self) -> None:
+        with self._loading:
+            self._loaded, self.perceiver = {}, Perceiver(self.runtime.device)
+
+    def _load(self, spec: ModelSpec, source: Source) -> LoadedModel:
+        adapter = self.adapter if source.inpainting else None
+        if adapter is not None:
+            adapter.check_fits(read_json(source.unet.config) | {"in_channels": 9})
+        return LoadedModel(spec, source, self.runtime, adapter)
+
+
+def find_device(name: str | torch.device, engine: str = "auto") -> torch.device:
+    try:
+        return selection.choose_device("cpu" if (engine, name) == ("onnx", "auto") else name)
+    except ValueError as error:
+        raise InputError(str(error), field="device") from None
