@@ -50,12 +50,12 @@ def inpaint(
 ) -> None:
     """Repaint a part of IMAGE as PROMPT describes it, with the object where the person meets it."""
     from hoifast.imaging.edit import Edit
-    from hoifast.loading.adapter import choose_adapter
+    from hoifast.loading.spec import ModelSpec
 
     settings = shared.take(options, RUN_OPTIONS)
     requests = InpaintRequest.batch([prompt], n, **options)
     request, seeds = requests[0], [each.seed for each in requests]
-    adapter = choose_adapter(settings.get("adapter"), settings.get("model"), settings.get("adapter_lora", 1))
+    adapter = ModelSpec.of(task="inpaint", **shared.take(dict(settings), shared.MODEL_OPTIONS)).open_adapter()
     if adapter is not None and request.object is None:
         raise InputError("give --object NAME, which is the ControlNet's prompt, or --adapter none")
     masks: dict[str, Any] = {

@@ -8,26 +8,12 @@ from typing import Any, TypeVar, get_args
 import click
 
 from hoifast.errors import Option
+from hoifast.loading.spec import OPTIONS
 from hoifast.presets import FAST_SAMPLING, PresetName
 from hoifast.request import DtypeName, EngineName, MethodName, Request, SamplerName
 
 F = TypeVar("F", bound=Callable[..., Any])
-MODEL_OPTIONS = (
-    "model",
-    "model_config",
-    "loras",
-    "engine",
-    "device",
-    "dtype",
-    "safety_checker",
-    "detector",
-    "pose_model",
-    "hand_model",
-    "animal_model",
-    "inpaint_model",
-    "adapter",
-    "adapter_lora",
-)
+MODEL_OPTIONS = tuple(name for name in OPTIONS if name not in ("task", "batch_size"))
 
 
 _FLAGS = {"loras": "--lora", "boxes": "--box", "width": "--size", "height": "--size", "prompt": "the prompt"}

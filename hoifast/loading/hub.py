@@ -1,11 +1,15 @@
-"""Fetches the needed files of a model on the Hugging Face hub into the hub's own cache."""
+"""Fetches the needed files of a model on the Hugging Face hub into the hub's own cache.
 
-from contextlib import suppress
+A name is `OWNER/NAME`, or `OWNER/NAME@REVISION` with a commit, a tag or a branch.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
-from hoifast.errors import HoifastError, InputError
+from hoifast.errors import HoifastError, InputError, Message, Option
 from hoifast.loading.files import Incomplete, check_whole, read_json
 from hoifast.loading.layout import INDEX, Needs
 from hoifast_engines.errors import one_line
@@ -13,52 +17,76 @@ from hoifast_engines.errors import one_line
 _CAUSES = {  # subclasses before their bases
     errors.OfflineModeIsEnabled: "it is not complete in the cache and HF_HUB_OFFLINE is set",
     errors.GatedRepoError: "it is gated (accept its terms on the hub and run `hf auth login`)",
+    errors.RevisionNotFoundError: "the hub has no such revision of it",
     errors.RepositoryNotFoundError: "it is neither a folder here nor a model on the hub that you can read",
 }
+_LOCAL_COPY = Message("a local copy as ", Option("model", "DIR"), ", or try ", Option("model", "mini"))
+
+
+def commit_of(name: str) -> str:
+    """The commit that `name` stands for: the cached one, else the hub's. No weights are downloaded."""
+    with _explained(name, Message("give ", _LOCAL_COPY)):
+        return (_cached(name) or _index(name)[0].parent).name
 
 
 def fetch(name: str, needs: Needs) -> Path:
-    """The model's folder in the cache. The hub is asked only if something needed is not there."""
-    cached = try_to_load_from_cache(name, INDEX)
-    if isinstance(cached, str):
+    """The model's folder in the cache, named by its commit. The hub is asked only if a file is not there."""
+    if folder := _cached(name):
         with suppress(Incomplete):
-            needs.files_in(Path(cached).parent)
-            return Path(cached).parent
-    try:
-        return _download(name, needs)
-    except InputError:
-        raise
-    except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
-        detail = f"{type(error).__name__}: {one_line(error)}"
-        cause = next((text for kind, text in _CAUSES.items() if isinstance(error, kind)), detail)
-        if needs.safety_checker and not needs.weights:
-            raise HoifastError(
-                f"cannot download the safety checker of {name}: {cause}; "
-                "use a model that has its own, or pass --no-safety-checker"
-            ) from error
-        remedy = "a local copy with --model DIR"
-        if not needs.weights:
-            remedy = f"local configs with --model-config DIR, {remedy}"
-        raise HoifastError(f"cannot download {name}: {cause}; give {remedy}, or try --model mini") from error
+            needs.files_in(folder)
+            return folder
+    what, remedy = name, Message("give ", _LOCAL_COPY)
+    if needs.safety_checker and not needs.weights:
+        what = f"the safety checker of {name}"
+        remedy = Message("use a model that has its own, or pass ", Option("safety_checker", False))
+    elif not needs.weights:
+        remedy = Message("give local configs as ", Option("model_config", "DIR"), ", ", _LOCAL_COPY)
+    with _explained(what, remedy):
+        index, listing = _index(name)
+        for file in needs.select(name, read_json(index), listing):
+            _whole(_split(name)[0], file, revision=index.parent.name)
+        return index.parent
 
 
-def _download(name: str, needs: Needs) -> Path:
-    info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+def _split(name: str) -> tuple[str, str]:
+    repository, _, revision = name.partition("@")
+    return repository, revision or "main"
+
+
+def _cached(name: str) -> Path | None:
+    repository, revision = _split(name)
+    index = try_to_load_from_cache(repository, INDEX, revision=revision)
+    return Path(index).parent if isinstance(index, str) else None
+
+
+def _index(name: str) -> tuple[Path, set[str]]:
+    """The model's index, and the names of all its files."""
+    repository, revision = _split(name)
+    info = HfApi().model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     listing = {sibling.rfilename for sibling in info.siblings or ()}
     if INDEX not in listing:
         raise InputError(
             f"{name} is not in diffusers' layout; download its .safetensors file and give that file's path"
         )
-    index = _whole(name, INDEX, revision="main")  # asking for the branch records its commit in the cache
-    for file in needs.select(name, read_json(index), listing):
-        _whole(name, file, revision=index.parent.name)
-    return index.parent
+    return _whole(repository, INDEX, revision), listing  # asking for a branch records its commit in the cache
 
 
-def _whole(name: str, file: str, revision: str) -> Path:
-    path = Path(hf_hub_download(name, file, revision=revision))
+def _whole(repository: str, file: str, revision: str) -> Path:
+    path = Path(hf_hub_download(repository, file, revision=revision))
     try:
         check_whole(path)
     except Incomplete:  # the hub trusts its cache, even a copy of it that was cut off
-        hf_hub_download(name, file, revision=revision, force_download=True)
+        hf_hub_download(repository, file, revision=revision, force_download=True)
     return path
+
+
+@contextmanager
+def _explained(what: str, remedy: Message) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
+        detail = f"{type(error).__name__}: {one_line(error)}"
+        cause = next((text for kind, text in _CAUSES.items() if isinstance(error, kind)), detail)
+        raise HoifastError(f"cannot download {what}: {cause}; ", remedy) from error

@@ -78,6 +78,7 @@ class Source:
     text_encoder: Part
     safety_checker: Part | None = None
     family: Family | None = None  # of a single file
+    revision: str | None = None  # the commit of a hub model
     configs_chosen: bool = True  # False where they are only the usual ones of the file's family
 
     @property
@@ -123,7 +124,10 @@ def _locate(model: str | Path, safety_checker: bool, config: str | Path | None) 
         _part(folder, name, files) for name in ("unet", "vae", "text_encoder", "safety_checker")
     )
     inpainting = _inpaints(folder, read_json(unet.config).get("in_channels", 4))
-    return Source(folder, folder, inpainting, unet, vae, text, checker if checker.weights else None)
+    revision = None if isinstance(place, Path) else folder.name
+    return Source(
+        folder, folder, inpainting, unet, vae, text, checker if checker.weights else None, revision=revision
+    )
 
 
 def locate_default_checker() -> Part:
@@ -161,16 +165,17 @@ def _inpaints(path: Path, in_channels: int) -> bool:
 
 
 def place_of(model: str | Path) -> Path | str:
-    """A path that exists, or a hub name."""
+    """A path that exists, or a hub name, which may end in `@REVISION`."""
     path = MINI / "generate" if model == "mini" else absolute(model)
     if model and exists(path):
         return path
-    if isinstance(model, str) and HUB_NAME.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
+    name = model.partition("@")[0] if isinstance(model, str) else ""
+    if HUB_NAME.fullmatch(name) and not name.lower().endswith(_FILE_SUFFIXES):
         # "models/sd51" beside a folder "models" is a typing error. But a clone of the default model is a
         # folder with its owner's name, and must not hide it.
-        owner = model.partition("/")[0]
-        if not exists(Path(owner)) or any(name.startswith(f"{owner}/") for name in CONFIGS.values()):
-            return model
+        owner = name.partition("/")[0]
+        if not exists(Path(owner)) or any(known.startswith(f"{owner}/") for known in CONFIGS.values()):
+            return str(model)
     raise InputError(
         f"there is no file or folder {str(model)!r}; "
         "give a diffusers folder, a .safetensors file, a hub name such as OWNER/NAME, or mini"

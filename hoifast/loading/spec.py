@@ -25,6 +25,7 @@ class ModelSpec:
     """The arguments of `Pipeline.load`, checked. Paths are absolute, so another process can load it."""
 
     model: str | Path | None = None
+    revision: str | None = None  # of a hub model: a commit, a tag or a branch
     task: ModelTask | None = None
     engine: EngineName = "auto"
     device: str | torch.device = "auto"
@@ -64,6 +65,11 @@ class ModelSpec:
                 and exists(absolute(given))
             ):
                 options[name] = absolute(given)
+        model = options.get("model")
+        if isinstance(model, str) and "@" in model and options.get("revision") is None:
+            options["model"], _, options["revision"] = model.partition("@")
+        if options.get("revision") is not None and (model == "mini" or isinstance(model, Path)):
+            raise InputError(Option("revision"), f" goes with a hub name, and {model} is a local model")
         listed = [loras] if isinstance(loras, Lora | str | Path) else loras
         given_options = {name: value for name, value in options.items() if value is not None}
         return cls(loras=tuple(map(Lora.of, listed)), **given_options)
@@ -93,6 +99,18 @@ class ModelSpec:
             )
         return spec
 
+    def pinned(self, stored: str | None = None) -> Self:
+        """With a hub model's `revision` as a commit. A resumed run gives the one that it `stored`.
+
+        A revision that the caller chose comes first. Only the model's index is downloaded.
+        """
+        place = self._place(self.revision or stored)
+        if isinstance(place, Path):
+            return self
+        from hoifast.loading.hub import commit_of  # 0.4 s of imports that a local model does without
+
+        return replace(self, revision=commit_of(place))
+
     def for_inpainting(self) -> Self:
         """The spec of the second checkpoint, which has no LoRAs."""
         spec = self.resolved()
@@ -100,6 +118,7 @@ class ModelSpec:
             spec,
             model=spec.inpaint_model,
             name=spec.inpaint_name,
+            revision=None,
             task="inpaint",
             loras=(),
             model_config=None,
@@ -110,19 +129,21 @@ class ModelSpec:
         """The checkpoint's files, downloaded if need be."""
         spec = self.resolved()
         return locate(
-            spec.model, task=spec.task, safety_checker=spec.safety_checker, config=spec.model_config
+            self._place(self.revision),
+            task=spec.task,
+            safety_checker=spec.safety_checker,
+            config=spec.model_config,
         )
 
     def open_adapter(self) -> Adapter | None:
         return choose_adapter(self.resolved().adapter, None, self.adapter_lora)
 
     def fingerprint(self) -> dict[str, Any]:
-        """What decides the images: local files by content, wherever they lie, and hub models by name."""
-        spec, adapter = self.resolved(), self.open_adapter()
-        assert spec.model is not None
-        local = isinstance(place_of(spec.model), Path)
+        """What decides the images: local files by content, wherever they lie, and hub models by commit."""
+        place, adapter = self._place(None), self.open_adapter()
         return {
-            "model": model_fingerprint(spec.locate()) if local else spec.model,
+            "model": model_fingerprint(self.locate()) if isinstance(place, Path) else place,
+            "revision": self.pinned().revision,
             "loras": [[fingerprint(*lora.files), lora.scale] for lora in self.loras],
             "adapter": adapter
             and fingerprint(*adapter.controlnet.weights, *(adapter.lora.files if adapter.lora else ())),
@@ -130,6 +151,12 @@ class ModelSpec:
             "safety_checker": self.safety_checker,
             **{name: _perception_fingerprint(name, getattr(self, name)) for name in PERCEPTION_OPTIONS},
         }
+
+    def _place(self, revision: str | None) -> Path | str:
+        model = self.resolved().model
+        assert model is not None
+        place = place_of(model)
+        return f"{place}@{revision}" if revision and isinstance(place, str) else place
 
 
 OPTIONS = tuple(each.name for each in fields(ModelSpec) if each.repr)
@@ -141,7 +168,7 @@ def check_batch_size(batch_size: int | None) -> None:
 
 
 def _name(model: str | Path) -> str:
-    return model.name if isinstance(model, Path) else model
+    return model.name if isinstance(model, Path) else model.partition("@")[0]
 
 
 def _perception_fingerprint(option: str, given: object) -> str:

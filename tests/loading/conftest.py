@@ -37,7 +37,9 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), HubHandler)
-        self.models = {}
+        self.models = {}  # name: the folder of its newest commit
+        self.commit = COMMIT
+        self.history = {}  # earlier commit: folder
         self.requests = []
         self.downloads = []
         self.failures = {}  # the end of a request's path: (status, the hub's error code)
@@ -47,23 +49,29 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append(self.path)
+        path = self.path.partition("?")[0]
         for ending, (status, code) in hub.failures.items():
-            if self.path.endswith(ending):
+            if path.removesuffix("/revision/main").endswith(ending):
                 return self.reply(status, b"", {"X-Error-Code": code})
-        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", self.path)
+        match = re.fullmatch(
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(?:resolve|revision)/(\w+)(?:/(.+))?)?", path
+        )
         if not match or match[1] not in hub.models:
             return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
-        folder, file = hub.models[match[1]], match[2]
+        commit, file = hub.commit if match[2] in (None, "main") else match[2], match[3]
+        folder = hub.models[match[1]] if commit == hub.commit else hub.history.get(commit)
+        if folder is None:
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if file is None:
             files = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
             return self.reply(
-                200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": files}).encode(), {}
+                200, json.dumps({"id": match[1], "sha": commit, "siblings": files}).encode(), {}
             )
         if self.command == "GET":
             hub.downloads.append(file)
         content = (folder / file).read_bytes()
         return self.reply(
-            200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+            200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
         )
 
     do_HEAD = do_GET

@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hoifast.errors import InputError
+from hoifast.cli.options import flag
+from hoifast.errors import InputError, spelled
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
 VAE = "vae/diffusion_pytorch_model.safetensors"
@@ -20,7 +21,7 @@ def refused(*words, kind=InputError):
     """Expects an error of one line that has all of `words`."""
     with pytest.raises(kind) as caught:
         yield
-    message = str(caught.value)
+    message = spelled(caught.value.message, flag)
     assert "\n" not in message
     assert isinstance(caught.value, InputError) == (kind is InputError)
     for word in words:
