@@ -1,6 +1,9 @@
 """The `hoifast` command. It only parses and calls, and imports torch only once the input is accepted."""
 
 import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -40,13 +43,36 @@ class Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """A job scheduler's SIGTERM and a closed terminal's SIGHUP stop a command as Ctrl-C does."""
+    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    handled = [each for each in numbers if signal.getsignal(each) == signal.SIG_DFL]  # `nohup` ignores one
+
+    def interrupt(*_: object) -> None:
+        for number in handled:  # they often come twice, and the second would cut the cleaning up short
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in handled:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
+
+
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="hoifast")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Generate, repair and inpaint pictures of people interacting with things."""
     # Set before torch loads. OpenMP's long spin slows a run many times over on a busy machine, and none at
     # all halves the speed of small networks on an idle one.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if context.invoked_subcommand != "serve":  # the server finishes its requests first
+        context.with_resource(_signals_as_interrupts())
 
 
 for command in generate, refine, inpaint, train, sample, evaluate, synthesize, serve, engines, doctor:
