@@ -1,11 +1,13 @@
 """Continuous batching: one thread runs every caller's jobs, and decides between steps who joins them."""
 
+import logging
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -16,6 +18,8 @@ from hoifast.perception.perceiver import Perceiver
 from hoifast.runtime import openmp
 from hoifast.runtime.executor import JobHandle, OnProgress, Progress, step_batch
 from hoifast_engines.engine import Engine
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -65,6 +69,12 @@ class Scheduler:
         self._groups: list[RequestGroup[Any]] = []
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
+        self._fault: str | None = None
+
+    @property
+    def fault(self) -> str | None:
+        """Why no job can run any more, or None."""
+        return str(PipelineClosed()) if self._closing.is_set() else self._fault
 
     def submit(
         self,
@@ -150,6 +160,8 @@ class Scheduler:
         with self._changed:
             if self._closing.is_set():
                 raise PipelineClosed
+            if self._fault:
+                raise HoifastError(self._fault)
             self._groups.append(group)
             if self._thread is None or not self._thread.is_alive():  # a fork leaves it behind
                 self._thread = threading.Thread(target=self._serve, name="hoifast", daemon=True)
@@ -157,8 +169,17 @@ class Scheduler:
             self._changed.notify_all()
 
     def _serve(self) -> None:
-        while self._step():
-            pass
+        try:
+            while self._step():
+                pass
+        except BaseException as error:
+            log.exception("The pipeline has failed, and takes no more requests.")
+            with self._changed:
+                self._fault = f"the pipeline has failed with {error!r}: restart the process"
+                groups, self._groups = self._groups, []
+            for handle in [handle for group in groups for handle in group.unfinished()]:
+                with suppress(BaseException):  # whatever a future's callback does, the others are failed too
+                    handle.fail(HoifastError(self._fault))
 
     def _step(self) -> bool:
         """One step of the batch. No job outlives this frame, so an idle thread holds no model."""
@@ -183,6 +204,8 @@ class Scheduler:
             except BaseException as error:  # such as a fault of the device: no caller may be left waiting
                 for handle in handles:
                     handle.fail(HoifastError(f"the batch failed: {error!r}"))
+                # A sticky CUDA error fails even an empty step, which ends this thread.
+                step_batch(engine, self._perceiver, [])
         if ending:
             self._groups = []
         return not ending
