@@ -2,16 +2,21 @@
 
 import hmac
 import re
+from collections.abc import Iterator
 from ipaddress import IPv6Address, ip_address
 from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.datastructures import Headers
 
 from hoifast.errors import InputError
 from hoifast.server.errors import Refusal
 
 SHORTEST_KEY = 16
+# How the headers end in which proxies name a request's origin: X-Forwarded-For, X-Real-IP, CF-Connecting-IP,
+# X-Envoy-External-Address, X-Forwarded-Host, X-Original-Host and so on.
+ORIGIN_HEADERS = ("forwarded-for", "-ip", "-ipv6", "-addr", "-address", "-host")
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
@@ -46,7 +51,27 @@ class Access:
 def _check_local(http: Request) -> None:
     """Any site can make a browser post to a loopback port, or point its own name there to read answers."""
     host = http.headers.get("host", "")
-    if not (http.client and is_loopback(http.client.host) and is_loopback(re.sub(r":\d+$", "", host))):
+    if not (http.client and is_loopback(http.client.host) and _names_loopback(host)):
         raise Refusal(403, "not_local", "without an API key, only this machine is answered, as localhost")
+    origins = list(_forwarded_from(http.headers))
+    if not all(map(_names_loopback, origins)) or ("via" in http.headers and not origins):
+        raise Refusal(403, "not_local", "without an API key, requests forwarded from elsewhere are refused")
     if http.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
         raise Refusal(403, "foreign_origin", "without an API key, pages of other sites are not answered")
+
+
+def _forwarded_from(headers: Headers) -> Iterator[str]:
+    """Every address and host name that a proxy says the request came from or was sent to."""
+    for name, value in headers.items():
+        if name in ("forwarded", "x-forwarded"):  # RFC 7239: for=192.0.2.1;host=example.org, for="[::1]:80"
+            pairs = (pair.strip().partition("=") for pair in re.split("[,;]", value))
+            yield from (place.strip('"') for key, _, place in pairs if key.lower() in ("for", "host"))
+        elif name.endswith(ORIGIN_HEADERS):
+            yield from (place.strip() for place in value.split(","))
+
+
+def _names_loopback(place: str) -> bool:
+    """`place` may have a port."""
+    return is_loopback(place) or (
+        (match := re.fullmatch(r"(\[.*\]|[^:]*):\d+", place)) is not None and is_loopback(match[1])
+    )

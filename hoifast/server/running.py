@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from hoifast.errors import HoifastError, InputError
 from hoifast.server.access import Access, is_loopback
 from hoifast.server.app import build
+from hoifast.server.connections import Connection
 from hoifast.server.limits import Limits
 from hoifast.server.service import Service
 
@@ -50,7 +51,12 @@ def serving(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
     """Answers on another thread during the block, and yields its URL."""
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
-        app, log_config=None, ws="none", server_header=False, timeout_graceful_shutdown=LAST_BYTES_SECONDS
+        app,
+        http=Connection,
+        log_config=None,
+        ws="none",
+        server_header=False,
+        timeout_graceful_shutdown=LAST_BYTES_SECONDS,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="hoifast-http", daemon=True)

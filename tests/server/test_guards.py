@@ -4,6 +4,7 @@ import json
 import socket
 import struct
 import zlib
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -18,11 +19,13 @@ from tests.server.support import (
     EDITS,
     GENERATIONS,
     KEY,
+    PATIENCE,
     QUICK,
     REFINEMENTS,
     Client,
     as_file,
     events_of,
+    eventually,
     refusal,
     status_of,
 )
@@ -67,11 +70,23 @@ def test_weak_keys_are_refused(mini, key):
         ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 403),
         ({"Origin": "null"}, 403),
         ({"X-Forwarded-For": "192.0.2.1"}, 403),
+        ({"X-Forwarded-For": "192.0.2.1, 127.0.0.2"}, 403),
+        ({"X-Forwarded-For": "::1, 127.0.0.1:5000", "X-Forwarded-Proto": "https", "Via": "1.1 a"}, 200),
+        ({"X-Forwarded-Host": "images.invalid"}, 403),
+        ({"X-Real-IP": "192.0.2.1"}, 403),
+        ({"X-Real-IP": "::1:1"}, 403),
+        ({"CF-Connecting-IP": "2001:db8::1"}, 403),
+        ({"X-Envoy-External-Address": "192.0.2.1"}, 403),
+        ({"Forwarded": 'for="[::1]:5000";proto=http;host=localhost:8000'}, 200),
+        ({"Forwarded": "for=127.0.0.1, For=192.0.2.1"}, 403),
+        ({"Forwarded": "for=unknown"}, 403),
+        ({"Via": "1.1 proxy.invalid"}, 403),
     ],
     ids=str,
 )
 def test_without_a_key_other_sites_are_not_answered(api, headers, status):
-    assert api.post(GENERATIONS, json=QUICK, headers=headers).status_code == status
+    assert api.get("/v1/models", headers=headers).status_code == status
+    assert api.post(GENERATIONS, json={}, headers=headers).status_code == (422 if status == 200 else status)
 
 
 def test_an_embedded_app_without_a_key_answers_only_this_machine(serve, mini):
@@ -153,6 +168,29 @@ def test_a_stalled_upload_loses_its_place(api, monkeypatch):
     monkeypatch.setattr("hoifast.server.reading.UPLOAD_SECONDS", 0.01)
     with api.by_hand(b"{", content_length=100) as connection:
         assert status_of(connection) == 408
+
+
+@pytest.mark.parametrize(
+    "first", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"], ids=["new", "reused"]
+)
+@pytest.mark.parametrize("piece", [b"a", b"a" * 10_000], ids=["slow", "large"])
+def test_headers_that_never_end_lose_their_connection(api, monkeypatch, first, piece):
+    monkeypatch.setattr("hoifast.server.connections.HEADER_SECONDS", 0.2 if piece == b"a" else 1000)
+    with socket.create_connection((api.base_url.host, api.base_url.port), PATIENCE) as connection:
+        connection.sendall(first + b"GET /health HTTP/1.1\r\nX-Long: ")
+        with pytest.raises(ConnectionError):
+            eventually(lambda: connection.sendall(piece))
+
+
+def test_the_time_for_headers_does_not_cut_an_answer_short(api, gate, monkeypatch):
+    monkeypatch.setattr("hoifast.server.connections.HEADER_SECONDS", 0.5)
+    with ExitStack() as stack:
+        with gate.shut():
+            waiting = stack.enter_context(api.by_hand(QUICK | {"rounds": 1}))
+            assert gate.reached.wait(PATIENCE)
+            with socket.create_connection(waiting.getpeername(), PATIENCE) as silent:
+                assert silent.recv(1) == b""  # so the limit has passed for the earlier one too
+        assert status_of(waiting) == 200
 
 
 @pytest.mark.parametrize("side", [6000, 60_000])
