@@ -1,9 +1,14 @@
-"""The engine cache: one folder for each set of facts, which appears whole or not at all."""
+"""The engine cache: one folder for each key, which appears whole or not at all.
+
+The cache may share its folder with other programs' files, so nothing is deleted for where it lies. An entry
+is hoifast's if its name is the digest of the key in its manifest.
+"""
 
 import json
 import logging
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +18,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hoifast_engines.digests import digest_of, file_digest
+from hoifast_engines.digests import digest_of, file_digest, forget_digests
 from hoifast_engines.errors import EngineError
 from hoifast_engines.storage import atomic_write, engines_dir
 
@@ -79,10 +84,10 @@ def obtain(cache_key: CacheKey, label: str, build: Callable[[Path], None] = lamb
         return entry
     folder, cap = _folder(cache_key), limit()
     try:
-        with _locked(folder.name):
+        with _locked(folder):
             if entry := find(cache_key):
                 return entry
-            _remove(folder.name)
+            _remove(folder)
             _publish(folder, cache_key, label, build)
             entry = _read(folder)
             _trim(cap, keep=folder)
@@ -98,9 +103,10 @@ def obtain(cache_key: CacheKey, label: str, build: Callable[[Path], None] = lamb
 def clear() -> list[Entry]:
     """Removes, and returns, all that is not being built just now."""
     before = entries()
-    for key in _keys():
-        _discard(key)
-    shutil.rmtree(engines_dir() / ".digests", ignore_errors=True)
+    _sweep()
+    for entry in before:
+        _discard(entry.folder)
+    forget_digests()
     return [entry for entry in before if not entry.folder.exists()]
 
 
@@ -108,21 +114,17 @@ def _folder(cache_key: CacheKey) -> Path:
     return engines_dir() / digest_of(cache_key)[:24]
 
 
-def _staging(key: str) -> Path:
-    return engines_dir() / ".building" / key
+def _staging(folder: Path) -> Path:
+    return engines_dir() / ".building" / folder.name
 
 
-def _keys() -> set[str]:
-    return {path.name for pattern in ("[!.]*/", ".building/*") for path in engines_dir().glob(pattern)}
-
-
-def _lock(key: str) -> FileLock:
-    return FileLock(engines_dir() / ".locks" / key)
+def _lock(folder: Path) -> FileLock:
+    return FileLock(engines_dir() / ".locks" / folder.name)
 
 
 @contextmanager
-def _locked(key: str) -> Iterator[None]:
-    lock = _lock(key)
+def _locked(folder: Path) -> Iterator[None]:
+    lock = _lock(folder)
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -137,13 +139,16 @@ def _locked(key: str) -> Iterator[None]:
 def _read(folder: Path) -> Entry | None:
     try:
         manifest = folder / MANIFEST
-        return Entry(folder, **json.loads(manifest.read_text()), used=manifest.stat().st_mtime)
-    except (OSError, ValueError, TypeError):
+        stored = json.loads(manifest.read_text())
+        used = manifest.stat().st_mtime
+        entry = Entry(folder, stored["facts"], stored["label"], stored["files"], stored["size"], used)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
+    return entry if folder == _folder(entry.cache_key) else None
 
 
 def _publish(folder: Path, cache_key: CacheKey, label: str, build: Callable[[Path], None]) -> None:
-    staging = _staging(folder.name)
+    staging = _staging(folder)
     staging.mkdir(parents=True)
     try:
         build(staging)
@@ -153,34 +158,44 @@ def _publish(folder: Path, cache_key: CacheKey, label: str, build: Callable[[Pat
             with (staging / name).open("rb+") as written:
                 os.fsync(written.fileno())
         with atomic_write(staging / MANIFEST) as scratch:
-            scratch.write_text(
-                json.dumps({"cache_key": cache_key, "label": label, "files": files, "size": size})
-            )
+            scratch.write_text(json.dumps({"facts": cache_key, "label": label, "files": files, "size": size}))
         staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _remove(key: str) -> None:
-    for folder in engines_dir() / key, _staging(key):
-        shutil.rmtree(folder, ignore_errors=True)
+def _remove(folder: Path) -> None:
+    """It is moved aside first, so that a kill leaves no part of it that has lost its manifest."""
+    staging = _staging(folder)
+    shutil.rmtree(staging, ignore_errors=True)
+    if folder.is_symlink():  # someone moved the entry to another disk, and that copy is theirs
+        folder.unlink()
+    elif folder.exists():
+        staging.parent.mkdir(exist_ok=True)
+        shutil.rmtree(folder.rename(staging), ignore_errors=True)
 
 
-def _discard(key: str) -> None:
-    with suppress(Timeout), _lock(key).acquire(blocking=False):
-        _remove(key)
+def _discard(folder: Path) -> None:
+    with suppress(OSError), _lock(folder).acquire(blocking=False):  # `Timeout` is one: it is being built
+        _remove(folder)
+
+
+def _sweep() -> None:
+    """Drops what killed builds left: a staging folder with a digest for its name, and that name's lock."""
+    for staging in engines_dir().glob(".building/*"):
+        lock = _lock(staging)
+        if re.fullmatch("[0-9a-f]{24}", staging.name) and Path(lock.lock_file).exists():
+            with suppress(OSError), lock.acquire(blocking=False):
+                shutil.rmtree(staging)
 
 
 def _trim(cap: int, keep: Path) -> None:
     """Drops what killed builds left, then the least recently used entries beyond the cap."""
-    for key in _keys():
-        with suppress(Timeout), _lock(key).acquire(blocking=False):
-            if _read(engines_dir() / key) is None:
-                _remove(key)
+    _sweep()
     present = entries()
     excess = sum(entry.size for entry in present) - cap
     for entry in reversed(present):
         if excess > 0 and entry.size and entry.folder != keep:
             log.info("The engine cache is over its cap, so the %s goes.", entry.cache_key.get("network"))
-            _discard(entry.folder.name)
+            _discard(entry.folder)
             excess -= entry.size

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -51,6 +52,16 @@ def file_digest(path: Path) -> str:
         with suppress(OSError), atomic_write(memo) as scratch:  # a read-only cache only costs time
             scratch.write_text(digest)
     return digest
+
+
+def forget_digests() -> None:
+    """Deletes what `file_digest` remembered: files with a digest for both name and content."""
+    for memo in engines_dir().glob(".digests/*"):
+        with suppress(OSError):
+            if memo.stat().st_size == 64 and re.fullmatch(
+                b"[0-9a-f]{128}", os.fsencode(memo.name) + memo.read_bytes()
+            ):
+                memo.unlink()
 
 
 class Weights:

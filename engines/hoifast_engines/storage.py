@@ -8,9 +8,18 @@ from pathlib import Path
 
 import platformdirs
 
+from hoifast_engines.errors import EngineError
+
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("HOIFAST_CACHE") or platformdirs.user_cache_dir("hoifast"))
+    """A leading `~` is expanded here, because .env files, systemd and Docker leave it as it is."""
+    given = os.environ.get("HOIFAST_CACHE") or platformdirs.user_cache_dir("hoifast")
+    try:
+        return Path(given).expanduser().absolute()
+    except RuntimeError:
+        raise EngineError(
+            f"there is no home folder for {given!r}: set HOIFAST_CACHE to a full path"
+        ) from None
 
 
 def engines_dir() -> Path:

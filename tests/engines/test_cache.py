@@ -1,5 +1,8 @@
 import errno
+import hashlib
+import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -8,6 +11,7 @@ import pytest
 
 from hoifast_engines import cache
 from hoifast_engines.errors import EngineError
+from hoifast_engines.storage import engines_dir
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -54,7 +58,7 @@ def test_an_entry_is_built_once_and_keeps_its_notes():
 @pytest.mark.parametrize(
     ("name", "damage"), [("plan", b"who"), ("plan", b"whale"), ("plan", None), ("entry.json", b'{"fa')]
 )
-def test_a_damaged_entry_is_built_and_proven_again(name, damage):
+def test_a_damaged_entry_is_built_and_verified_again(name, damage):
     entry = obtain("a")
     entry.remember("verdict", True)
     (entry.folder / name).unlink() if damage is None else (entry.folder / name).write_bytes(damage)
@@ -116,6 +120,69 @@ def test_clearing_and_trimming_spare_a_build_under_way():
         assert [entry.cache_key["network"] for entry in cache.clear()] == ["b"]
         assert process.communicate("\n")[0] == "finished\n"
     assert names() == ["a"]
+
+
+FOREIGN = {
+    "my-llm/weights.bin": "weights",
+    "notes.txt": "notes",
+    f"{'a' * 24}/model.bin": "a name like an entry's",
+    f"{'b' * 24}/entry.json": json.dumps({"facts": {}, "label": "", "files": {}, "size": 10**12}),
+    "listed/entry.json": "[1]",
+    ".building/site/index.html": "another program's",
+    f".building/{'c' * 24}/part": "a name like a build's, with no lock",
+    ".digests/list.txt": "d" * 64,
+    f".digests/{'e' * 64}": "a blob that is stored under its digest",
+}
+
+
+@pytest.mark.parametrize("action", [cache.clear, lambda: obtain("b")], ids=["clear", "build"])
+def test_only_hoifasts_own_files_are_deleted(monkeypatch, action):
+    monkeypatch.setenv("HOIFAST_CACHE_GB", "0")
+    own = obtain("a").folder
+    backup = shutil.copytree(own, own.with_name("backup"))
+    for name, text in FOREIGN.items():
+        (engines_dir() / name).parent.mkdir(exist_ok=True)
+        (engines_dir() / name).write_text(text)
+    assert names() == ["a"]
+    action()
+    assert not own.exists()
+    assert {name: (engines_dir() / name).read_text() for name in FOREIGN} == FOREIGN
+    assert (backup / "plan").read_bytes() == b"whole"
+
+
+def test_clearing_leaves_no_entry_and_no_remembered_digest():
+    obtain("a")
+    assert list(engines_dir().glob(".digests/*"))
+    cache.clear()
+    assert {path.parent.name for path in engines_dir().rglob("*") if path.is_file()} <= {".locks"}
+
+
+def test_a_linked_entry_is_unlinked_and_its_target_stays(tmp_path):
+    folder = obtain("a").folder
+    folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+    assert len(cache.clear()) == 1
+    assert plans(tmp_path) == [b"whole"]
+
+
+def test_an_entry_of_release_0_2_0_is_listed_and_cleared():
+    folder = engines_dir() / hashlib.sha256(b'{"cuda": null, "network": "old"}').hexdigest()[:24]
+    folder.mkdir(parents=True)
+    (folder / "entry.json").write_text(
+        '{"facts": {"network": "old", "cuda": null}, "label": "mini", "files": {}, "size": 0}'
+    )
+    assert names() == ["old"]
+    cache.clear()
+    assert not folder.exists()
+
+
+def test_a_tilde_in_the_cache_folder_means_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HOIFAST_CACHE", "~/x")
+    monkeypatch.chdir(tmp_path)
+    assert obtain("a").folder.parent == tmp_path / "home/x/engines"
+    monkeypatch.setenv("HOIFAST_CACHE", "~no-such-user/x")
+    with pytest.raises(EngineError, match="no home folder"):
+        obtain("a")
 
 
 def test_the_cap_drops_the_least_recently_used_but_never_the_newest(monkeypatch):
