@@ -1,7 +1,6 @@
 """Runs each model once on each image, in batches, and reads the per-image quantities back from the cache."""
 
 import hashlib
-import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -20,7 +19,7 @@ from hoifast.evaluation.geometry import RECORD
 from hoifast.evaluation.interactions import Interaction
 from hoifast.evaluation.models import Instruments
 from hoifast.evaluation.retrieval import accuracies, rivals
-from hoifast.imaging.edit import read_fitted_mask
+from hoifast.imaging.masks import read_mask
 from hoifast.imaging.reading import read_image
 from hoifast.runtime.failures import explained_memory
 from hoifast_engines.digests import digest_of
@@ -38,11 +37,11 @@ class _Picture:
 
     @cached_property
     def whole(self) -> Image.Image:
-        return read_image(io.BytesIO(self.content))
+        return read_image(self.content)
 
     @cached_property
     def masked(self) -> Image.Image:
-        mask = read_fitted_mask(io.BytesIO(self.mask), self.whole.size, "mask")
+        mask = read_mask(self.mask, self.whole)
         return Image.composite(self.whole, Image.new("RGB", self.whole.size), mask)
 
 

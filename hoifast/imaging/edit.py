@@ -1,15 +1,13 @@
 """A photo with the places to repaint and to put the object, checked before any model loads."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from PIL import Image, ImageChops
 
-from hoifast.boxes import Box
-from hoifast.errors import InputError
-from hoifast.imaging.reading import ImageSource, read_image, read_mask
+from hoifast.errors import InputError, Option
+from hoifast.imaging.masks import draw_boxes, read_mask
+from hoifast.imaging.reading import ImageSource, read_image
 from hoifast.request import InpaintRequest
 
 BASELINE = "This is the paper's baseline: the base inpainting model, without ControlNet."
@@ -38,25 +36,28 @@ class Edit:
     ) -> Self:
         request, note = _placed(request, object_mask is not None, has_adapter)
         if (mask is None) == (not request.boxes):
-            raise InputError("say what to repaint with either --mask or --box")
+            raise InputError(
+                "say what to repaint with either ", Option("mask"), " or ", Option("boxes"), field="mask"
+            )
         photo = read_image(image)
-        hole = (
-            _drawn(request.boxes, photo.size) if mask is None else read_fitted_mask(mask, photo.size, "mask")
-        )
+        if mask is None:
+            hole = draw_boxes(request.boxes, photo.size)
+        else:  # to invert a transparent layer is to say that its strokes are meant
+            hole = read_mask(mask, photo, strict=not request.invert_mask)
         if request.invert_mask:
             hole = ImageChops.invert(hole)
         if not hole.getbbox():
-            raise InputError("the mask is empty: what is to be repainted should be white, or transparent")
-
-        place = None
-        if request.object_box is not None:
-            place = _drawn([request.object_box], photo.size)
-        elif object_mask is not None:
-            place = read_fitted_mask(object_mask, photo.size, "object mask")
-        if place is not None and not ImageChops.darker(place, hole).getbbox():
             raise InputError(
-                "the object's box or mask has no pixel among those to repaint: put it inside them"
+                "the mask is empty: what is to be repainted should be white, or transparent", field="mask"
             )
+
+        place, name = None, "object_mask" if request.object_box is None else "object_box"
+        if request.object_box is not None:
+            place = draw_boxes([request.object_box], photo.size, name)
+        elif object_mask is not None:
+            place = read_mask(object_mask, photo, name=name)
+        if place is not None and not ImageChops.darker(place, hole).getbbox():
+            raise InputError(Option(name), " has no pixel among those to repaint: put it inside them")
         return cls(request, photo, hole, place, note)
 
 
@@ -64,21 +65,21 @@ def _placed(
     request: InpaintRequest, has_object_mask: bool, has_adapter: bool
 ) -> tuple[InpaintRequest, str | None]:
     places = {
-        "--object-mask": has_object_mask,
-        "--object-box": request.object_box,
-        "--placement": request.placement,
+        "object_mask": has_object_mask,
+        "object_box": request.object_box,
+        "placement": request.placement,
     }
-    given = [name for name, value in places.items() if value]
+    given = [Option(name) for name, value in places.items() if value]
     if len(given) > 1:
-        raise InputError(f"{' and '.join(given)} each place the object: give one of them")
+        raise InputError(given[0], " and ", given[1], " each place the object: give one of them")
     if request.control_scale != InpaintRequest.model_fields["control_scale"].default:
-        given.append("--control-scale")
+        given.append(Option("control_scale"))
     if not has_adapter or request.object is None:
+        if given and has_adapter:
+            raise InputError(given[0], " needs ", Option("object"), ", the name of what to put there")
         if given:
             raise InputError(
-                f"{given[0]} needs --object, the name of what to put there"
-                if has_adapter
-                else f"{given[0]} needs a ControlNet: give --adapter DIR, which `hoifast train` makes"
+                given[0], " needs a ControlNet: give ", Option("adapter"), " one that `hoifast train` made"
             )
         return request, NO_OBJECT if has_adapter else BASELINE
     if not any(places.values()):
@@ -86,26 +87,3 @@ def _placed(
     if request.placement == "token":
         request.object_span()
     return request, None
-
-
-def _drawn(boxes: Sequence[Box], size: tuple[int, int]) -> Image.Image:
-    """A box may reach over the edge. A pixel that it covers in part is inside."""
-    mask = Image.new("L", size)
-    for box in boxes:
-        left, top = (max(0, math.floor(value)) for value in box[:2])
-        right, bottom = (min(side, math.ceil(value)) for side, value in zip(size, box[2:], strict=True))
-        if left >= right or top >= bottom:
-            corners = ",".join(f"{value:g}" for value in box)
-            raise InputError(f"the box {corners} is outside the {size[0]}x{size[1]} image: correct it")
-        mask.paste(255, (left, top, right, bottom))
-    return mask
-
-
-def read_fitted_mask(source: ImageSource, size: tuple[int, int], role: str) -> Image.Image:
-    mask, (width, height) = read_mask(source), size
-    # The smaller of the two was rounded to whole pixels.
-    if abs(mask.width * height - mask.height * width) > max(*size, *mask.size):
-        raise InputError(
-            f"the {role} is {mask.width}x{mask.height} and the image {width}x{height}: give them one shape"
-        )
-    return mask if mask.size == size else mask.resize(size, Image.Resampling.NEAREST)

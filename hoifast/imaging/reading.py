@@ -1,96 +1,215 @@
-"""The one place that reads a user's pictures and masks."""
+"""The one place that decodes a user's pictures."""
 
+import io
+import os
+import re
 import threading
 import warnings
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageChops, ImageOps
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, TiffImagePlugin
 
 from hoifast.errors import InputError
+from hoifast.files import absolute
+from hoifast.imaging.arrays import Array, from_array
 
 MAX_PIXELS = 100_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")
-ImageSource = str | Path | Image.Image | BinaryIO
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")  # Pillow's own; HEIC needs an extra
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+HEIC_HEADER = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
+# The PNG text chunks in which hoifast, A1111, ComfyUI, Fooocus and InvokeAI say how a picture was made.
+RECIPE_CHUNK = re.compile(
+    r"hoifast(-\d{1,6})?|parameters|postprocessing|extras|prompt|workflow|fooocus_scheme"
+    r"|invokeai_(metadata|graph|workflow)"
+)
+UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | Array
+
+# Pillow refuses a PNG whose profile or workflow unpacks to over 1 MB, and has only this global setting.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16_000_000)
 _filters = threading.Lock()  # the warning filters are the process's: restore them in order
 
 
+def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: bool = True) -> Image.Image:
+    """An upright 8-bit copy to edit: RGB, or RGBA if any of it is transparent.
+
+    Its `info` holds its colour profile and its recipe. The rest, such as where it was taken, is left behind.
+    """
+    image = decode(source, max_pixels=max_pixels, may_turn=may_turn)
+    photo, profile = to_rgb(image), image.info.get("icc_profile")
+    photo = photo.copy() if photo is source else photo
+    has_rgb_profile = profile and profile[16:20] == b"RGB " and image.mode[0] in "RP"
+    photo.info = {**recipe_chunks(image), **({"icc_profile": profile} if has_rgb_profile else {})}
+    return photo
+
+
 def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: bool = True) -> Image.Image:
-    """An upright 8-bit RGB copy, as a viewer shows it: what is transparent is white.
+    """`read_photo` as a network sees it: always RGB.
 
     Labels that state no size may be of the stored pixels or of the upright ones. `may_turn=False` refuses a
     picture in which those differ.
     """
-    image = upright(source, "the image", max_pixels, may_turn)
-    if image.has_transparency_data:
-        picture, colours = Image.new("RGB", image.size, "white"), image.convert("RGBA")
-        picture.paste(colours, mask=colours)
-    else:
-        picture = image.convert("RGB")
-    # The pixels mean nothing without their profile. The rest, such as the place, is not passed on.
-    coloured = image.mode in ("RGB", "RGBA", "P")
-    picture.info = {key: value for key, value in image.info.items() if key == "icc_profile" and coloured}
-    return picture
+    return flatten(read_photo(source, max_pixels=max_pixels, may_turn=may_turn))
 
 
-def read_mask(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """Mode L: 255 where it is transparent; or white, if it is opaque or shows black and white."""
-    image = upright(source, "the mask", max_pixels)
-    grey, clear = image.convert("RGBA" if image.has_transparency_data else "L").convert("L"), _clear(image)
-    bright = grey.point(lambda level: 255 * (level >= 128))
-    if clear is None:
-        return bright
-    levels = grey.histogram(ImageOps.invert(clear))  # programs differ in the colour that they leave unseen
-    black, white = sum(levels[:32]), sum(levels[-32:])
-    if black and white and black + white > 0.95 * sum(levels):
-        return ImageChops.subtract(bright, clear)
-    return clear
+def flatten(photo: Image.Image) -> Image.Image:
+    """RGB, with white behind what is transparent."""
+    if photo.mode != "RGBA":
+        return photo
+    flat = Image.new("RGB", photo.size, "white")
+    flat.paste(photo, mask=photo)
+    flat.info = photo.info.copy()
+    return flat
 
 
-def read_transparency(source: ImageSource, *, max_pixels: int = MAX_PIXELS) -> Image.Image | None:
-    """Mode L: 255 where it is transparent, whatever its colours. None if that is nowhere."""
-    return _clear(upright(source, "the mask", max_pixels))
+def without_unused_alpha(photo: Image.Image) -> Image.Image:
+    is_opaque = photo.mode == "RGBA" and photo.getchannel("A").getextrema()[0] == 255
+    return photo.convert("RGB") if is_opaque else photo
 
 
-def _clear(image: Image.Image) -> Image.Image | None:
-    if not image.has_transparency_data:
-        return None
-    clear = image.convert("RGBA").getchannel("A").point(lambda alpha: 255 * (alpha < 128))
-    return clear if clear.getbbox() else None
+def to_rgb(image: Image.Image) -> Image.Image:
+    """8-bit RGB or RGBA. Grey and CMYK go through their profile, to sRGB."""
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I;16"):  # `convert` would clip it
+        levels, key = np.asarray(image), image.info.get("transparency")
+        image = Image.fromarray((np.arange(2**16) / 257).round().astype(np.uint8)[levels])
+        if key is not None:
+            image.putalpha(Image.fromarray(levels != key))
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    colours = image if image.mode == mode else image.convert(mode)
+    if profile and image.mode in ("L", "LA", "CMYK"):
+        with suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or does not fit
+            stored = image.getchannel("L") if image.mode == "LA" else image
+            shown: Any = ImageCms.profileToProfile(
+                stored, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
+            if mode == "RGBA":
+                shown.putalpha(colours.getchannel("A"))
+            colours = shown
+    return without_unused_alpha(colours)
 
 
-def upright(source: ImageSource, role: str, max_pixels: int, may_turn: bool = True) -> Image.Image:
-    """Decoded, with 8 bits a channel."""
-    name = source if isinstance(source, str | Path) else role
-    if not isinstance(source, str | Path | Image.Image) and not hasattr(source, "read"):
-        raise InputError(
-            f"{role} should be a path, a binary file or a PIL image, not {type(source).__name__}"
-        )
-    too_large = f"{name} is over the limit of {max_pixels / 10**6:g} megapixels: scale it down first"
+def recipe_chunks(image: Image.Image) -> dict[str, str]:
+    """The text that says how `image` was made, by the name of its PNG chunk."""
+    chunks: dict[str, str] = {}
+    with suppress(Exception):  # as in `_orientation`
+        exif = image.getexif()  # where JPEG and WebP files have it
+        for tag in ExifTags.Base.Make, ExifTags.Base.Model, ExifTags.Base.ImageDescription:  # ComfyUI
+            if found := re.fullmatch(r"(prompt|workflow):(\{.*)", str(exif.get(tag)), re.DOTALL):
+                chunks[found[1]] = found[2]
+        comment = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment, b"")  # A1111
+        text = comment[8:].decode("utf-16-be" if comment.startswith(b"UNICODE") else "utf-8")
+        if re.search(r"^Steps: \d", text, re.MULTILINE):
+            chunks["parameters"] = text
+    named = {name: text for name, text in image.info.items() if RECIPE_CHUNK.fullmatch(str(name))}
+    return chunks | {str(name): str(text) for name, text in named.items() if isinstance(text, str)}
+
+
+def name_of(source: ImageSource, role: str = "the image") -> str:
+    """What messages call it."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else role
+
+
+def decode(
+    source: ImageSource, role: str = "the image", *, max_pixels: int = MAX_PIXELS, may_turn: bool = True
+) -> Image.Image:
+    """Upright, in the mode that it was stored in. A PIL image that needs no change is not copied."""
+    name = name_of(source, role)
     try:
-        if isinstance(source, Image.Image):
-            image = source
-        else:  # Pillow's own warning starts just under the default limit
-            with _filters, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(source, formats=FORMATS)
-        if image.width * image.height > max_pixels:
-            raise Image.DecompressionBombError
-        turned = image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
-        image = ImageOps.exif_transpose(image)
+        with ExitStack() as files:
+            image = _open(source, name, files)
+            if image.width * image.height > max_pixels:
+                raise Image.DecompressionBombError
+            was_turned = _load(image)
+    except InputError:
+        raise
     except Image.DecompressionBombError:
-        raise InputError(too_large) from None
-    except Image.UnidentifiedImageError:
-        raise InputError(f"{name} is not a picture in a known format: use {', '.join(FORMATS)}") from None
+        limit = f"{max_pixels / 10**6:g} megapixels"
+        raise InputError(f"{name} is over the limit of {limit}: scale it down first") from None
     except Exception as error:  # Pillow's decoders share no narrower base
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
-    if turned and not may_turn:
+    turn = UPRIGHT.get(_orientation(image))
+    if (was_turned or turn is not None) and not may_turn:
         raise InputError(f"{name} is turned by its EXIF data, and its labels state no size: add it")
     if not image.width * image.height:
         raise InputError(f"{name} has no pixels: give another")
     if image.mode == "F":
         raise InputError(f"{name} has floating-point pixels of no known range: save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    return image
+    if image.mode == "I":  # of no known depth
+        image = from_array(np.asarray(image), name)
+    return image if turn is None else image.transpose(turn)
+
+
+def _open(source: Any, name: str, files: ExitStack) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, Array):
+        return from_array(source, name)
+    if isinstance(source, str | os.PathLike):
+        source = files.enter_context(absolute(Path(source)).open("rb"))
+    elif isinstance(source, bytes | bytearray | memoryview):
+        source = io.BytesIO(source)
+    elif not hasattr(source, "read"):
+        raise InputError(
+            f"{name} should be a path, bytes, a binary file, a PIL image, an array or a tensor, "
+            f"not {type(source).__name__}"
+        )
+    try:
+        source.seek(0)
+    except (AttributeError, OSError):  # a pipe
+        source = io.BytesIO(source.read())
+    try:  # Pillow's own warning starts just under our limit
+        with _filters, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            return Image.open(source, formats=FORMATS)
+    except Image.UnidentifiedImageError:
+        source.seek(0)
+        if HEIC_HEADER.match(source.read(12)):
+            return _open_heic(source, name)
+        raise InputError(f"{name} is not a picture in a known format: use {', '.join(FORMATS)}") from None
+
+
+def _open_heic(file: BinaryIO, name: str) -> Image.Image:
+    """pillow-heif's wheels are under the GPL, so it is an extra."""
+    try:
+        from pillow_heif import HeifImageFile
+
+        file.seek(0)
+        return HeifImageFile(file)
+    except ImportError:
+        raise InputError(f'{name} is HEIC: run pip install "hoifast[heic]", or save it as JPEG') from None
+    except SyntaxError as error:
+        raise InputError(f"{name} is a damaged HEIC file ({str(error).strip()}): export it again") from None
+
+
+def _load(image: Image.Image) -> bool:
+    """Decodes the pixels, and says whether the decoder turned them, as those of TIFF and HEIC do."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        image.load()
+        return image.info.get("original_orientation") in UPRIGHT
+    turned, filename = image.tag_v2.get(ExifTags.Base.Orientation) in UPRIGHT, image.filename
+    image.filename = ""  # or Pillow maps an uncompressed file into memory, with the turned picture's width
+    try:
+        image.load()
+    finally:
+        image.filename = filename
+    return turned
+
+
+def _orientation(image: Image.Image) -> int:
+    """`ImageOps.exif_transpose` also rewrites every other tag, and fails on those of an unusual type."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged EXIF data, which fails in many ways, leaves the pixels sound
+        return 1

@@ -14,12 +14,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from starlette.datastructures import UploadFile
 
 from hoifast.errors import InputError
-from hoifast.imaging.reading import read_image, read_transparency
+from hoifast.imaging.masks import read_mask, transparent_part
+from hoifast.imaging.reading import read_image, read_photo
 from hoifast.presets import Guidance
 from hoifast.request import MAX_BOXES, InpaintRequest, Request, TaskName, refusal
 from hoifast.result import Result
 from hoifast.server.errors import Refusal
-from hoifast.server.masks import read_openai_mask
 from hoifast.server.reading import parse_json
 
 if TYPE_CHECKING:
@@ -200,10 +200,11 @@ class Edit(PhotoBody):
     def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
         photo, seeds = self._photo(max_pixels), [request.seed for request in requests]
         mask, object_mask = (
-            each and read_openai_mask(each.file, photo, max_pixels) for each in (self.mask, self.object_mask)
+            each and read_mask(each.file, photo, name=name, strict=False, max_pixels=max_pixels)
+            for name, each in (("mask", self.mask), ("object_mask", self.object_mask))
         )
         if mask is None and not (self.model_extra or {}).get("boxes"):
-            mask = read_transparency(self.image.file, max_pixels=max_pixels)
+            mask = transparent_part(read_photo(self.image.file, max_pixels=max_pixels))
             if mask is None:
                 raise InputError("nothing says where to paint: give a mask, boxes, or an image with a hole")
         submit = partial(pipeline.submit_inpaint_seeds, photo, requests[0], seeds)

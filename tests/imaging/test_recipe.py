@@ -1,0 +1,80 @@
+"""Recipes in the forms in which A1111 and ComfyUI store them."""
+
+import io
+import json
+
+import pytest
+from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
+
+from hoifast.imaging.reading import read_photo
+from hoifast.imaging.recipe import Recipe, parse_a1111, parse_comfyui, read_recipe
+
+A1111 = (
+    "a person riding a (horse:1.3),\n馬 <lora:ink:0.8>\nNegative prompt: blurry,\nextra arms\n"
+    'Steps: 20, Sampler: Euler a, Seed: 7, Lora hashes: "ink: 0a1b, \\"x\\": 2c", Size: 512x768\n'
+    "Template: a __person__"
+)
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
+
+
+GRAPH = {
+    "1": node("KSampler", positive=["8", 0], negative=["9", 0], latent_image=["2", 0]),
+    "2": node("KSampler", positive=["3", 0], negative=["3", 1], latent_image=["7", 0], sampler_name="euler"),
+    "3": node("ControlNetApplyAdvanced", positive=["4", 0], negative=["5", 0], strength=1),
+    "4": node("CLIPTextEncodeSDXL", text_g=["6", 0], text_l=["6", 0]),
+    "5": node("CLIPTextEncode", text="blurry"),
+    "6": node("PrimitiveString", value="a person riding a horse"),
+    "7": node("EmptyLatentImage", width=512),
+    "8": node("CLIPTextEncode", text="sharp details"),
+    "9": node("ConditioningZeroOut", conditioning=["8", 0]),
+}
+
+
+def as_png(image, **chunks):
+    text = PngInfo()
+    for name, value in chunks.items():
+        text.add_text(name, value)
+    image.save(file := io.BytesIO(), "PNG", pnginfo=text)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_a1111_recipes_are_read_from_text_chunks_and_exif(kind):
+    image, exif = Image.new("RGB", (8, 8)), Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = b"UNICODE\0" + A1111.encode("utf-16-be")
+    image.save(file := io.BytesIO(), kind, exif=exif)
+    source = as_png(image, parameters=A1111) if kind == "PNG" else file
+    fields = {"Steps": "20", "Sampler": "Euler a", "Seed": "7", "Lora hashes": 'ink: 0a1b, "x": 2c'}
+    expected = Recipe(
+        "a person riding a (horse:1.3),\n馬 <lora:ink:0.8>",
+        "blurry,\nextra arms",
+        fields | {"Size": "512x768"},
+    )
+    assert read_recipe(source) == read_recipe(read_photo(source)) == expected
+
+
+def test_either_a1111_prompt_may_be_missing():
+    assert parse_a1111("Negative prompt: blurry\nSteps: 2") == Recipe("", "blurry", {"Steps": "2"})
+    assert parse_a1111("a horse\r\nSteps: 2") == Recipe("a horse", "", {"Steps": "2"})
+
+
+def test_comfyui_prompts_are_those_of_the_sampler_that_made_the_scene():
+    image, exif = Image.new("RGB", (8, 8)), Image.Exif()
+    exif[ExifTags.Base.Model] = f"prompt:{json.dumps(GRAPH)}"
+    image.save(webp := io.BytesIO(), "WEBP", exif=exif)
+    for source in as_png(image, prompt=json.dumps(GRAPH)), webp:
+        assert read_recipe(source) == Recipe("a person riding a horse", "blurry")
+    assert parse_comfyui(json.dumps(GRAPH | {"2": node("VAEEncode")})) == Recipe("sharp details", "")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "a horse", "[1]", '{"1": 2}', "[" * 100_000, json.dumps({"1": node("KSampler", positive=["1", 0])})],
+    ids=lambda text: text[:9],
+)
+def test_other_text_is_no_recipe(text):
+    assert read_recipe(as_png(Image.new("RGB", (8, 8)), prompt=text, parameters=text)) is None
