@@ -27,6 +27,16 @@ def read_recipe(source: ImageSource) -> Recipe | None:
     return parse_a1111(chunks.get("parameters", "")) or parse_comfyui(chunks.get("prompt", ""))
 
 
+def stored_prompts(source: ImageSource) -> tuple[str, str] | None:
+    """The prompt and the negative prompt that describe a picture now: its last edit's, or its recipe's."""
+    image = decode(source)
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        request = json.loads(image.info["hoifast"])["request"]
+        return str(request["prompt"]), str(request["negative_prompt"])
+    recipe = read_recipe(image)
+    return None if recipe is None else (recipe.prompt, recipe.negative_prompt)
+
+
 def parse_a1111(text: str) -> Recipe | None:
     """The prompt, the negative prompt and a line of `Name: value` fields, which hoifast writes too."""
     lines = text.strip().splitlines()

@@ -2,13 +2,14 @@
 
 import io
 import json
+from pathlib import Path
 
 import pytest
 from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngInfo
 
 from hoifast.imaging.reading import read_photo
-from hoifast.imaging.recipe import Recipe, parse_a1111, parse_comfyui, read_recipe
+from hoifast.imaging.recipe import Recipe, parse_a1111, parse_comfyui, read_recipe, stored_prompts
 
 A1111 = (
     "a person riding a (horse:1.3),\n馬 <lora:ink:0.8>\nNegative prompt: blurry,\nextra arms\n"
@@ -55,6 +56,14 @@ def test_a1111_recipes_are_read_from_text_chunks_and_exif(kind):
         fields | {"Size": "512x768"},
     )
     assert read_recipe(source) == read_recipe(read_photo(source)) == expected
+
+
+def test_the_prompts_of_a_picture_are_those_of_its_last_edit():
+    ours = Image.open(Path(__file__).parents[1] / "formats/settings-2-inpaint.png")
+    edited = as_png(ours, parameters="a cat\nSteps: 2", hoifast=ours.info["hoifast"])
+    assert stored_prompts(edited) == (ours.info["parameters"].splitlines()[0], "")
+    assert stored_prompts(as_png(ours, parameters="a cat\nSteps: 2", hoifast="{")) == ("a cat", "")
+    assert stored_prompts(as_png(ours)) is None
 
 
 def test_either_a1111_prompt_may_be_missing():
