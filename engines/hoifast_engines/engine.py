@@ -9,12 +9,14 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from hoifast_engines import autoencoder
 from hoifast_engines.backends.pytorch import Backend
 from hoifast_engines.cache import CacheKey
 from hoifast_engines.digests import Weights
 from hoifast_engines.graph_spec import GraphSpec, cache_key
+from hoifast_engines.networks.conditioning import pooled_width
 from hoifast_engines.networks.control import (
     ControlledUNet,
     ControlNet,
@@ -24,14 +26,14 @@ from hoifast_engines.networks.control import (
 )
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import SalientUNet, UNet
-from hoifast_engines.networks.vae import Decoder, Encoder
+from hoifast_engines.networks.vae import Decoder, Encoder, Half, downscaling
 from hoifast_engines.placement import on_device
 
 _GPU_LOCKS: dict[torch.device, Any] = {}
 
 
 def device_lock(device: torch.device) -> Any:
-    """A GPU's engines share one: while one records a CUDA graph, none may wait for the whole device."""
+    """A GPU's engines share one: while one captures a CUDA graph, none may wait for the whole device."""
     return _GPU_LOCKS.setdefault(device, threading.RLock()) if device.type == "cuda" else threading.RLock()
 
 
@@ -50,19 +52,43 @@ class Networks:
     ) -> None:
         to = Lowering(device, dtype)
         self.device, self.dtype, self.weights = device, dtype, weights or Weights()
-        self.unet, self.decoder, self.encoder = UNet(to, unet), Decoder(to, vae), Encoder(to, vae)
-        self.tokens = tokens  # in a prompt
+        self.unet, self.pooled_width = UNet(to, unet), pooled_width(unet.config)
+        # diffusers' `force_upcast` is on unless a config says otherwise, and only SDXL's pipelines heed it.
+        overflows = dtype == torch.float16 and self.pooled_width and vae.config.force_upcast
+        to_vae = Lowering(device, autoencoder.wide_dtype(device)) if overflows else to
+        self.decoder: Half = Decoder(to_vae, vae)
+        self.encoder: Half = Encoder(to_vae, vae)
+        self.tokens = tokens  # in a short prompt
         if controlnet is not None:
             require_attention(unet.config)
         self.controlnet = None if controlnet is None else ControlNet(to, controlnet)
         self.mask_embedding = None if controlnet is None else MaskEmbedding(to, controlnet)
-        self.factor: int = 2 ** (len(vae.config.block_out_channels) - 1)
+        self.factor: int = downscaling(vae.config)
         self.latent_channels: int = vae.config.latent_channels
         self.input_channels: int = unet.config.in_channels
         self.inpaints = self.input_channels > self.latent_channels
         self.text_width: int = unet.config.cross_attention_dim
         self.native_size: int = unet.config.sample_size * self.factor
-        self.upcast_attention: bool = unet.config.upcast_attention
+        self.upcast_attention: bool = bool(unet.config.upcast_attention)
+        self.embeds_guidance: bool = unet.config.time_cond_proj_dim is not None
+
+    @property
+    def vae_dtype(self) -> torch.dtype:
+        return self.decoder.dtype
+
+    def with_finite_vae(self) -> Self:
+        """The same networks, with a wider VAE if theirs overflows fp16 on a trial picture."""
+        if self.vae_dtype != torch.float16:
+            return self
+        noise = torch.randn(1, 16, 16, self.latent_channels, generator=torch.Generator().manual_seed(0))
+        (picture,) = decoded = self.decoder(noise.to(self.device))
+        if autoencoder.is_finite(decoded + self.encoder(picture.clamp(-1, 1))):
+            return self
+        wide, dtype = copy.copy(self), autoencoder.wide_dtype(self.device)
+        wide.decoder, wide.encoder = (
+            autoencoder.widened(half, dtype) for half in (self.decoder, self.encoder)
+        )
+        return wide
 
     def blank_hint(self, width: int, height: int) -> torch.Tensor:
         """Zeros in the shape of a mask's embedding."""
@@ -89,13 +115,14 @@ class Engine:
         self._differentiable = networks.unet
 
         vae = GraphSpec(
-            "VAE decoder", networks.weights, networks.dtype, pixels=networks.factor, upcast_attention=True
+            "VAE decoder", networks.weights, networks.vae_dtype, pixels=networks.factor, upcast_attention=True
         )
         # Only PIBG and inversion run a latent with a lone prompt, and an inpainting U-Net does neither.
         prompted = () if networks.inpaints else (2,)
         unet = replace(
             vae,
             name="U-Net",
+            dtype=networks.dtype,
             buckets=(1, 2, 4, 8),
             prompted=prompted,
             upcast_attention=networks.upcast_attention,
@@ -120,6 +147,15 @@ class Engine:
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))  # the weights were made there
+
+    def decode(self, latent: Tensor) -> Tensor:
+        """[h, w, C] to a picture [H, W, 3] in about [−1, 1]."""
+        return autoencoder.run(self.decoder, self.networks.decoder, latent[None])[0][0]
+
+    def encode(self, picture: Tensor) -> tuple[Tensor, Tensor]:
+        """[H, W, 3] to the posterior's mean and deviation, each [h, w, C]."""
+        mean, deviation = autoencoder.run(self.encoder, self.networks.encoder, picture[None])
+        return mean[0], deviation[0]
 
     def differentiable_unet(self) -> UNet:
         """The PyTorch form, for methods that need gradients. Beside compiled graphs, it is a second copy."""

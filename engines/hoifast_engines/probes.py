@@ -27,13 +27,17 @@ def probes(engine: Engine, size: tuple[int, int] | None = None) -> dict[str, Inp
     """One row of inputs for each runner but SAG's, for an image of (width, height)."""
     networks, device = engine.networks, engine.device
     width, height = size or (networks.native_size,) * 2
-    cells, timestep = (height // networks.factor, width // networks.factor), torch.tensor([500.0])
+    latent_size, timestep = (height // networks.factor, width // networks.factor), torch.tensor([500.0])
     text = random(device, 1, 2, networks.tokens, networks.text_width, seed=1)
-    latents = random(device, 1, *cells, networks.input_channels)
-    times, contexts = engine.conditioning.time(timestep), engine.conditioning.text(text)
+    latents = random(device, 1, *latent_size, networks.input_channels)
+    pooled = random(device, 1, 2, networks.pooled_width, seed=2) if networks.pooled_width else None
+    times, contexts = (
+        engine.conditioning.time(timestep),
+        engine.conditioning.text(text, pooled, (width, height)),
+    )
     inputs: dict[str, Inputs] = {
         "unet": (latents, times, contexts),
-        "decoder": (random(device, 1, *cells, networks.latent_channels),),
+        "decoder": (random(device, 1, *latent_size, networks.latent_channels),),
         "encoder": (random(device, 1, height, width, 3).tanh(),),
     }
     if networks.controlnet is not None:
@@ -57,7 +61,7 @@ def lone_prompts(inputs: Inputs, rows: int) -> Inputs:
 
 
 def warm(engine: Engine, size: tuple[int, int], images: int, *, sag: bool = False) -> None:
-    """Builds, compiles and records all that a batch of up to `images` at (width, height) can call for."""
+    """Builds, compiles and captures all that a batch of up to `images` at (width, height) can call for."""
     if isinstance(engine.backend, TorchBackend):
         return
     inputs = probes(engine, size)

@@ -57,7 +57,7 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype = torch.f
 
 def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
     """An engine that was `named` works or fails. Otherwise `backend` gives way to `trt` if that is faster."""
-    engine = _verified(networks, backend, named=named, warn=warn)
+    engine = _verified(networks.with_finite_vae(), backend, named=named, warn=warn)
     if named or networks.device.type != "cuda":
         return engine
     return timed_faster(engine) or engine

@@ -1,18 +1,17 @@
 """The inference form against diffusers' modules."""
 
-import json
-
 import pytest
 import torch
 from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
 
 from hoifast_engines.errors import UnsupportedArchitecture
+from hoifast_engines.networks.conditioning import pooled_width
 from hoifast_engines.networks.control import ControlledUNet, ControlNet, MaskEmbedding
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
 from hoifast_engines.networks.vae import Decoder, Encoder
 from hoifast_kernels import operations
-from tests.support.checkpoints import SHARED, TINY, needs_shared, perturbed, quickly_random
+from tests.support.checkpoints import SD2_INPAINT, SD15, SDXL, TINY, TINY_XL, perturbed, quickly_random
 from tests.support.compare import DEVICE, random, relative_error
 
 CPU = torch.device("cpu")
@@ -34,14 +33,18 @@ def unet_error(source, size, *, latents=2, prompts=2, to=FP32, ops=operations.RE
     x = random(latents, source.config.in_channels, *size, device=CPU)
     text = random(latents, prompts, 77, source.config.cross_attention_dim, device=CPU)
     timesteps = torch.tensor([981.0, 20.5, 400.0])[:latents]
-    expected = source(
-        x.repeat_interleave(prompts, 0), timesteps.repeat_interleave(prompts), text.flatten(0, 1)
-    ).sample
+    pooled = added = None
+    if width := pooled_width(source.config):
+        pooled = random(latents, prompts, width, device=CPU)
+        sizes = torch.tensor([[768.0, 1024, 0, 0, 768, 1024]] * (latents * prompts))
+        added = {"text_embeds": pooled.flatten(0, 1), "time_ids": sizes}
+    rows = (each.repeat_interleave(prompts, 0) for each in (x, timesteps))
+    expected = source(*rows, text.flatten(0, 1), added_cond_kwargs=added).sample
     unet = UNet(to, source)
     (actual,) = unet(
         x.permute(0, 2, 3, 1).to(to.device),
         unet.conditioning.time(timesteps),
-        unet.conditioning.text(text),
+        unet.conditioning.text(text, pooled, (1024, 768)),
         ops,
     )
     assert actual.dtype == torch.float32
@@ -76,8 +79,10 @@ def test_unet_matches_diffusers(size, prompts):
             "down_block_types": ["DownBlock2D", "DownBlock2D", "CrossAttnDownBlock2D"],
             "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D", "UpBlock2D"],
         },
+        TINY_XL["unet"],
+        TINY_XL["unet"] | {"in_channels": 9},
     ],
-    ids=["sd2", "inpainting", "late-attention"],
+    ids=["sd2", "inpainting", "late-attention", "sdxl", "sdxl-inpainting"],
 )
 def test_unet_variants_match_diffusers(changes):
     assert unet_error(tiny_unet(**changes), (8, 12)) < 2e-5
@@ -92,25 +97,26 @@ def test_vae_matches_diffusers(changes):
 def test_networks_on_fused_kernels_match_diffusers(dtype, limit):
     fused = {"to": Lowering(DEVICE, dtype), "ops": operations.fused(DEVICE)}
     assert unet_error(tiny_unet(), (6, 4), latents=1, **fused) < limit
+    assert unet_error(tiny_unet(**TINY_XL["unet"]), (4, 4), latents=1, **fused) < limit
     assert vae_error(tiny_vae(), (2, 3), **fused) < limit
 
 
-@needs_shared
-@pytest.mark.parametrize("name", ["sd15", "sd15-inpainting", "sd2-inpainting"])
-def test_real_configs_match_diffusers(name):
-    def network(kind, part):
-        return quickly_random(
-            kind, json.loads((SHARED / "sd-configs" / name / part / "config.json").read_text())
-        )
-
-    assert unet_error(network(UNet2DConditionModel, "unet"), (16, 12), latents=1) < 5e-5
-    assert vae_error(network(AutoencoderKL, "vae"), (5, 6)) < 5e-5
+@pytest.mark.parametrize(
+    "config",
+    # SDXL has all its widths, but fewer layers of each: whole, the comparison needs 20 GB.
+    [SD15["unet"], SDXL["unet"] | {"transformer_layers_per_block": [1, 2, 1], "layers_per_block": 1}],
+    ids=["sd15", "sdxl"],
+)
+def test_real_size_unets_match_diffusers(config):
+    assert unet_error(quickly_random(UNet2DConditionModel, config), (16, 12), latents=1) < 5e-5
 
 
-@needs_shared
+def test_the_real_size_vae_matches_diffusers():
+    assert vae_error(quickly_random(AutoencoderKL, SDXL["vae"]), (5, 6)) < 5e-5
+
+
 def test_the_full_size_controlnet_steers_sd2_inpainting_as_in_diffusers():
-    config = json.loads((SHARED / "sd-configs/sd2-inpainting/unet/config.json").read_text())
-    source = quickly_random(UNet2DConditionModel, config)
+    source = quickly_random(UNet2DConditionModel, SD2_INPAINT["unet"])
     steering = quickly_random(ControlNetModel, {**source.config, "in_channels": 4})
     x, text, mask = random(1, 9, 8, 8), random(3, 77, 1024), (random(1, 1, 64, 64) > 0).float()
     x, text, mask, t = x.cpu(), text.cpu(), mask.cpu(), torch.tensor([500.0])
@@ -135,9 +141,7 @@ def test_the_full_size_controlnet_steers_sd2_inpainting_as_in_diffusers():
     torch.testing.assert_close(maps, torch.ones(1, 5, 4, 4))  # all tokens have all the attention
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("transformer_layers_per_block", 2), ("act_fn", "gelu"), ("time_cond_proj_dim", 8)]
-)
+@pytest.mark.parametrize(("name", "value"), [("act_fn", "gelu"), ("resnet_time_scale_shift", "scale_shift")])
 def test_other_architectures_are_refused_by_name(name, value):
     with pytest.raises(UnsupportedArchitecture, match=f"{name}={value!r}"):
         UNet(FP32, tiny_unet(**{name: value}))

@@ -5,10 +5,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    EulerDiscreteScheduler,
+    PNDMScheduler,
+    StableDiffusionPipeline,
+    StableDiffusionXLPipeline,
+    UNet2DConditionModel,
+)
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPConfig, CLIPImageProcessor, CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import (
+    CLIPConfig,
+    CLIPImageProcessor,
+    CLIPTextConfig,
+    CLIPTextModel,
+    CLIPTextModelWithProjection,
+    CLIPTokenizer,
+)
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the outside data folder is missing")
@@ -69,6 +83,41 @@ SD2_INPAINT = SD15 | {
     },
     "text": clip(1024, 23, 16) | {"hidden_act": "gelu"},
 }
+SDXL = {
+    "unet": {
+        "sample_size": 128,
+        "block_out_channels": [320, 640, 1280],
+        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+        "transformer_layers_per_block": [1, 2, 10],
+        "attention_head_dim": [5, 10, 20],
+        "use_linear_projection": True,
+        "cross_attention_dim": 2048,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": 2816,
+    },
+    "vae": SD15["vae"] | {"sample_size": 1024, "scaling_factor": 0.13025},
+    "text": clip(768, 12, 12),
+    "text_2": clip(1280, 32, 20) | {"hidden_act": "gelu", "projection_dim": 1280},
+}
+TINY_XL = {
+    "unet": SDXL["unet"]
+    | {
+        "sample_size": 8,
+        "block_out_channels": [16, 32, 32],
+        "layers_per_block": 1,
+        "norm_num_groups": 4,
+        "transformer_layers_per_block": [1, 1, 2],
+        "attention_head_dim": [1, 2, 2],
+        "cross_attention_dim": 40,
+        "addition_time_embed_dim": 4,
+        "projection_class_embeddings_input_dim": 36,
+    },
+    "vae": TINY["vae"] | {"scaling_factor": 0.13025},
+    "text": clip(16, 2, 2),
+    "text_2": clip(24, 2, 2) | {"hidden_act": "gelu", "projection_dim": 12},
+}
 
 
 def perturbed(module, seed=0):
@@ -81,7 +130,7 @@ def perturbed(module, seed=0):
     return module.eval().requires_grad_(False)
 
 
-def quickly_random(kind, config):
+def quickly_random(kind, config, dtype=torch.float32):
     """A full-size diffusers network in a second: its weights are windows on one pool of random numbers."""
     with torch.device("meta"):
         module = kind.from_config(config)
@@ -92,9 +141,10 @@ def quickly_random(kind, config):
         start = int(torch.randint(len(pool) // 2, (), generator=generator))
         window = pool[start : start + parameter.numel()].view(parameter.shape)
         if parameter.ndim > 1:
-            weights[name] = window * (3 * parameter[0].numel()) ** -0.5  # the variance of torch's default
+            weight = window * (3 * parameter[0].numel()) ** -0.5  # the variance of torch's default
         else:
-            weights[name] = 0.1 * window + name.endswith("weight")
+            weight = 0.1 * window + name.endswith("weight")
+        weights[name] = weight.to(dtype)
     module.load_state_dict(weights, assign=True)
     return module.eval().requires_grad_(False)
 
@@ -108,13 +158,15 @@ def letter_tokenizer():
     return CLIPTokenizer(vocab=vocab, merges=merges, model_max_length=77)
 
 
+def text_config(sizes, tokenizer):
+    return CLIPTextConfig(**sizes, bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id)
+
+
 def random_pipeline(config=TINY, *, seed=0, safety=None, unet=None, scheduler=None):
     """A diffusers pipeline. `safety` is None for no checker, else "passes" or "flags" (every image)."""
     torch.manual_seed(seed)
     tokenizer = letter_tokenizer()
-    text = CLIPTextConfig(
-        **config["text"], bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id
-    )
+    text = text_config(config["text"], tokenizer)
     parts = {
         "unet": perturbed(UNet2DConditionModel(**config["unet"] | (unet or {}))),
         "vae": perturbed(AutoencoderKL(**config["vae"])),
@@ -131,6 +183,26 @@ def random_pipeline(config=TINY, *, seed=0, safety=None, unet=None, scheduler=No
         safety_checker=checker,
         feature_extractor=CLIPImageProcessor() if safety else None,
         requires_safety_checker=False,
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def random_xl_pipeline(config=TINY_XL, *, seed=0, unet=None, scheduler=None):
+    """A diffusers SDXL pipeline. As in the real one, the second tokenizer pads with "!"."""
+    torch.manual_seed(seed)
+    tokenizer, tokenizer_2 = letter_tokenizer(), letter_tokenizer()
+    tokenizer_2.pad_token = "!"
+    schedule = SCHEDULER | {"timestep_spacing": "leading"} | (scheduler or {})
+    pipeline = StableDiffusionXLPipeline(
+        unet=perturbed(UNet2DConditionModel(**config["unet"] | (unet or {}))),
+        vae=perturbed(AutoencoderKL(**config["vae"])),
+        text_encoder=perturbed(CLIPTextModel(text_config(config["text"], tokenizer))),
+        text_encoder_2=perturbed(CLIPTextModelWithProjection(text_config(config["text_2"], tokenizer))),
+        tokenizer=tokenizer,
+        tokenizer_2=tokenizer_2,
+        scheduler=EulerDiscreteScheduler.from_config(schedule),
+        add_watermarker=False,
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

@@ -14,6 +14,11 @@ from hoifast_engines.networks.unet import SUPPORTED, Descent, UNet
 from hoifast_kernels.operations import REFERENCE, Operations
 
 TOKEN_LEVEL, PROMPT_LEVEL = 1, 2  # half and a quarter of the latent's size
+CONTROLNET_ONLY: dict[str, list[Any]] = {
+    "addition_embed_type": [None],
+    "global_pool_conditions": [False],
+    "transformer_layers_per_block": [1],
+}
 
 
 class Biased(Convolution):
@@ -59,8 +64,8 @@ class Outlet(nn.Module):
 class ControlNet(Descent):
     def __init__(self, to: Lowering, source: Any) -> None:
         shared = {name: allowed for name, allowed in SUPPORTED.items() if name in source.config}
-        require("ControlNet", source.config, shared | {"global_pool_conditions": [False]})
-        time, text = Projections(), Projections()
+        require("ControlNet", source.config, shared | CONTROLNET_ONLY)
+        time, text = Projections(torch.float32), Projections(to.dtype)
         super().__init__(to, source, time, text)
         self.channels: int = source.config.in_channels
         layers = [*source.controlnet_down_blocks, source.controlnet_mid_block]

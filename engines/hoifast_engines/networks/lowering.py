@@ -38,18 +38,23 @@ class Lowering:
 
 
 class Projections:
-    """Gathers the layers that read one input (the timestep, the prompt) into a single product."""
+    """Gathers the layers that read one input (the timestep, the prompt) into a single matmul."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
         self.weights: list[Tensor] = []
         self.biases: list[Tensor] = []
 
     def add(self, weight: Tensor, bias: Tensor) -> slice:
-        """Returns the columns of the product that will hold this layer's output."""
+        """Returns the columns of the result that will hold this layer's output."""
         start = sum(map(len, self.weights))
-        self.weights.append(weight)
-        self.biases.append(bias)
+        self.weights.append(weight.to(self.dtype))
+        self.biases.append(bias.to(self.dtype))
         return slice(start, start + len(weight))
+
+    def joined(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias, as buffers."""
+        return nn.Buffer(torch.cat(self.weights)), nn.Buffer(torch.cat(self.biases))
 
 
 def require(network: str, config: Mapping[str, Any], supported: Mapping[str, Collection[Any]]) -> None:
@@ -60,5 +65,5 @@ def require(network: str, config: Mapping[str, Any], supported: Mapping[str, Col
             if value not in allowed:
                 raise UnsupportedArchitecture(
                     f"this {network} has {name}={value!r}, which hoifast cannot run: "
-                    "use a Stable Diffusion 1.x or 2.x checkpoint"
+                    "use a Stable Diffusion 1.x, 2.x or XL checkpoint"
                 )

@@ -50,49 +50,53 @@ class Branch(nn.Module):
         return F.linear(self.normalised(ops, h), self.weight, self.bias)
 
 
+class Block(nn.Module):
+    """Self-attention, cross-attention and the feed-forward layer."""
+
+    def __init__(self, to: Lowering, source: Any, carry: Tensor, text: Projections) -> None:
+        super().__init__()
+        own, cross, (gate, _, output) = source.attn1, source.attn2, source.ff.net
+        self.heads = own.heads
+        self.self_attn = Branch(to, source.norm1, [own.to_q, own.to_k, own.to_v], own.to_out[0], carry)
+        self.cross_attn = Branch(to, source.norm2, [cross.to_q], cross.to_out[0], self.self_attn.carry)
+        self.feed_forward = Branch(to, source.norm3, [gate.proj], output, self.cross_attn.carry)
+        self.keys = text.add(to.matrix(cross.to_k), to.bias(cross.to_k))
+        self.values = text.add(to.matrix(cross.to_v), to.bias(cross.to_v))
+        self.carry = self.feed_forward.carry
+
+    def forward(self, ops: Operations, h: Tensor, size: torch.Size, context: Tensor, taps: Taps) -> Tensor:
+        """`h` [rows, H·W, C] is given up, and `size` is (H, W). The result has a row for each prompt."""
+        query, key, value = self.self_attn.projected(ops, h).chunk(3, -1)
+        if taps.self_attn is not None:
+            taps.self_attn(query.unflatten(1, size), key, self.heads)
+        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.self_attn.outer)
+
+        # No prompt has been read until the first block gets here, so a latent's prompts share that work.
+        h = fan_out(h, context.shape[0])
+        query, key = self.cross_attn.projected(ops, h), context[..., self.keys]
+        if taps.cross_attn is not None:
+            taps.cross_attn(query.unflatten(1, size), key, self.heads)
+        attended = ops.attention(query, key, context[..., self.values], self.heads)
+        h = ops.add_linear(h, attended, self.cross_attn.outer)
+
+        gate = self.feed_forward
+        return ops.add_linear(h, ops.geglu(gate.normalised(ops, h), gate.weight, gate.bias), gate.outer)
+
+
 class Transformer(nn.Module):
     def __init__(self, to: Lowering, source: Any, carry: Tensor, text: Projections) -> None:
         super().__init__()
-        (block,) = source.transformer_blocks
-        self_attn, cross_attn, (gate, _, output) = block.attn1, block.attn2, block.ff.net
-        self.heads = self_attn.heads
         self.norm = GroupNorm(to, source.norm, carry, silu=False)
         self.entry, self.exit = to.rounded(to.matrix(source.proj_in)), to.rounded(to.matrix(source.proj_out))
-        self.self_attn = Branch(
-            to,
-            block.norm1,
-            [self_attn.to_q, self_attn.to_k, self_attn.to_v],
-            self_attn.to_out[0],
-            to.bias(source.proj_in),
-        )
-        self.cross_attn = Branch(
-            to, block.norm2, [cross_attn.to_q], cross_attn.to_out[0], self.self_attn.carry
-        )
-        self.feed_forward = Branch(to, block.norm3, [gate.proj], output, self.cross_attn.carry)
-        self.keys = text.add(to.matrix(cross_attn.to_k), to.bias(cross_attn.to_k))
-        self.values = text.add(to.matrix(cross_attn.to_v), to.bias(cross_attn.to_v))
-        self.carry = carry + to.matrix(source.proj_out) @ self.feed_forward.carry + to.bias(source.proj_out)
+        self.blocks, inner = nn.ModuleList(), to.bias(source.proj_in)
+        for each in source.transformer_blocks:
+            self.blocks.append(block := Block(to, each, inner, text))
+            inner = block.carry
+        self.carry = carry + to.matrix(source.proj_out) @ inner + to.bias(source.proj_out)
 
     def forward(self, ops: Operations, x: Tensor, context: Tensor, taps: Taps = UNTAPPED) -> Tensor:
         """`x` [rows, H, W, C] is given up. `context` [B, tokens, D] holds every block's keys and values."""
         h = F.linear(self.norm(ops, x).flatten(1, 2), self.entry)
-        query, key, value = self.self_attn.projected(ops, h).chunk(3, -1)
-        if taps.self_attn is not None:
-            taps.self_attn(query.unflatten(1, x.shape[1:3]), key, self.heads)
-        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.self_attn.outer)
-
-        # No prompt has been read until the first block gets here, so a latent's prompts share that work.
-        h, x = fan_out(h, context.shape[0]), fan_out(x, context.shape[0])
-        query, key, value = (
-            self.cross_attn.projected(ops, h),
-            context[..., self.keys],
-            context[..., self.values],
-        )
-        if taps.cross_attn is not None:
-            taps.cross_attn(query.unflatten(1, x.shape[1:3]), key, self.heads)
-        h = ops.add_linear(h, ops.attention(query, key, value, self.heads), self.cross_attn.outer)
-
-        gated = ops.geglu(
-            self.feed_forward.normalised(ops, h), self.feed_forward.weight, self.feed_forward.bias
-        )
-        return ops.add_linear(x, ops.add_linear(h, gated, self.feed_forward.outer), self.exit)
+        for block in self.blocks:
+            h, taps = block(ops, h, x.shape[1:3], context, taps), UNTAPPED  # only the first is tapped
+        return ops.add_linear(fan_out(x, context.shape[0]), h, self.exit)

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from hoifast_engines.networks.conditioning import Conditioning
+from hoifast_engines.networks.conditioning import Conditioning, PooledConditioning, pooled_width
 from hoifast_engines.networks.convolutional import Convolution, Downsample, Head, Resnet, Upsample
 from hoifast_engines.networks.lowering import Lowering, Projections, require
 from hoifast_engines.networks.transformer import UNTAPPED, Taps, Transformer, fan_out
@@ -17,7 +18,7 @@ SUPPORTED: dict[str, list[Any]] = {
     "mid_block_type": ["UNetMidBlock2DCrossAttn"],
     "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
     "act_fn": ["silu", "swish"],
-    "addition_embed_type": [None],
+    "addition_embed_type": [None, "text_time"],
     "attention_type": ["default"],
     "center_input_sample": [False],
     "class_embed_type": [None],
@@ -29,12 +30,9 @@ SUPPORTED: dict[str, list[Any]] = {
     "num_class_embeds": [None],
     "only_cross_attention": [False],
     "resnet_time_scale_shift": ["default"],
-    "reverse_transformer_layers_per_block": [None],
-    "time_cond_proj_dim": [None],
     "time_embedding_act_fn": [None],
     "time_embedding_type": ["positional"],
     "timestep_post_act": [None],
-    "transformer_layers_per_block": [1],
 }
 # Taps are given by level: 0 is the latent's own size, 1 is half of it, and so on.
 MIDDLE = -1
@@ -115,7 +113,7 @@ class Descent(nn.Module):
 class UNet(Descent):
     def __init__(self, to: Lowering, source: Any) -> None:
         require("U-Net", source.config, SUPPORTED)
-        time, text = Projections(), Projections()
+        time, text = Projections(torch.float32), Projections(to.dtype)
         super().__init__(to, source, time, text)
         *skips, carry = self.carries()
         up: list[Stage | Upsample] = []
@@ -127,7 +125,8 @@ class UNet(Descent):
                 up.append(Upsample(to, sampler, carry))
                 carry = up[-1].carry
         self.up, self.head = nn.ModuleList(up), Head(to, source, carry)
-        self.conditioning = Conditioning(to, source, time, text)
+        kind = PooledConditioning if pooled_width(source.config) else Conditioning
+        self.conditioning = kind(to, source, time, text)
 
     def ascend(
         self,
@@ -160,7 +159,11 @@ class UNet(Descent):
         taps: Mapping[int, Taps] = NO_TAPS,
         adjust: Callable[[list[Tensor]], list[Tensor]] = list,  # may change what `descend` returns
     ) -> tuple[Tensor]:  # [N, K, h, w, 4], fp32
-        maps = self.descend(ops, self.entry(ops, latents.to(contexts.dtype)), times, contexts, taps)
+        x = self.entry(ops, latents.to(contexts.dtype))
+        if isinstance(self.conditioning, PooledConditioning):  # its prompts differ from the first resnet on
+            times, contexts = self.conditioning.combine(times, contexts)
+            x = fan_out(x, times.shape[0])
+        maps = self.descend(ops, x, times, contexts, taps)
         x = self.ascend(ops, adjust(maps), times, contexts, taps)
         return (self.head(ops, x).unflatten(0, (latents.shape[0], -1)),)
 
@@ -175,14 +178,14 @@ class SalientUNet(nn.Module):
     def forward(
         self, latents: Tensor, times: Tensor, contexts: Tensor, ops: Operations = REFERENCE
     ) -> tuple[Tensor, Tensor]:
-        """Adds the attention that each cell of the middle block receives, [N, K, h', w']. Its mean is 1."""
+        """Adds the attention that each pixel of the middle block receives, [N, K, h', w']. Its mean is 1."""
         received = []
 
         def tap(query: Tensor, key: Tensor, heads: int) -> None:
             q, k = (split_heads(x.float(), heads) for x in (query.flatten(1, 2), key))
             attention = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)
-            cells = attention.mean(1).sum(1).unflatten(1, query.shape[1:3])
-            received.append(fan_out(cells, contexts.shape[0] * contexts.shape[1]))
+            totals = attention.mean(1).sum(1).unflatten(1, query.shape[1:3])
+            received.append(fan_out(totals, contexts.shape[0] * contexts.shape[1]))
 
         (outputs,) = self.unet(latents, times, contexts, ops, {MIDDLE: Taps(self_attn=tap)})
         return outputs, received[0].unflatten(0, contexts.shape[:2])

@@ -54,7 +54,10 @@ class Chain(nn.Module):
                 for sampler in getattr(block, name, None) or []:
                     layers.append(kind(to, sampler, layers[-1].carry))
         self.layers = nn.ModuleList([*layers, Head(to, half, layers[-1].carry)])
-        self.dtype = to.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.buffers()).dtype  # the first convolution's weight
 
     def forward(self, ops: Operations, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
@@ -63,10 +66,35 @@ class Chain(nn.Module):
         return x
 
 
-class Decoder(nn.Module):
-    def __init__(self, to: Lowering, vae: Any) -> None:
+def downscaling(config: Any) -> int:
+    """The side of a latent pixel in the picture."""
+    return 2 ** (len(config.block_out_channels) - 1)
+
+
+class Half(nn.Module):
+    """The encoder or the decoder."""
+
+    chain: Chain
+
+    def __init__(self, config: Any, scales: tuple[int, int]) -> None:
         super().__init__()
-        require("VAE", vae.config, SUPPORTED)
+        require("VAE", config, SUPPORTED)
+        self.scales = scales  # the side of a latent pixel in its input and in its output
+        self.channels: int = config.block_out_channels[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.chain.dtype
+
+    def peak_bytes(self, x: Tensor) -> int:
+        """An estimate for the input `x`: eight maps of the picture's size."""
+        pixels = x.shape[:3].numel() * (max(self.scales) // self.scales[0]) ** 2
+        return 8 * pixels * self.channels * self.dtype.itemsize
+
+
+class Decoder(Half):
+    def __init__(self, to: Lowering, vae: Any) -> None:
+        super().__init__(vae.config, (1, downscaling(vae.config)))
         self.weight = to.exact(to.matrix(vae.post_quant_conv) / vae.config.scaling_factor)
         self.bias = to.exact(vae.post_quant_conv.bias)
         self.chain = Chain(to, vae.decoder, [vae.decoder.mid_block, *vae.decoder.up_blocks])
@@ -76,10 +104,9 @@ class Decoder(nn.Module):
         return (self.chain(ops, F.linear(latents, self.weight, self.bias)),)
 
 
-class Encoder(nn.Module):
+class Encoder(Half):
     def __init__(self, to: Lowering, vae: Any) -> None:
-        super().__init__()
-        require("VAE", vae.config, SUPPORTED)
+        super().__init__(vae.config, (downscaling(vae.config), 1))
         self.chain = Chain(to, vae.encoder, [*vae.encoder.down_blocks, vae.encoder.mid_block])
         self.weight, self.bias = to.exact(to.matrix(vae.quant_conv)), to.exact(vae.quant_conv.bias)
         self.scale = vae.config.scaling_factor

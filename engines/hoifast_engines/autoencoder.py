@@ -1,0 +1,85 @@
+"""Runs the VAE on one picture, even where it overflows fp16 or does not fit in memory."""
+
+import copy
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import product
+
+import psutil
+import torch
+from torch import Tensor
+
+from hoifast_engines.backends.runners import Network, Outputs, Runner
+from hoifast_engines.networks.vae import Half
+from hoifast_engines.placement import on_device
+
+log = logging.getLogger(__name__)
+
+TILE, OVERLAP = 64, 16  # in latent pixels
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The fastest precision there that has fp32's range."""
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def widened(half: Half, dtype: torch.dtype) -> Half:
+    """A copy in which `dtype` replaces fp16."""
+    narrow = (buffer for buffer in half.buffers() if buffer.dtype == torch.float16)
+    return copy.deepcopy(half, {id(buffer): buffer.to(dtype) for buffer in narrow})
+
+
+def is_finite(outputs: Outputs) -> bool:
+    return all(output.isfinite().all() for output in outputs)
+
+
+def run(runner: Runner, half: Half, x: Tensor) -> Outputs:
+    """`x` is [1, h, w, C]. The engine's `runner` is tried first, and PyTorch's form `half` stands in."""
+    outputs = _whole_or_tiled(runner, lambda: on_device(half, x.device), half, x)
+    if half.dtype != torch.float16 or is_finite(outputs):
+        return outputs
+    log.info("The VAE overflowed fp16 on this picture, so it runs again with a wider range.")
+    wide = widened(on_device(half, x.device), wide_dtype(x.device))
+    return _whole_or_tiled(wide, lambda: wide, wide, x)
+
+
+def _whole_or_tiled(whole: Network, for_tiles: Callable[[], Network], half: Half, x: Tensor) -> Outputs:
+    # A GPU refuses what does not fit. A host would swap or kill the process, so there it is estimated.
+    if x.is_cuda or half.peak_bytes(x) < psutil.virtual_memory().total / 2:
+        with suppress(torch.OutOfMemoryError):
+            return whole(x)
+    log.info("The VAE does not fit in memory at this size, so it runs in tiles.")
+    return tiled(for_tiles(), x, *half.scales)
+
+
+def tiled(network: Network, x: Tensor, before: int, after: int) -> Outputs:
+    """Cross-fades overlapping tiles. A latent pixel's side is `before` in `x` and `after` in the result."""
+    height, width = x.shape[1] // before, x.shape[2] // before
+    total = x.new_zeros(1, height * after, width * after, 1)
+    sums: list[Tensor] = []
+    for rows, columns in product(_spans(height), _spans(width)):
+        source, target = (
+            (slice(None), *(slice(start * scale, stop * scale) for start, stop in (rows, columns)))
+            for scale in (before, after)
+        )
+        outputs = network(x[source].contiguous())
+        down, across = (_fade(side, OVERLAP * after, x.device) for side in outputs[0].shape[1:3])
+        weight = (down[:, None] * across)[..., None]
+        sums = sums or [total.new_zeros(*total.shape[:3], output.shape[-1]) for output in outputs]
+        total[target] += weight
+        for each, output in zip(sums, outputs, strict=True):
+            each[target] += weight * output
+    return tuple(each / total for each in sums)
+
+
+def _spans(side: int) -> list[tuple[int, int]]:
+    last = max(0, side - TILE)
+    return [(start, min(side, start + TILE)) for start in (*range(0, last, TILE - OVERLAP), last)]
+
+
+def _fade(side: int, length: int, device: torch.device) -> Tensor:
+    """Low at both ends, where a tile sees padding in place of its neighbours."""
+    distance = torch.arange(1, side + 1, device=device)
+    return torch.minimum(distance, distance.flip(0)).clamp(max=length).float().square()
