@@ -11,6 +11,15 @@ SPLITS = tuple(_SPLIT_MARKS.values())
 
 _GERUNDS = {"control": "controlling", "wave": "waving at"}  # that no rule of spelling gives
 _NO_ARTICLE = {"broccoli", "scissors", "skis"}
+# Detectors trained on COCO do not all use COCO's own names. The first four are Pascal VOC's.
+_OBJECT_ALIASES = {
+    "aeroplane": "airplane",
+    "motorbike": "motorcycle",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+    "hairdryer": "hairdrier",
+    "doughnut": "donut",
+}
 
 
 @dataclass(frozen=True)
@@ -52,16 +61,25 @@ def find(verb: str, object: str) -> Category | None:
 
 def prompt_for(verbs: Sequence[str], object: str) -> str:
     """Names every verb: "a photo of a person riding and sitting on a bicycle"."""
-    *others, last = [_gerund(verb) for verb in dict.fromkeys(verbs) if verb != NO_INTERACTION] or ["and"]
+    *others, last = [gerund(verb) for verb in dict.fromkeys(verbs) if verb != NO_INTERACTION] or ["and"]
     action = f"{', '.join(others)} and {last}" if others else last
     article = "" if object in _NO_ARTICLE else "an " if object[0] in "aeiou" else "a "
     return f"a photo of a person {action} {article}{object}"
 
 
-def _gerund(verb: str) -> str:
+def object_key(name: str) -> str:
+    """One key for each spelling of an object: "Dining table" and "diningtable", "sofa" and "couch"."""
+    letters = "".join(filter(str.isalnum, name.lower()))
+    return _OBJECT_ALIASES.get(letters, letters)
+
+
+def gerund(verb: str) -> str:
+    """Of "sit_on", "sits on" or "sitting on"."""
     head, *rest = re.split("[_ ]", verb)
     if re.search("[aeiouy].*ing$", head):  # juggling is one already, and swing is not
         return " ".join([head, *rest])
+    head = re.sub(r"(?<=..)ies$", "y", head)  # carries, but not ties
+    head = re.sub(r"(?:(?<=ch|sh|ss|zz)|(?<=[xo]))es$|(?<![su])s$", "", head)
     stem = re.sub(r"^([^aeiou]+[aeiou])([^aeiouwxy])$", r"\1\2\2", head)  # one short syllable: sit, stir
     stem = re.sub(r"(?<=[^e])e$", "", re.sub("ie$", "y", stem))
     return " ".join([_GERUNDS.get(head, stem + "ing"), *rest])

@@ -1,59 +1,71 @@
 """Reads COCO's instances and captions."""
 
-from collections import defaultdict
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
+from hoifast.boxes import Box
+from hoifast.data.geometry import checked_box, image_size
+from hoifast.data.omissions import Omissions, Unusable
 from hoifast.errors import InputError
 from hoifast.files import load_json
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Id = Annotated[int | str, Field(union_mode="left_to_right")]  # 7 and "7" are one id
 
 
 @dataclass(frozen=True, slots=True)
 class Instance:
     image: str
-    size: tuple[int, int]  # the image's width and height
+    size: tuple[int, int] | None  # the image's width and height, if the file states them
     category: str
-    box: tuple[float, float, float, float]  # x1, y1, x2, y2
+    box: Box
     area: float  # of the segment, or of the box where the file has none
 
 
 # The files' own records. Other keys are ignored, the segments among them.
 @dataclass(slots=True)
-class _Named:
-    id: int | str
+class _Image:
+    id: Id
     file_name: str
-
-
-@dataclass(slots=True)
-class _Image(_Named):
-    width: PositiveInt
-    height: PositiveInt
+    width: FiniteFloat | None = None
+    height: FiniteFloat | None = None
 
 
 @dataclass(slots=True)
 class _Category:
-    id: int | str
+    id: Id
     name: Annotated[str, Field(min_length=1)]
 
 
 @dataclass(slots=True)
 class _Annotation:
-    image_id: int | str
-    category_id: int | str
-    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]  # x, y, width, height
+    image_id: Id
+    category_id: Id | None = None
+    bbox: tuple[float, ...] | None = None  # x, y, width, height
     area: FiniteFloat | None = None
-    iscrowd: bool = False
+    iscrowd: bool | None = False
+    attributes: Any = None
+
+    @property
+    def is_crowd(self) -> bool:
+        """CVAT, which gives every annotation the attribute "occluded", sets iscrowd on each brush mask."""
+        return bool(self.iscrowd) and not (
+            isinstance(self.attributes, dict) and "occluded" in self.attributes
+        )
 
 
 @dataclass(slots=True)
 class _Caption:
-    image_id: int | str
-    caption: Annotated[str, Field(min_length=0)]
+    image_id: Id
+    caption: Annotated[str, Field(min_length=0)] | None
 
 
 @dataclass
@@ -65,7 +77,7 @@ class _Instances:
 
 @dataclass
 class _Captions:
-    images: list[_Named]
+    images: list[_Image]
     annotations: list[_Caption]
 
 
@@ -74,18 +86,30 @@ def is_coco(content: Any) -> bool:
 
 
 def parse_instances(content: Any, path: Path) -> list[Instance]:
-    """The single objects of the file at `path`, whose JSON is `content`. Crowds are left out."""
+    """The single objects of the file at `path`, whose JSON is `content`.
+
+    Crowds and unusable annotations are left out and logged. A file with many unusable ones is refused.
+    """
     file = _validated(_Instances, content, path, "COCO instances, such as instances_train2017.json")
-    images, names = {each.id: each for each in file.images}, {each.id: each.name for each in file.categories}
-    instances = []
-    for each in file.annotations:
-        image = _listed(images, each.image_id, "image", path)
-        name = _listed(names, each.category_id, "category", path)
-        x, y, width, height = each.bbox
-        area = width * height if each.area is None else each.area
-        if not each.iscrowd:
-            box = (x, y, x + width, y + height)
-            instances.append(Instance(image.file_name, (image.width, image.height), name, box, area))
+    images = _by_id(file.images, {each.image_id for each in file.annotations}, "image", path)
+    categories = _by_id(file.categories, {each.category_id for each in file.annotations}, "category", path)
+    singles = [(index, each) for index, each in enumerate(file.annotations) if not each.is_crowd]
+    if crowds := len(file.annotations) - len(singles):
+        if not singles:
+            raise InputError(f"{path} marks every object as a crowd: set iscrowd to 0 for single objects")
+        log.warning(f"{crowds:,} of the {len(file.annotations):,} objects in {path} are left out as crowds.")
+
+    instances, omissions = [], Omissions(path, "objects")
+    for index, each in singles:
+        with omissions.at(f"annotations.{index}"):
+            image = _listed(images, each.image_id, "image")
+            name = _listed(categories, each.category_id, "category").name
+            if each.bbox is None or len(each.bbox) != 4 or min(each.bbox[2:]) <= 0:
+                raise Unusable("it has no bbox with a width and a height")
+            (x, y, width, height), size = each.bbox, image_size(image.width, image.height)
+            box = checked_box((x, y, x + width, y + height), size, "x, y, width, height")
+            instances.append(Instance(image.file_name, size, name, box, each.area or width * height))
+    omissions.report(len(singles))
     return instances
 
 
@@ -94,10 +118,12 @@ def read_captions(path: Path) -> dict[str, tuple[str, ...]]:
     content, wanted = load_json(path), 'COCO captions or {"name.jpg": "caption", ...}'
     found: dict[str, list[str]] = defaultdict(list)
     if is_coco(content):
-        file = _validated(_Captions, content, path, wanted)
-        names = {each.id: each.file_name for each in file.images}
-        for each in file.annotations:
-            found[_listed(names, each.image_id, "image", path)].append(each.caption)
+        file, omissions = _validated(_Captions, content, path, wanted), Omissions(path, "captions")
+        images = _by_id(file.images, {each.image_id for each in file.annotations}, "image", path)
+        for index, each in enumerate(file.annotations):
+            with omissions.at(f"annotations.{index}"):
+                found[_listed(images, each.image_id, "image").file_name].append(each.caption or "")
+        omissions.report(len(file.annotations))
     else:
         for name, texts in _validated(dict[str, str | list[str]], content, path, wanted).items():
             found[name] = [texts] if isinstance(texts, str) else texts
@@ -113,7 +139,25 @@ def _validated(kind: type[T], content: Any, path: Path, wanted: str) -> T:
         raise InputError(f"{path} is malformed at {place} ({fault['msg'].lower()}): give {wanted}") from None
 
 
-def _listed(table: dict[int | str, T], key: int | str, kind: str, path: Path) -> T:
+Listed = TypeVar("Listed", _Image, _Category)
+
+
+def _by_id(entries: Collection[Listed], used: Iterable[Any], kind: str, path: Path) -> dict[Any, Listed]:
+    """Refuses the faults of numbering that would give annotations to the wrong entries."""
+    table = {each.id: each for each in entries}
+    if twice := Counter(each.id for each in entries if each != table[each.id]):
+        raise InputError(f"{path} has more than one {kind} with the id {next(iter(twice))!r}: renumber them")
+    numbers = {each for each in used if isinstance(each, int)}
+    for shift in (1, -1) if numbers - table.keys() else ():
+        if all(number + shift in table for number in numbers):
+            raise InputError(
+                f"{path} annotates {kind} {min(numbers - table.keys())} but does not list it, and every "
+                f"{kind}_id seems to be too {'low' if shift > 0 else 'high'} by one: correct the file"
+            )
+    return table
+
+
+def _listed(table: dict[Any, T], key: Any, kind: str) -> T:
     if key not in table:
-        raise InputError(f"{path} annotates {kind} {key!r} but does not list it: correct the file")
+        raise Unusable(f"the file does not list its {kind}", f"{kind} {key!r}")
     return table[key]

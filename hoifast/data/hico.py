@@ -3,21 +3,24 @@
 Both keep HICO-DET's own coordinates, which count from 1 and include x2 and y2.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hoifast.boxes import Box, iou
 from hoifast.data.categories import CATEGORIES, COCO_IDS, OBJECTS, VERBS, Category, find
+from hoifast.data.geometry import checked_box, image_size
+from hoifast.data.omissions import Omissions, Unusable
 from hoifast.errors import InputError
 from hoifast.files import load_json
+
+log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 _OBJECT_NAMES = {number: name for name, number in COCO_IDS.items()}
 _VERB_NAMES = dict(enumerate(VERBS, start=1))
-_BY_INDEX = dict(enumerate(CATEGORIES))
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +38,14 @@ class Labelled:
 
 
 def read_hico(path: str | Path) -> list[Labelled]:
-    content = load_json(path)
+    """Pairs that cannot be used are left out and logged. A file with many of them is refused."""
+    return parse_hico(load_json(path), path)
+
+
+def parse_hico(content: Any, path: str | Path) -> list[Labelled]:
+    """As `read_hico`, of the file at `path` whose JSON is `content`."""
     if isinstance(content, list):
-        entries: Iterator[Labelled] = map(_from_ppdm, content)
+        entries: Iterator[_Entry] = map(_from_ppdm, content)
     elif isinstance(content, dict) and "filenames" in content:
         entries = _from_fredzzhang(content)
     else:
@@ -45,59 +53,113 @@ def read_hico(path: str | Path) -> list[Labelled]:
             f"{path} holds no HICO-DET annotations: give a file laid out as instances_train2015.json or "
             "trainval_hico.json is"
         )
-    images: list[Labelled] = []
+    images: dict[str, Labelled] = {}
+    omissions, done, total, renumbered = Omissions(path, "pairs"), 0, 0, 0
     try:
-        images.extend(entries)
+        for name, stated_size, links in entries:
+            if not isinstance(name, str):
+                raise TypeError(f"the file name {name!r} is no text")
+            pairs, size = [], image_size(*stated_size or (None, None))
+            for link in links:
+                total += 1
+                with omissions.at(name):
+                    if name in images:
+                        raise Unusable("the image is listed a second time")
+                    pairs.append(pair := _pair(link, size))
+                    renumbered += link.hoi_id not in (None, pair.category.id)
+            images.setdefault(name, Labelled(name, tuple(pairs), size))
+            done += 1
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        cause = f"it lacks or does not know {error}" if isinstance(error, KeyError) else error
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(
-            f"image {len(images) + 1} of {path} is not laid out as HICO-DET's are ({cause}): correct it"
+            f"image {done + 1} of {path} is not laid out as HICO-DET's are ({cause}): correct it"
         ) from None
-    return images
+    omissions.report(total)
+    if renumbered:
+        log.warning(
+            f"{renumbered:,} pairs in {path} have an interaction id that is not HICO-DET's for their verb "
+            "and object. The verb and the object decide."
+        )
+    return list(images.values())
 
 
-def _box(numbers: Sequence[float]) -> Box:
+class _Link(NamedTuple):
+    """A pair as a file states it, in either layout. None is what the file does not say."""
+
+    person: Sequence[float] | None  # None: the pair points at a box that is not there
+    thing: Sequence[float] | None
+    subject: str
+    verb: str | None
+    object: str | None
+    hoi_id: int | None  # from 1
+
+
+_Entry = tuple[str, Sequence[Any] | None, Iterable[_Link]]  # an image's name, size and pairs
+
+
+def _from_fredzzhang(content: Json) -> Iterator[_Entry]:
+    verbs, objects = (
+        dict(enumerate(content.get(key) or usual)) for key, usual in (("verbs", VERBS), ("objects", OBJECTS))
+    )
+    for name, size, entry in zip(content["filenames"], content["size"], content["annotation"], strict=True):
+        absent = [None] * len(entry["boxes_h"])
+        ids = (entry.get(key) or absent for key in ("verb", "object", "hoi"))
+        links = [
+            _Link(person, thing, "person", _name(verbs, verb), _name(objects, object), _number(hoi, plus=1))
+            for person, thing, verb, object, hoi in zip(entry["boxes_h"], entry["boxes_o"], *ids, strict=True)
+        ]
+        yield name, size, links
+
+
+def _from_ppdm(entry: Json) -> _Entry:
+    boxes, links = dict(enumerate(entry["annotations"])), []
+    for link in entry["hoi_annotation"]:
+        person, thing = (boxes.get(int(link[end]), {"bbox": None}) for end in ("subject_id", "object_id"))
+        subject, object = (_name(_OBJECT_NAMES, each.get("category_id")) for each in (person, thing))
+        verb, hoi_id = _name(_VERB_NAMES, link.get("category_id")), _number(link.get("hoi_category_id"))
+        links.append(_Link(person["bbox"], thing["bbox"], subject or "person", verb, object, hoi_id))
+    return entry["file_name"], (entry.get("width"), entry.get("height")), links
+
+
+def _number(value: Any, plus: int = 0) -> int | None:
+    return None if value is None else int(value) + plus
+
+
+def _name(names: Mapping[int, str], number: Any) -> str | None:
+    return None if number is None else names.get(int(number), f"number {number}")
+
+
+def _pair(link: _Link, size: tuple[int, int] | None) -> Pair:
+    if link.person is None or link.thing is None:
+        raise Unusable("subject_id or object_id, which count from 0, names no box")
+    if link.subject != "person":
+        raise Unusable("the subject is not a person, whose category_id is 1")
+    return Pair(_box(link.person, size), _box(link.thing, size), _category(link))
+
+
+def _category(link: _Link) -> Category:
+    """The verb and the object decide, since data sets in this layout number their interactions anew."""
+    numbered = CATEGORIES[link.hoi_id - 1] if link.hoi_id and 0 < link.hoi_id <= len(CATEGORIES) else None
+    verb = link.verb or (numbered and numbered.verb)
+    object = link.object or (numbered and numbered.object)
+    if not (verb and object):
+        raise Unusable("it has neither a verb and an object nor one of HICO-DET's interaction ids")
+    if (named := find(verb, object)) is None:
+        raise Unusable("the verb and the object are none of HICO-DET's categories", f"{verb} {object}")
+    if numbered and numbered != named and (numbered.object == named.object or not link.verb):
+        raise Unusable("the interaction id contradicts the verb or the object, as if one were off by one")
+    return named
+
+
+def _box(numbers: Sequence[float], size: tuple[int, int] | None) -> Box:
     x1, y1, x2, y2 = map(float, numbers)
-    if not math.isfinite(x1 + y1 + x2 + y2):
-        raise ValueError(f"the box {numbers} is not finite")
-    return max(x1 - 1, 0), max(y1 - 1, 0), x2, y2
+    if x2 < x1 or y2 < y1:
+        raise Unusable("a box ends before it starts, so it is not x1, y1, x2, y2")
+    return checked_box((max(x1 - 1, 0), max(y1 - 1, 0), x2, y2), size, "x1, y1, x2, y2")
 
 
 def _corners(box: Box) -> list[float]:
     return [int(value) if value % 1 == 0 else value for value in (box[0] + 1, box[1] + 1, *box[2:])]
-
-
-def _labelled(name: str, pairs: Iterable[Pair], size: Sequence[int] | None) -> Labelled:
-    if not isinstance(name, str):
-        raise TypeError(f"the file name {name!r} is no text")
-    if size is None:
-        return Labelled(name, tuple(pairs))
-    width, height = map(int, size)
-    return Labelled(name, tuple(pairs), (width, height))
-
-
-def _from_fredzzhang(content: Json) -> Iterator[Labelled]:
-    for name, size, entry in zip(content["filenames"], content["size"], content["annotation"], strict=True):
-        rows = zip(entry["boxes_h"], entry["boxes_o"], entry["hoi"], strict=True)
-        yield _labelled(name, (Pair(_box(h), _box(o), _BY_INDEX[hoi]) for h, o, hoi in rows), size)
-
-
-def _from_ppdm(entry: Json) -> Labelled:
-    boxes, pairs = dict(enumerate(entry["annotations"])), []
-    for link in entry["hoi_annotation"]:
-        # The published files hold a few ids of boxes that are not there, which their own loaders skip too.
-        person, thing = (boxes.get(int(link[end])) for end in ("subject_id", "object_id"))
-        if person is not None and thing is not None:
-            if "hoi_category_id" in link:
-                category = _BY_INDEX[int(link["hoi_category_id"]) - 1]
-            else:
-                names = _VERB_NAMES[int(link["category_id"])], _OBJECT_NAMES[int(thing["category_id"])]
-                if (named := find(*names)) is None:
-                    raise ValueError(f"{' '.join(names)!r} is none of its categories")
-                category = named
-            pairs.append(Pair(_box(person["bbox"]), _box(thing["bbox"]), category))
-    size = (entry["width"], entry["height"]) if "width" in entry and "height" in entry else None
-    return _labelled(entry["file_name"], pairs, size)
 
 
 def to_ppdm(image: Labelled) -> Json:
