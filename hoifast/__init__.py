@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hoifast.presets import Guidance as Guidance
     from hoifast.request import InpaintRequest as InpaintRequest
     from hoifast.request import Request as Request
+    from hoifast.result import Analysis as Analysis
     from hoifast.result import Result as Result
     from hoifast.rounds import Round as Round
     from hoifast.runtime.executor import Progress as Progress
@@ -27,6 +28,7 @@ __version__ = "0.2.0"
 
 # Imported on first use, because torch takes seconds and `hoifast --help` should not.
 _HOMES = {
+    "Analysis": "result",
     "DeadlineExceeded": "errors",
     "Detector": "perception.instances",
     "Guidance": "presets",

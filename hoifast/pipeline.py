@@ -17,8 +17,8 @@ from hoifast.errors import InputError
 from hoifast.imaging.reading import ImageSource
 from hoifast.loading.source import Lora, ModelTask
 from hoifast.loading.spec import ModelSpec, check_batch_size
-from hoifast.methods.iir import Score
 from hoifast.methods.job import Job
+from hoifast.methods.repair import Score
 from hoifast.perception.instances import Detector
 from hoifast.perception.pose import PoseModel
 from hoifast.presets import PartName
@@ -31,7 +31,7 @@ from hoifast.request import (
     RequestOptions,
     checked_sizes,
 )
-from hoifast.result import Result
+from hoifast.result import Analysis, Result
 from hoifast.runtime import jobs
 from hoifast.runtime.executor import OnProgress
 from hoifast.runtime.failures import explained_failures
@@ -51,6 +51,10 @@ class CallOptions(RequestOptions, total=False):
     score: Score | None  # replaces the pose score: a finite number from (image, scene), higher for better
     progress: OnProgress | None  # gets a `Progress` after each step
     timeout: float | None  # the most seconds that the call may take, waiting included
+
+
+class RefineCallOptions(CallOptions, total=False):
+    mask: ImageSource | None  # what is broken, in place of `boxes`
 
 
 class InpaintCallOptions(InpaintOptions, total=False):
@@ -120,9 +124,21 @@ class Pipeline:
         """Makes a picture of `prompt`, and repairs its weak joints and contacts."""
         return self._wait(self._generating([prompt], options), options)
 
-    def refine(self, image: ImageSource, prompt: str | Request, **options: Unpack[CallOptions]) -> Result:
-        """Repairs a picture of any size. Away from the repaired regions it keeps its own pixels."""
+    def refine(
+        self, image: ImageSource, prompt: str | Request | None = None, **options: Unpack[RefineCallOptions]
+    ) -> Result:
+        """Repairs a picture of any size. Away from the repaired regions it keeps its own pixels.
+
+        With no `prompt` it takes the one stored in the picture, else makes one from what it detects.
+        """
         return self._wait(self._refining(image, prompt, options), options)
+
+    def analyze(
+        self, image: ImageSource, prompt: str | Request = "", **options: Unpack[RequestOptions]
+    ) -> Analysis:
+        """Scores a picture and lists its weak parts, as `refine` would see them. It changes nothing."""
+        (analysis,) = self._stream(jobs.analyze(self.models, image, Request.of(prompt, options)), {})
+        return analysis
 
     def inpaint(
         self, image: ImageSource, prompt: str | InpaintRequest, **options: Unpack[InpaintCallOptions]
@@ -174,7 +190,7 @@ class Pipeline:
         return self._submit(self._generating(requests, options), options)
 
     def submit_refine(
-        self, image: ImageSource, prompt: str | Request, **options: Unpack[CallOptions]
+        self, image: ImageSource, prompt: str | Request | None = None, **options: Unpack[RefineCallOptions]
     ) -> Future[Result]:
         """`refine`, as a future."""
         return self._submit(self._refining(image, prompt, options), options)[0]
@@ -214,7 +230,7 @@ class Pipeline:
         return await self._await(lambda: self._generating([prompt], options), options)
 
     async def arefine(
-        self, image: ImageSource, prompt: str | Request, **options: Unpack[CallOptions]
+        self, image: ImageSource, prompt: str | Request | None = None, **options: Unpack[RefineCallOptions]
     ) -> Result:
         """`refine`, as a coroutine."""
         return await self._await(lambda: self._refining(image, prompt, options), options)
@@ -224,6 +240,11 @@ class Pipeline:
     ) -> Result:
         """`inpaint`, as a coroutine."""
         return await self._await(lambda: self._inpainting(image, prompt, options), options)
+
+    @property
+    def fault(self) -> str | None:
+        """Why no request can succeed any more (closed, a sticky CUDA error, a dead thread), or None."""
+        return self._scheduler.fault
 
     def activity(self) -> Activity:
         """How many images are in the batch, and how many wait for a place."""
@@ -268,8 +289,12 @@ class Pipeline:
     def _generating(self, prompts: Iterable[Request | str], options: CallOptions) -> JobGroup:
         return jobs.generate(self.models, _requests(prompts, options), options.get("score"))
 
-    def _refining(self, image: ImageSource, prompt: str | Request, options: CallOptions) -> JobGroup:
-        return jobs.refine(self.models, image, _requests([prompt], options)[0], options.get("score"))
+    def _refining(
+        self, image: ImageSource, prompt: str | Request | None, options: RefineCallOptions
+    ) -> JobGroup:
+        request = Request.of(prompt or "", _without(options, "mask", "score", "progress", "timeout"))
+        score, mask = options.get("score"), options.get("mask")
+        return jobs.refine(self.models, image, request, score, mask, has_prompt=prompt is not None)
 
     def _inpainting(
         self,

@@ -1,11 +1,18 @@
-"""The constants of pose and interaction boundary guidance (PIBG), and the two named sets of them."""
+"""The constants of the two repairs: PIBG's named sets, and what a model says of how to resample with it."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from hoifast.errors import InputError
 
 PresetName = Literal["standard", "released"]
 PartName = Literal["body", "hands", "animal"]
+Band = tuple[float, float]
+
+WEAK_BAND = (0.4, 0.7)  # RTMPose's. It also puts cropped and hidden joints in the frame, with less
+DETECTION_CONSTANTS = {"box_score", "parts", "objects"}  # resampling reads these too; the rest are PIBG's
 
 
 class Guidance(BaseModel):
@@ -13,37 +20,59 @@ class Guidance(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    # What is looked at.
-    box_score: float = Field(default=0.5, ge=0, le=1)
-    parts: tuple[PartName, ...] = Field(default=("body",), min_length=1)  # whose joints make the pose map
-    people: Literal["all", "first"] = "all"
-    objects: Literal["named", "all"] = "named"
+    # What is detected.
+    box_score: float = Field(
+        default=0.5, ge=0, le=1, description="The least score of a detection that counts."
+    )
+    parts: tuple[PartName, ...] = Field(
+        default=("body",), min_length=1, description="Whose joints are repaired."
+    )
+    people: Literal["all", "first"] = Field(
+        default="all", description="Who is guided: everyone, or the surest person."
+    )
+    objects: Literal["named", "all"] = Field(
+        default="named", description="The object: the one that the prompt names, or all things."
+    )
 
     # Contacts: the closest (joint, contour point) pairs.
-    contact_pairs: int = Field(default=4, ge=1, le=64)
-    contact_confidence: float | None = 0.3  # None: every joint
-    contour_points: int | None = Field(default=64, ge=1, le=4096)  # None: every vertex
-    contact_power: float = Field(default=2.0, ge=0, le=8)  # a contact weighs distance ** -power
+    contact_pairs: int = Field(default=4, ge=1, le=64, description="How many closest pairs are contacts.")
+    contact_confidence: float | None = Field(
+        default=0.3, description="The least confidence of a joint that can touch; null for any."
+    )
+    contour_points: int | None = Field(
+        default=64, ge=1, le=4096, description="Points on the object's contour; null for every vertex."
+    )
+    contact_power: float = Field(default=2.0, ge=0, le=8, description="A contact weighs distance ** -power.")
 
     # Attention maps and their masks.
-    confidence_band: tuple[float, float] = (0.4, 0.7)
-    hand_confidence: float = 0.7  # hands score low, so their band is everything up to this
-    pose_variance: float = Field(default=2000.0, gt=0)
-    interaction_variance: float = Field(default=1000.0, gt=0)
-    threshold: float = Field(default=0.6, ge=0)
-    threshold_swing: float = Field(default=0.6, ge=0)
+    confidence_band: Band = Field(
+        default=WEAK_BAND, description="The confidences of the joints that are guided."
+    )
+    hand_confidence: float = Field(
+        default=0.7, description="A hand's joints are guided up to this confidence."
+    )
+    pose_variance: float = Field(
+        default=2000.0, gt=0, description="Of each joint's Gaussian in the pose map."
+    )
+    interaction_variance: float = Field(default=1000.0, gt=0, description="Of each contact's Gaussian.")
+    threshold: float = Field(default=0.6, ge=0, description="A map is masked where it is over this.")
+    threshold_swing: float = Field(
+        default=0.6, ge=0, description="How far the threshold rises over the steps."
+    )
 
     # The guided step.
-    blur_size: int = Field(default=9, ge=1, le=31)
-    blur_sigma: float = Field(default=1.0, gt=0)
-    pose_scale: float = Field(default=1.0, ge=0)
-    interaction_scale: float = Field(default=1.0, ge=0)
-    degraded_prompt: Literal["unconditional", "conditional"] = "unconditional"
-    sag_scale: float = Field(default=0.75, ge=0)  # only the SAG baseline reads it
+    blur_size: int = Field(default=9, ge=1, le=31, description="The blur's odd width, in latent pixels.")
+    blur_sigma: float = Field(default=1.0, gt=0, description="The blur's standard deviation.")
+    pose_scale: float = Field(default=1.0, ge=0, description="The strength of pose guidance.")
+    interaction_scale: float = Field(default=1.0, ge=0, description="The strength of interaction guidance.")
+    degraded_prompt: Literal["unconditional", "conditional"] = Field(
+        default="unconditional", description="The prompt that the blurred latents get."
+    )
+    sag_scale: float = Field(default=0.75, ge=0, description="The strength of the SAG baseline.")
 
     # Approximations.
-    merge_degraded: bool = False  # one evaluation, at the weighted mean of the two degraded latents
-    guided_share: float = Field(default=1.0, gt=0, le=1)  # of the steps, from the first
+    merge_degraded: bool = Field(default=False, description="Evaluate the two blurred latents as one.")
+    guided_share: float = Field(default=1.0, gt=0, le=1, description="The share of steps that are guided.")
 
     @field_validator("blur_size")
     @classmethod
@@ -73,6 +102,39 @@ PRESETS: dict[PresetName, Guidance] = {
         degraded_prompt="conditional",
     ),
 }
+
+
+class Calibration(BaseModel):
+    """Constants that belong to one model. They lie beside it in a JSON file, if they are not the usual."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            return cls.model_validate_json(file.read_bytes()) if file.is_file() else cls()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{file} cannot be used: {problem['msg']} {list(problem['loc'])}") from None
+
+
+class PoseCalibration(Calibration):
+    weak_band: Band = WEAK_BAND
+
+    @classmethod
+    def beside(cls, model: Path) -> Self:
+        return cls.read(model.with_suffix(".hoifast.json"))
+
+
+class ResampleCalibration(Calibration):
+    steps: int = Field(default=12, ge=1, le=200)
+    guidance_scale: float | None = Field(default=None, ge=0, le=100)  # None: the request's
+    context: Literal["region", "person"] = "region"  # what a crop must show for the model to know it
+
+    @classmethod
+    def inside(cls, checkpoint: Path) -> Self:
+        return cls.read(checkpoint / "hoifast.json")
+
 
 # The defaults under `fast`.
 FAST_SAMPLING: dict[str, Any] = {"sampler": "dpm++2m-karras", "steps": 12}

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypedDict, Unpack
 
 from pydantic import (
     AfterValidator,
@@ -17,17 +17,18 @@ from pydantic import (
 
 from hoifast.boxes import Box
 from hoifast.errors import InputError, Option
-from hoifast.presets import FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
+from hoifast.presets import DETECTION_CONSTANTS, FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
 
 EngineName = Literal["auto", "torch", "triton", "trt", "onnx"]
 DtypeName = Literal["auto", "fp16", "bf16", "fp32"]
 SamplerName = Literal["ddim", "ddpm", "euler", "euler-a", "dpm++2m", "dpm++2m-karras"]
-MethodName = Literal["pibg", "pose", "boundary", "blur", "sag"]
+MethodName = Literal["pibg+resample", "resample", "pibg", "pose", "boundary", "blur", "sag"]
 InversionName = Literal["replay", "direct", "null-text"]
 TaskName = Literal["generate", "refine", "inpaint"]
 PlacementName = Literal["token", "prompt"]
 
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
+MAX_CANDIDATES = 16
 
 
 def _within_limit(text: str) -> str:
@@ -49,6 +50,11 @@ Prompt = Annotated[str, Field(min_length=0), AfterValidator(_within_limit)]
 Side = Annotated[int, Field(ge=8, le=MAX_SIDE, multiple_of=8)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 _FLAG = TypeAdapter(bool)
+MaskArea = Literal["opaque", "transparent"]
+_MaskArea = Annotated[
+    MaskArea | None,
+    Field(description="Which part of a mask with transparency is meant. Strokes on a clear layer need it."),
+]
 Corners = Annotated[Box, AfterValidator(_ordered)]
 
 
@@ -64,7 +70,7 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class RequestOptions(SamplingOptions, total=False):
-    """The fields of `Request`."""
+    """The fields of `Request`. `box` is short for one of `boxes`."""
 
     width: int | None
     height: int | None
@@ -74,6 +80,15 @@ class RequestOptions(SamplingOptions, total=False):
     rounds: int | None
     min_gain: float | None
     inversion: InversionName | None
+    strength: float | None
+    candidates: int | None
+    resample_steps: int | None
+    resample_guidance_scale: float | None
+    min_confidence: float | None
+    faces: bool | None
+    box: Sequence[float] | None
+    boxes: Sequence[Sequence[float]] | None
+    mask_area: MaskArea | None
 
 
 class InpaintOptions(SamplingOptions, total=False):
@@ -82,6 +97,7 @@ class InpaintOptions(SamplingOptions, total=False):
     object: str | None
     box: Sequence[float] | None
     boxes: Sequence[Sequence[float]] | None
+    mask_area: MaskArea | None
     invert_mask: bool | None
     object_box: Sequence[float] | None
     placement: PlacementName | None
@@ -105,13 +121,19 @@ class Sampling(Options):
 
     FAST: ClassVar[Mapping[str, Any]] = FAST_SAMPLING
 
-    prompt: Prompt
-    negative_prompt: Prompt = ""
-    seed: int = Field(default_factory=lambda: secrets.randbits(32), ge=0, lt=2**63)
-    steps: Steps = 50
-    sampler: SamplerName = "ddim"
-    guidance_scale: float = Field(default=7.5, ge=1, le=100)
-    fast: bool = False  # it changes the defaults of other fields, and nothing else
+    prompt: Prompt = Field(description="What the picture shows.")
+    negative_prompt: Prompt = Field(default="", description="What to steer away from.")
+    seed: int = Field(
+        default_factory=lambda: secrets.randbits(32),
+        ge=0,
+        lt=2**63,
+        description="Fixes the noise. Random by default.",
+    )
+    steps: Steps = Field(default=50, description="Denoising steps.")
+    sampler: SamplerName = Field(default="ddim", description="The solver that takes the steps.")
+    guidance_scale: float = Field(default=7.5, ge=1, le=100, description="Classifier-free guidance.")
+    # It changes the defaults of other fields, and nothing else.
+    fast: bool = Field(default=False, description="Trade exactness for speed: fewer steps and evaluations.")
 
     def __init__(self, prompt: str | None = None, **options: Any) -> None:
         super().__init__(prompt=prompt, **options)
@@ -136,12 +158,12 @@ class Sampling(Options):
             options.pop("boxes", None)
         if changes.get("fast", self.fast) != self.fast:
             for name, value in self.FAST.items():
-                if options[name] == (value if self.fast else type(self).model_fields[name].default):
+                if options.get(name) == (value if self.fast else type(self).model_fields[name].default):
                     del options[name]
         return type(self)(**options | changes)
 
     def _chosen(self) -> dict[str, Any]:
-        return dict(self)
+        return {name: getattr(self, name) for name in {"seed", *self.model_fields_set}}
 
     @model_validator(mode="before")
     @classmethod
@@ -153,39 +175,122 @@ class Sampling(Options):
     @classmethod
     def _with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
         """Adds the defaults that depend on other fields."""
+        if "box" in options:
+            if options.get("boxes"):
+                raise InputError("give either ", Option("box"), " or ", Option("boxes"), field="box")
+            options["boxes"] = [options.pop("box")]
         return {**cls.FAST, **options} if _is_fast(options) else options
 
 
 class Request(Sampling):
     """One image to generate or refine."""
 
-    width: Side | None = None  # None: the model's own size
-    height: Side | None = None
-    preset: PresetName = "standard"
-    guidance: Guidance = Guidance()  # the preset's constants, with those that are given replaced
-    method: MethodName = "pibg"
-    rounds: int = Field(default=3, ge=0, le=MAX_ROUNDS)  # 1 by default under `released`, 0 for SAG
-    min_gain: float = 0.01  # a round that raises the score by less is the last
-    inversion: InversionName = "replay"
+    width: Side | None = Field(
+        default=None, description="In pixels, a multiple of 8. The model's by default."
+    )
+    height: Side | None = Field(
+        default=None, description="In pixels, a multiple of 8. The model's by default."
+    )
+    method: MethodName = Field(
+        default="pibg+resample",
+        description="How to repair: by the paper's guidance (pibg), by resampling weak regions, by a round "
+        "of guidance and then resampling, by one of the paper's ablations, or by its SAG baseline.",
+    )
+    rounds: int = Field(default=3, ge=0, le=MAX_ROUNDS, description="The most rounds of repair; 0 is none.")
+    min_gain: float = Field(default=0.01, description="A round that raises the score by less is the last.")
+
+    # PIBG.
+    preset: PresetName = Field(
+        default="standard", description="PIBG's constants: the paper's, or its authors' code's."
+    )
+    guidance: Guidance = Field(default=Guidance(), description="Constants that replace the preset's.")
+    inversion: InversionName = Field(
+        default="replay", description="How PIBG recovers the sampling run of the last image."
+    )
+
+    # Resampling.
+    strength: float = Field(
+        default=0.6,
+        ge=0.05,
+        le=1,
+        description="How much noise a weak region gets. At 1 nothing of it is left.",
+    )
+    candidates: int = Field(
+        default=4, ge=1, le=MAX_CANDIDATES, description="Repaints to choose from, for each weak region."
+    )
+    resample_steps: Steps | None = Field(
+        default=None, description="Denoising steps of a candidate. By default 12, or the model's own."
+    )
+    resample_guidance_scale: float | None = Field(
+        default=None,
+        ge=1,
+        le=100,
+        description="A candidate's guidance scale. By default the request's, or the model's own.",
+    )
+    min_confidence: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="A joint under this confidence is taken as hidden, and left alone. "
+        "By default 0.4, or the pose model's own.",
+    )
+    faces: bool = Field(default=False, description="Repair weak faces too. By default no face is repainted.")
+    boxes: tuple[Corners, ...] = Field(
+        default=(),
+        max_length=MAX_BOXES,
+        description="What is broken in a photo, as X1,Y1,X2,Y2 in its pixels. By default hoifast finds it.",
+    )
+    mask_area: _MaskArea = None
 
     if TYPE_CHECKING:  # type checkers would make one up from the fields
 
-        def __init__(self, prompt: str | None = None, **options: Any) -> None: ...
+        def __init__(self, prompt: str | None = None, **options: Unpack[RequestOptions]) -> None: ...
+        def replace(self, *, prompt: str = ..., **changes: Unpack[RequestOptions]) -> Self: ...  # type: ignore[override]
+        @classmethod
+        def batch(  # type: ignore[override]
+            cls, prompts: Iterable[str], n: int = 1, **options: Unpack[RequestOptions]
+        ) -> list[Self]: ...
+
+    @property
+    def resamples(self) -> bool:
+        return self.rounds > {"resample": 0, "pibg+resample": 1}.get(self.method, MAX_ROUNDS)
 
     def for_refining(self) -> Self:
-        """An outside picture has no run to replay, so its default is direct inversion."""
+        """With the defaults for a photo: it is resampled, unless an option asks for the paper's way."""
         if self.width or self.height:
-            raise InputError("a refined picture keeps its own size: leave width and height out")
+            raise InputError(
+                "a refined picture keeps its own size: leave width and height out", field="width"
+            )
         if self.method == "sag":
-            raise InputError("SAG has no rounds, so it cannot refine a picture: use another method")
-        if self.inversion != "replay":
-            return self
-        from_fast = self.fast and self.sampler == self.FAST["sampler"]
-        return self.replace(inversion="direct", sampler="ddim" if from_fast else self.sampler)
+            raise InputError(
+                "SAG has no rounds, so it cannot refine a picture: use another method", field="method"
+            )
+        named = self.model_fields_set
+        method = self.method if "method" in named else "pibg" if self._asks_for_pibg else "resample"
+        chosen = {
+            name: getattr(self, name)
+            for name in named
+            if not (self.fast and getattr(self, name) == self.FAST.get(name))
+        }
+        if method == "resample":  # with no draft, the sampling options are the candidates'
+            return self.replace(
+                method=method,
+                resample_steps=chosen.get("resample_steps", chosen.get("steps")),
+                resample_guidance_scale=chosen.get("resample_guidance_scale", chosen.get("guidance_scale")),
+            )
+        # A photo has no sampling run to replay.
+        inversion = "direct" if self.inversion == "replay" else self.inversion
+        return self.replace(method=method, inversion=inversion, sampler=chosen.get("sampler", "ddim"))
+
+    @property
+    def _asks_for_pibg(self) -> bool:
+        return bool(self.model_fields_set & {"preset", "inversion"})
 
     def _chosen(self) -> dict[str, Any]:
         usual = _constants(self.preset, self.fast)
-        return dict(self) | {"guidance": {name: each for name, each in self.guidance if each != usual[name]}}
+        return super()._chosen() | {
+            "guidance": {name: each for name, each in self.guidance if each != usual[name]}
+        }
 
     @classmethod
     def _with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -196,6 +301,8 @@ class Request(Sampling):
             changes = changes.model_dump(exclude_unset=True)
         if isinstance(changes, dict):
             options["guidance"] = _constants(options.get("preset"), _is_fast(options)) | changes
+            if changes.keys() - DETECTION_CONSTANTS:
+                options.setdefault("preset", "standard")  # to name one of its constants is to ask for it
             if options.get("method") == "sag":
                 options.setdefault("rounds", 0)
             elif options["guidance"]["degraded_prompt"] == "conditional":
@@ -204,9 +311,13 @@ class Request(Sampling):
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
+        if self.fast and "method" not in self.model_fields_set and not self._asks_for_pibg:
+            self.__dict__["method"] = (
+                "resample"  # still a default, which `for_refining` and `replace` can tell
+            )
         if self.method == "sag" and self.rounds:
             raise ValueError("SAG guides a single pass and has no rounds: leave rounds out")
-        if self.guidance.degraded_prompt == "conditional" and self.rounds > 1:
+        if self.guidance.degraded_prompt == "conditional" and self.rounds > 1 and not self.resamples:
             raise ValueError(
                 f"the released guidance runs one round, not {self.rounds}, because it would weaken the "
                 "prompt again in each: use the standard preset for more"
@@ -219,18 +330,31 @@ class Request(Sampling):
 class InpaintRequest(Sampling):
     """One inpainting, but for its pictures. Boxes are in the photo's pixels, and end before X2 and Y2."""
 
-    steps: Steps = 45
-    sampler: SamplerName = "ddpm"
-    object: str | None = Field(default=None, max_length=200, pattern=r"\S")  # the ControlNet's prompt
-    boxes: tuple[Corners, ...] = Field(default=(), max_length=MAX_BOXES)  # to repaint, in place of a mask
-    invert_mask: bool = False
-    object_box: Corners | None = None
-    placement: PlacementName | None = None  # None: the object's box or mask if there is one, else "token"
-    control_scale: float = Field(default=0.9, ge=0, le=10)
+    steps: Steps = Field(default=45, description="Denoising steps.")
+    sampler: SamplerName = Field(default="ddpm", description="The solver that takes the steps.")
+    object: str | None = Field(
+        default=None,
+        max_length=200,
+        pattern=r"\S",
+        description="The name of what to put there: the ControlNet's prompt.",
+    )
+    boxes: tuple[Corners, ...] = Field(
+        default=(), max_length=MAX_BOXES, description="What to repaint, as X1,Y1,X2,Y2, in place of a mask."
+    )
+    mask_area: _MaskArea = None
+    invert_mask: bool = Field(default=False, description="Repaint what the mask or the boxes leave out.")
+    object_box: Corners | None = Field(default=None, description="Where the object goes, as X1,Y1,X2,Y2.")
+    placement: PlacementName | None = Field(
+        default=None,
+        description="Which attention places the object: that of its tokens in the prompt, or of a prompt "
+        "of its own. By default its box or mask, else token.",
+    )
+    control_scale: float = Field(default=0.9, ge=0, le=10, description="The ControlNet's strength.")
 
     if TYPE_CHECKING:
 
-        def __init__(self, prompt: str | None = None, **options: Any) -> None: ...
+        def __init__(self, prompt: str | None = None, **options: Unpack[InpaintOptions]) -> None: ...
+        def replace(self, *, prompt: str = ..., **changes: Unpack[InpaintOptions]) -> Self: ...  # type: ignore[override]
 
     def object_span(self) -> tuple[int, int]:
         """Where the prompt last names the object, in characters."""
@@ -239,17 +363,11 @@ class InpaintRequest(Sampling):
         if not (matches := list(re.finditer(pattern, self.prompt, re.IGNORECASE))):
             raise InputError(
                 f"Token-Attention reads the object in the prompt, which does not name {self.object!r:.60}: "
-                "add it there, or use --placement prompt"
+                "add it there, or use ",
+                Option("placement", "prompt"),
+                field="object",
             )
         return matches[-1].span()
-
-    @classmethod
-    def _with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if "box" in options:
-            if options.get("boxes"):
-                raise ValueError("give either box or boxes")
-            options["boxes"] = [options.pop("box")]
-        return super()._with_defaults(options)
 
 
 def checked_sizes(sizes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hoifast.errors import HoifastError
 from hoifast.imaging import png
-from hoifast.rounds import Round, Trace
+from hoifast.rounds import Repaired, Round, Trace
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from hoifast.perception.findings import Finding
+    from hoifast.perception.scene import Scene
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """What hoifast sees in a picture."""
+
+    score: float
+    scene: Scene
+    findings: tuple[Finding, ...]  # the joints and hands of low confidence, the least confident first
+
+    @property
+    def weak(self) -> tuple[Finding, ...]:
+        """Those that `refine` would resample."""
+        return tuple(each for each in self.findings if each.state == "weak")
+
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """One request's image, and how it came about."""
+
     request: Any  # a `Request` or an `InpaintRequest`, with the size filled in
     rounds: tuple[Round, ...]  # entry 0 is the draft or the input; an inpainting has only its result
     origin: png.Origin
@@ -23,12 +42,8 @@ class Result:
     timings: dict[str, float]  # seconds of wall time, which the images of a batch share
     warnings: tuple[str, ...]
     trace: Trace | None = None
-
-    @property
-    def best_round(self) -> int:
-        """The first of the highest score."""
-        scores = {index: entry.score for index, entry in enumerate(self.rounds) if entry.score is not None}
-        return max(scores, key=scores.__getitem__, default=0)
+    best_round: int = 0  # the first of the highest score, unless the user said what to repaint
+    repairs: tuple[Repaired, ...] = ()
 
     @property
     def image(self) -> Image | None:
@@ -38,6 +53,25 @@ class Result:
     @property
     def flagged(self) -> bool:
         return self.image is None
+
+    @property
+    def changed(self) -> bool:
+        """Whether a round improved on the draft or the input."""
+        return self.best_round > 0
+
+    @property
+    def summary(self) -> str:
+        """What happened, such as "repaired the left knee, 0.21 → 0.93" or "unchanged"."""
+        first, best = self.rounds[0], self.rounds[self.best_round]
+        if self.flagged:
+            return "withheld by the safety checker"
+        if self.origin.task == "inpaint" or best.requested:
+            return "repainted the marked region"
+        if not self.changed:
+            return "unchanged"
+        if not self.repairs:
+            return f"raised the score, {first.score:.3f} → {best.score:.3f}"
+        return "repaired " + "; ".join(map(str, self.repairs))
 
     @property
     def seed(self) -> int:
@@ -80,6 +114,11 @@ class Result:
         if self.origin.task == "inpaint":
             placed = {name: getattr(self.request, name) for name in ("object", "placement")}
             return record | placed | {"adapter": self.origin.adapter, "crop": self.rounds[0].box}
+        record |= {
+            "summary": self.summary,
+            "changed": self.changed,
+            "repairs": list(map(asdict, self.repairs)),
+        }
         return record | {"best_round": self.best_round, "rounds": [entry.to_json() for entry in self.rounds]}
 
     def _with_settings(self, round: int | None) -> tuple[Image, png.Settings]:

@@ -29,7 +29,9 @@ def mini():
 
 
 def test_the_returned_score_is_never_under_the_drafts(mini):
-    results = mini.generate_many(request.replace(steps=25, rounds=3) for request in plan(range(12))[1])
+    results = mini.generate_many(
+        request.replace(steps=25, rounds=3, method="pibg") for request in plan(range(12))[1]
+    )
     scores = [[entry.score for entry in result.rounds] for result in results]
     assert any(each[-1] < each[0] for each in scores), "no round went down, so this would prove nothing"
     for result, each in zip(results, scores, strict=True):
@@ -54,7 +56,7 @@ def test_each_way_back_to_a_picture_is_as_good_as_it_should_be(mini):
 def test_refining_a_sound_picture_does_not_spoil_it(mini):
     scene = render(0, INTERACTIONS[0], size=300)
     photo = Image.fromarray(np.pad(scene.image, [(20, 7), (60, 67), (0, 0)], "edge"))
-    result = mini.refine(photo, scene.interaction.captions[0], rounds=1)
+    result = mini.refine(photo, scene.interaction.captions[0], rounds=1, method="pibg")
     refined = result.rounds[1].image
     assert 0 < (np.asarray(refined) != np.asarray(photo)).any(-1).mean() < 0.1
     assert psnr(refined, photo) > 35

@@ -16,7 +16,7 @@ from tests.support.pipelines import PROMPT, load, load_stock
 from tests.support.plain import SCHEDULERS
 
 MIXED = [
-    Request(PROMPT, seed=1, steps=5, rounds=2, min_gain=-1),
+    Request(PROMPT, seed=1, steps=5, rounds=2, min_gain=-1, method="pibg"),
     Request("a dog", seed=2, steps=3, rounds=0, sampler="euler-a", negative_prompt="a cat"),
     Request(PROMPT, seed=3, steps=4, preset="released", sampler="dpm++2m", guidance_scale=3),
     Request(PROMPT, seed=4, steps=2, rounds=1, width=72, height=40),
@@ -25,6 +25,7 @@ MIXED = [
     Request(PROMPT, seed=7, steps=3, rounds=1, inversion="direct"),
     Request(PROMPT, seed=8, steps=3, rounds=1, inversion="null-text"),
     Request("a cat", seed=9, steps=2, rounds=1, inversion="null-text", guidance_scale=2),
+    Request(PROMPT, seed=10, steps=2, rounds=1, method="resample", resample_steps=3, candidates=3),
 ]
 
 
@@ -138,7 +139,7 @@ def test_a_flagged_round_gives_way_to_the_one_before(tmp_path, monkeypatch):
     random_pipeline(safety="passes").save_pretrained(tmp_path)
     verdicts = iter([False, True])
     monkeypatch.setattr("hoifast.loading.safety.SafetyChecker.__call__", lambda *_: [next(verdicts)])
-    result = load(tmp_path).generate(PROMPT, steps=1)
+    result = load(tmp_path).generate(PROMPT, steps=1, method="pibg")
     assert ([entry.flagged for entry in result.rounds], result.best_round, result.flagged) == (
         [False, True],
         0,

@@ -23,7 +23,7 @@ from hoifast import Guidance, InpaintRequest, InputError, Request
         ({"guidance": {"blur_size": 4}}, "guidance.blur_size` should be odd"),
         ({"guidance": {"parts": ["feet"]}}, "'hands' or 'animal', not 'feet'"),
         ({"guidance": {"confidence_band": (0.7, 0.4)}}, "low <= high"),
-        ({"preset": "released", "rounds": 2}, "runs one round"),
+        ({"preset": "released", "method": "pibg", "rounds": 2}, "runs one round"),
         ({"method": "sag", "rounds": 1}, "no rounds"),
         ({"inversion": "direct", "sampler": "euler"}, "needs the ddim sampler"),
     ],
@@ -67,7 +67,10 @@ def test_fast_changes_defaults_and_leaves_choices(kind):
 
 
 def test_fast_keeps_to_ddim_where_there_is_an_inversion():
-    for request in Request("", fast=True).for_refining(), Request("", fast=True, inversion="direct"):
+    for request in (
+        Request("", fast=True, method="pibg").for_refining(),
+        Request("", fast=True, inversion="direct"),
+    ):
         assert (request.sampler, request.guidance.merge_degraded) == ("ddim", True)
 
 

@@ -10,7 +10,7 @@ import click
 from hoifast.cli import options as shared
 from hoifast.cli.run import RUN_OPTIONS, run
 from hoifast.errors import InputError
-from hoifast.request import InversionName, Request
+from hoifast.request import InversionName, MethodName, Request
 
 MAX_IMAGES = 100_000
 
@@ -24,9 +24,11 @@ MAX_IMAGES = 100_000
 @shared.size_option
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_option
-@shared.request_options
+@shared.request_option(Request, "method", MethodName, "pibg+resample; resample with --fast")
+@shared.guidance_options
+@shared.resampling_options
 @shared.fast_option
-@shared.choice("--inversion", InversionName, "How a round recovers the last image's sampling run.")
+@shared.request_option(Request, "inversion", InversionName)
 @shared.batch_size_option
 @shared.model_options
 @shared.output_options
@@ -59,20 +61,22 @@ def generate(
 @click.command(short_help="Repair a picture that you already have.")
 @click.argument("image")
 @click.argument("prompt")
-@click.option("--seed", type=int, default=0, help="Only recorded: inversion draws no noise.")
-@shared.request_options
+@click.option("--seed", type=int, default=0, help="Fixes the candidates' noise.  [default: 0]")
+@shared.request_option(Request, "method", MethodName, "resample; pibg with one of its options")
+@shared.guidance_options
+@shared.resampling_options
 @shared.fast_option
-@shared.choice("--inversion", Literal["direct", "null-text"], "null-text is the paper's, and far slower.")
+@shared.request_option(Request, "inversion", Literal["direct", "null-text"], "direct")
 @shared.model_options
 @shared.output_options
 @shared.keep_all_option
 def refine(image: str, prompt: str, **options: Any) -> None:
     """Repair the weak joints and contacts in IMAGE, which PROMPT describes."""
-    from hoifast.imaging.reading import read_image
+    from hoifast.imaging.reading import read_photo
 
     settings = shared.take(options, RUN_OPTIONS)
     request = Request(prompt, **shared.request_fields(options)).for_refining()
-    picture = read_image(Path(image).expanduser())
+    picture = read_photo(Path(image).expanduser())
     run(
         lambda pipeline, progress: [pipeline.refine(picture, request, progress=progress)],
         [request],

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
 import click
+from pydantic import BaseModel
 
 from hoifast.errors import Option
 from hoifast.loading.spec import OPTIONS
 from hoifast.presets import FAST_SAMPLING, PresetName
-from hoifast.request import DtypeName, EngineName, MethodName, Request, SamplerName
+from hoifast.request import DtypeName, EngineName, Request, SamplerName
 
 F = TypeVar("F", bound=Callable[..., Any])
 MODEL_OPTIONS = tuple(name for name in OPTIONS if name not in ("task", "batch_size"))
@@ -46,8 +47,17 @@ def choice(name: str, names: Any, help: str) -> Callable[[F], F]:
     )
 
 
-def _default(field: str) -> dict[str, Any]:
-    return {"default": Request.model_fields[field].default, "show_default": True}
+def request_option(
+    model: type[BaseModel], name: str, kind: Any, default: object = None, **more: Any
+) -> Callable[[F], F]:
+    """The option for a request's field, with its description. If it is not given, the field stays unset."""
+    field = model.model_fields[name]
+    shown = field.default if default is None else default
+    help = f"{field.description}" + ("" if kind is bool or shown in (None, "") else f"  [default: {shown}]")
+    if kind is bool:
+        return click.option(flag(Option(name)), is_flag=True, default=None, help=help)
+    kind = click.Choice(get_args(kind)) if get_args(kind) else kind
+    return click.option(flag(Option(name)), type=kind, help=help, **more)
 
 
 def parse_size(
@@ -151,9 +161,7 @@ control_scale_option: Callable[[Any], Any] = click.option(
     "--control-scale", type=float, help="The ControlNet's strength.  [default: 0.9]"
 )
 
-fast_option: Callable[[Any], Any] = click.option(
-    "--fast", is_flag=True, help="Trade exactness for speed: fewer steps and evaluations."
-)
+fast_option: Callable[[Any], Any] = request_option(Request, "fast", bool)
 
 ray_option: Callable[[Any], Any] = together(
     click.option(
@@ -169,33 +177,24 @@ ray_option: Callable[[Any], Any] = together(
 
 def sampling_options(steps: int) -> Callable[[Any], Any]:
     return together(
-        click.option("--negative-prompt", default="", help="What to steer away from."),
-        click.option(
-            "--steps",
-            type=int,
-            help=f"Denoising steps.  [default: {steps}; {FAST_SAMPLING['steps']} with --fast]",
-        ),
-        click.option(
-            "--guidance-scale", type=float, **_default("guidance_scale"), help="Classifier-free guidance."
-        ),
+        request_option(Request, "negative_prompt", str),
+        request_option(Request, "steps", int, f"{steps}; {FAST_SAMPLING['steps']} with --fast"),
+        request_option(Request, "guidance_scale", float),
     )
 
 
 def sampler_choice(default: str) -> Callable[[Any], Any]:
-    help = f"[default: {default}; {FAST_SAMPLING['sampler']} with --fast]"
-    return click.option("--sampler", type=click.Choice(get_args(SamplerName)), help=help)
+    return request_option(
+        Request, "sampler", SamplerName, f"{default}; {FAST_SAMPLING['sampler']} with --fast"
+    )
 
 
 guidance_options: Callable[[Any], Any] = together(
     sampling_options(50),
-    click.option(
-        "--rounds", type=int, help="The most guided rounds; 0 is none.  [default: 3; 1 for released]"
-    ),
-    click.option("--min-gain", type=float, **_default("min_gain"), help="Stop when the score gains less."),
-    choice("--preset", PresetName, "The paper's constants, or those of its authors' code."),
-    click.option(
-        "--parts", metavar="body,hands,animal", help="Whose joints guide the pose.  [default: body]"
-    ),
+    request_option(Request, "rounds", int, "3; 1 for --preset released"),
+    request_option(Request, "min_gain", float),
+    request_option(Request, "preset", PresetName),
+    click.option("--parts", metavar="body,hands,animal", help="Whose joints are repaired.  [default: body]"),
     click.option(
         "--set",
         "guidance",
@@ -206,8 +205,13 @@ guidance_options: Callable[[Any], Any] = together(
     ),
 )
 
-request_options: Callable[[Any], Any] = together(
-    guidance_options, choice("--method", MethodName, "PIBG, one of its ablations, or the SAG baseline.")
+resampling_options: Callable[[Any], Any] = together(
+    request_option(Request, "strength", float),
+    request_option(Request, "candidates", int),
+    request_option(Request, "resample_steps", int),
+    request_option(Request, "resample_guidance_scale", float),
+    request_option(Request, "min_confidence", float),
+    request_option(Request, "faces", bool),
 )
 
 sampler_option = sampler_choice("ddim")

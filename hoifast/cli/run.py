@@ -75,6 +75,5 @@ def run(
 
 
 def _summary(result: Result) -> str:
-    scores = " → ".join(f"{entry.score:.3f}" for entry in result.rounds if entry.score is not None)
-    kept = f", score {scores}, kept round {result.best_round}" if scores else ""
-    return f"Seed {result.seed}: {result.timings['total']:.2f} s{kept}."
+    repaired = f", {result.summary}" if result.rounds[0].score is not None else ""
+    return f"Seed {result.seed}: {result.timings['total']:.2f} s{repaired}."

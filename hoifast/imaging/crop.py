@@ -29,9 +29,20 @@ def working_sizes(native_size: int, factor: int) -> list[Size]:
 
 
 class Crop:
-    """A crop around `subject`, at the first of `sizes` whose shape can hold it, or else the nearest."""
+    """A crop around `subject`, at the first of `sizes` whose shape can hold it, or else the nearest.
 
-    def __init__(self, photo: Image.Image, subject: Box, sizes: Sequence[Size]) -> None:
+    It is no smaller than its working size, unless the photo is or `enlarge` allows that many times.
+    """
+
+    def __init__(
+        self,
+        photo: Image.Image,
+        subject: Box,
+        sizes: Sequence[Size],
+        *,
+        margin: float = MARGIN,
+        enlarge: float = 1,
+    ) -> None:
         limit = np.array(photo.size)
         low, high = np.floor(subject[:2]).clip(0, limit), np.ceil(subject[2:]).clip(0, limit)
         extent = high - low
@@ -41,8 +52,7 @@ class Crop:
             return max(1.0, (extent / size).max() / (limit / size).min())
 
         self.size = size = min(sizes, key=stretch)
-        # Never so small that it has to be enlarged, unless the photo is.
-        zoom = min(max(1.0, (1 + 2 * MARGIN) * (extent / size).max()), (limit / size).min())
+        zoom = min(max(1 / enlarge, (1 + 2 * margin) * (extent / size).max()), (limit / size).min())
         sides = np.maximum((zoom * np.array(size)).round().clip(1, limit), extent).astype(int)
         corner = np.clip((low + high - sides) // 2, 0, limit - sides).astype(int)
         left, top, right, bottom = map(int, np.append(corner, corner + sides))
@@ -88,6 +98,12 @@ class Crop:
         # A thin stroke would vanish in a seam that was wider than itself.
         width = max(1, min(SEAM * self.side / self.zoom.mean(), depth.max() / 2))
         return self._paste(painted, _opacity(depth, width))
+
+    def blend(self, picture: Image.Image, opacity: NDArray[np.floating]) -> Image.Image:
+        """The photo with `picture` over it. `opacity` is [H, W] at the working size, from 0 to 1."""
+        left, top, right, bottom = self.box
+        levels = Image.fromarray((255 * opacity).round().astype(np.uint8))
+        return self._paste(picture, levels.resize((right - left, bottom - top), Image.Resampling.BILINEAR))
 
     def _paste(self, picture: Image.Image, opacity: Image.Image) -> Image.Image:
         composite = self.photo.copy()

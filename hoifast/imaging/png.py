@@ -14,7 +14,7 @@ from hoifast.request import InpaintRequest, Request, SamplerName, TaskName
 from hoifast_engines.storage import atomic_write
 
 KEY = "hoifast"
-VERSION = 2
+VERSION = 3
 COMPRESSION = 3  # photos take a third of the time of zlib's usual 6, and are under a tenth larger
 
 A1111_SAMPLERS: dict[SamplerName, str] = {

@@ -62,6 +62,7 @@ class Inpainting(JobState):
             )
             painted = model.decode(state.latent)
         if self.flagged(painted):
+            self.rounds.append(Round(None))
             return
         places = None if canvas.place is None else canvas.place[None]
         if control is not None and control.masks:

@@ -16,6 +16,13 @@ from hoifast.sampling.state import SamplingState
 
 
 @dataclass(frozen=True)
+class SampleTogether:
+    """Samples these states to their end, in one batch. They have one shape and as many steps."""
+
+    states: Sequence[SamplingState]
+
+
+@dataclass(frozen=True)
 class StepOnce:
     """One step of each of these states, as a batch of their own."""
 
@@ -23,10 +30,10 @@ class StepOnce:
 
 
 @dataclass(frozen=True)
-class DetectScene:
-    """Is answered with the `Scene` in a uint8 [3, H, W] picture."""
+class DetectScenes:
+    """Is answered with the `Scene` in each of the uint8 [N, 3, H, W] pictures."""
 
-    picture: Tensor
+    pictures: Tensor
     request: Request
 
 
@@ -38,5 +45,5 @@ class Postprocess:
 
 
 T = TypeVar("T")
-Operation = SamplingState | StepOnce | DetectScene
+Operation = SamplingState | SampleTogether | StepOnce | DetectScenes
 Job = Generator[Operation, Any, T]

@@ -2,14 +2,15 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from PIL import Image
 from torch import Tensor
 
 from hoifast.request import Sampling
-from hoifast.rounds import Round, Trace
+from hoifast.rounds import Repaired, Round, Trace
 from hoifast.sampling.model import Model
 
 SafetyCheck = Callable[[Tensor], list[bool]]
@@ -19,6 +20,8 @@ class JobState:
     def __init__(self, model: Model, request: Sampling, safety: SafetyCheck | None) -> None:
         self.model, self.request, self.safety = model, request, safety
         self.rounds: list[Round] = []
+        self.best_round = 0
+        self.repairs: list[Repaired] = []
         self.trace: Trace | None = None
         self.finish: Callable[[], None] | None = None  # what is left to do, if it needs no device
         self.timings: dict[str, float] = defaultdict(float)
@@ -28,16 +31,21 @@ class JobState:
             if (cut := model.text.cut(text))
         ]
 
-    def flagged(self, image: Image.Image) -> bool:
-        """If the safety checker flags it, an empty round takes its place."""
+    def flags(self, images: Sequence[Image.Image]) -> list[bool]:
+        """The safety checker's verdict on each of `images`, which have one size."""
         if self.safety is None:
-            return False
+            return [False] * len(images)
         with self.timed("safety"):
-            (flagged,) = self.safety(self.model.upload(image).permute(2, 0, 1)[None])
+            return self.safety(
+                torch.stack([self.model.upload(image) for image in images]).permute(0, 3, 1, 2)
+            )
+
+    def flagged(self, image: Image.Image) -> bool:
+        """Whether the next round's image must be withheld. If so, a note says it."""
+        (flagged,) = self.flags([image])
         if flagged:
             which = f"round {len(self.rounds)}" if self.rounds else "this image"
             self.notes.append(f"The safety checker flagged {which}, so it is withheld.")
-            self.rounds.append(Round(None))
         return flagged
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Which of a detector's labels a prompt names."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 Phrase = tuple[str, ...]
 
@@ -57,6 +57,12 @@ def words(text: str) -> Phrase:
 
 def is_person(label: str) -> bool:
     return words(label) == (PERSON,)
+
+
+def prompt_for(people: int, objects: Sequence[str]) -> str:
+    """For a picture that has none, from what was detected in it."""
+    things = [f"{'an' if label[:1] in 'aeiou' else 'a'} {label}" for label in objects if not is_person(label)]
+    return " with ".join([f"a photo of {'people' if people > 1 else 'a person'}", *things[:1]])
 
 
 def named_labels(prompt: str, labels: Iterable[str]) -> list[set[str]]:

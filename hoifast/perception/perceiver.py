@@ -19,7 +19,7 @@ from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
 from hoifast.perception.pose import Adopt, PoseModel, fetch_model
 from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
-from hoifast.presets import Guidance, PartName
+from hoifast.presets import WEAK_BAND, Guidance, PartName
 
 Exclusive = Callable[[], AbstractContextManager[object]]
 
@@ -84,8 +84,9 @@ class Perceiver:
         ]
         for part in PARTS:  # bodies first: they show where the hands are
             self._fill_joints(part, images, kept, guidances)
+        band = getattr(self._poses["body"], "weak_band", WEAK_BAND)
         return [
-            describe(instances, size, prompt, guidance)
+            describe(instances, size, prompt, guidance, band)
             for instances, prompt, guidance in zip(kept, prompts, guidances, strict=True)
         ]
 

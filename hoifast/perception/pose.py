@@ -17,6 +17,7 @@ from hoifast.errors import HoifastError, InputError
 from hoifast.perception.downloads import fetch_once
 from hoifast.perception.onnx_network import OnnxNetwork
 from hoifast.perception.parts import PARTS, Part
+from hoifast.presets import WEAK_BAND, Band, PoseCalibration
 from hoifast_engines.storage import cache_dir
 
 BOX_PADDING = 1.25
@@ -61,9 +62,8 @@ def decode(simcc_x: Tensor, simcc_y: Tensor, windows: NDArray[np.float64]) -> ND
 class PoseModel:
     """Finds the joints in given boxes. `size` is the network's input (H, W)."""
 
-    def __init__(self, network: PoseNetwork, size: tuple[int, int]) -> None:
-        self.network = network
-        self.size = size
+    def __init__(self, network: PoseNetwork, size: tuple[int, int], weak_band: Band = WEAK_BAND) -> None:
+        self.network, self.size, self.weak_band = network, size, weak_band
 
     @classmethod
     def load(
@@ -82,7 +82,7 @@ class PoseModel:
                 joints_x == joints_y == part.joints and across * height == down * width
             ):
                 run = adopt(path, network, (3, height, width), network.batch) if adopt else network
-                return cls(run, network.size)
+                return cls(run, network.size, PoseCalibration.beside(path).weak_band)
             case shapes:
                 raise InputError(
                     f"{path} is not a SimCC model of {part.joints} joints: its outputs should be "

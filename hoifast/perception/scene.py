@@ -11,7 +11,7 @@ from hoifast.perception.contacts import Points, closest_contacts, contour_points
 from hoifast.perception.instances import Instance
 from hoifast.perception.naming import is_person, named_labels
 from hoifast.perception.parts import is_animal
-from hoifast.presets import Guidance
+from hoifast.presets import WEAK_BAND, Band, Guidance
 
 REFERENCE_SIDE = 512  # the constants of `Guidance` are lengths in an image of this side
 
@@ -20,6 +20,7 @@ REFERENCE_SIDE = 512  # the constants of `Guidance` are lengths in an image of t
 class Scene:
     """What was found in one image, in its pixels."""
 
+    instances: tuple[Instance, ...]  # all that was found, best score first
     people: tuple[Instance, ...]  # all of them, with joints, best score first
     objects: tuple[Instance, ...]  # those that contacts are measured to
     joints: Points  # [J, 3]: x, y, confidence, of all the people
@@ -31,9 +32,16 @@ class Scene:
     pose_points: NDArray[np.float32]  # [P, 3]: x, y and weight of each Gaussian in the pose map
     interaction_points: NDArray[np.float32]  # the same for the interaction map
     guidance: Guidance  # the constants that it was read with
+    weak_band: Band  # the confidences at which this pose model's joints are worth resampling
 
 
-def describe(instances: Sequence[Instance], size: tuple[int, int], prompt: str, guidance: Guidance) -> Scene:
+def describe(
+    instances: Sequence[Instance],
+    size: tuple[int, int],
+    prompt: str,
+    guidance: Guidance,
+    weak_band: Band = WEAK_BAND,
+) -> Scene:
     """Reads an image of `size` (H, W). `instances` have passed `box_score`, and the people have joints."""
     ranked = sorted(instances, key=lambda instance: -instance.score)
     people = [instance for instance in ranked if is_person(instance.label)]
@@ -53,6 +61,7 @@ def describe(instances: Sequence[Instance], size: tuple[int, int], prompt: str, 
 
     r = math.sqrt(size[0] * size[1]) / REFERENCE_SIDE
     return Scene(
+        instances=tuple(ranked),
         people=tuple(people),
         objects=choice.objects,
         joints=joints,
@@ -64,6 +73,7 @@ def describe(instances: Sequence[Instance], size: tuple[int, int], prompt: str, 
         pose_points=weak,
         interaction_points=_weighted(contacts, np.maximum(contacts[:, 2] / r, 1) ** -guidance.contact_power),
         guidance=guidance,
+        weak_band=weak_band,
     )
 
 

@@ -1,22 +1,25 @@
 """Runs jobs together. They join and leave the batch between steps, whatever stage each is at."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from hoifast.methods.job import DetectScene, Job, Operation, Postprocess, StepOnce
+from hoifast.methods.job import DetectScenes, Job, Operation, Postprocess, SampleTogether, StepOnce
 from hoifast.methods.null_text import NullTextState, tune
 from hoifast.perception.perceiver import Perceiver
 from hoifast.runtime.failures import detached, explained
 from hoifast.sampling.state import SamplingState
 from hoifast.sampling.step import advance
 from hoifast_engines.engine import Engine
+from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
 
 T = TypeVar("T")
 
@@ -53,7 +56,10 @@ class JobHandle(Generic[T]):
 
     def resume(self, answer: object = None) -> None:
         try:
-            self.operation = self.job.send(answer)
+            operation = self.job.send(answer)
+            self.operation = (
+                SampleTogether([operation]) if isinstance(operation, SamplingState) else operation
+            )
         except StopIteration as end:
             self.returned, outcome = True, end.value
             if isinstance(outcome, Postprocess):
@@ -82,7 +88,7 @@ class JobHandle(Generic[T]):
 
 
 def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle[Any]]) -> None:
-    """Gives each job one piece of what it waits for: a look, a denoising step, or both."""
+    """Gives each job one piece of what it waits for: a detection, a denoising step, or both."""
 
     def gathered(kind: type, key: Callable[[Any], Hashable]) -> list[list[Any]]:
         groups = defaultdict(list)
@@ -91,33 +97,51 @@ def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle
                 groups[key(handle.operation)].append(handle)
         return list(groups.values())
 
-    def detect(detections: list[DetectScene]) -> Sequence[object]:
-        requests = [each.request for each in detections]
-        pictures = torch.stack([each.picture for each in detections])
-        return perceiver.detect_scenes(pictures, [r.prompt for r in requests], [r.guidance for r in requests])
+    def detect(detections: list[DetectScenes]) -> Sequence[object]:
+        requests = [each.request for each in detections for _ in each.pictures]
+        pictures = torch.cat([each.pictures for each in detections])
+        scenes = iter(
+            perceiver.detect_scenes(pictures, [r.prompt for r in requests], [r.guidance for r in requests])
+        )
+        return [list(islice(scenes, len(each.pictures))) for each in detections]
 
-    def step(states: list[SamplingState]) -> Sequence[object]:
-        if tunings := [state for state in states if isinstance(state, NullTextState) and not state.tuned]:
-            tune(engine, tunings)
+    def step(operations: list[SampleTogether] | list[StepOnce]) -> Sequence[object]:
+        states = [state for each in operations for state in each.states]
+        if untuned := [state for state in states if isinstance(state, NullTextState) and not state.tuned]:
+            tune(engine, untuned)
         advance(engine, states)
-        return states
+        return [each.states[0] for each in operations]
 
     with engine.exclusive():
         for handle in handles:
             if handle.operation is None:
                 handle.resume()
-        for group in gathered(DetectScene, lambda operation: operation.picture.shape):
-            for handle, scene in _answered(detect, group):
-                handle.resume(scene)
+        for group in gathered(DetectScenes, lambda operation: operation.pictures.shape[1:]):
+            for handle, scenes in _answered(detect, group):
+                handle.resume(scenes)
         for group in gathered(StepOnce, id):
-            for handle, _ in _answered(lambda steps: step(steps[0].states)[:1], group):
+            for handle, _ in _answered(step, group):
                 handle.resume()
-        for group in gathered(SamplingState, lambda operation: operation.shape):
-            for handle, state in _answered(step, group):
+        for group in gathered(SampleTogether, lambda operation: operation.states[0].shape):
+            for handle, state in (each for batch in _batches(group) for each in _answered(step, batch)):
                 handle.report(state)
                 if state.step == state.steps and not handle.future.done():
                     handle.resume()
         engine.sync_previous_step()
+
+
+def _batches(group: list[Any]) -> list[list[Any]]:
+    """The scheduler counts a job as one row. Jobs that sample several are spread over several batches."""
+    pixels = group[0].operation.states[0].latent.shape[:2].numel()
+    limit, rows = max(len(group), min(16, BATCH_LATENT_PIXELS // pixels)), math.inf
+    batches: list[list[Any]] = []
+    for handle in group:
+        rows += (own := len(handle.operation.states))
+        if rows > limit:
+            batches.append([])
+            rows = own
+        batches[-1].append(handle)
+    return batches
 
 
 def _answered(

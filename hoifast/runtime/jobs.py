@@ -5,14 +5,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
+from hoifast.errors import InputError, Option
 from hoifast.imaging.edit import Edit
-from hoifast.imaging.reading import ImageSource, read_image
+from hoifast.imaging.masks import draw_boxes, read_mask
+from hoifast.imaging.reading import ImageSource, flatten, read_image, read_photo
+from hoifast.imaging.recipe import stored_prompts
+from hoifast.methods import iir
 from hoifast.methods.gecho import Canvas, Inpainting
-from hoifast.methods.iir import Drafts, Refinement, Score
+from hoifast.methods.iir import Drafts
 from hoifast.methods.job import Job, Postprocess
+from hoifast.methods.repair import RepairState, Score
 from hoifast.methods.state import JobState
 from hoifast.request import InpaintRequest, Request, TaskName
-from hoifast.result import Result
+from hoifast.result import Analysis, Result
 from hoifast.runtime.models import LoadedModel
 from hoifast.runtime.registry import ModelRegistry
 from hoifast_engines.engine import Engine
@@ -32,13 +39,16 @@ def generate(
     score: Score | None = None,
     drafts: Drafts | None = None,
 ) -> JobGroup:
+    if any(request.boxes for request in requests):
+        raise InputError(Option("boxes"), " says what is broken in a photo: leave it out, or refine one")
     loaded = models.for_task("generate")
     sized = [loaded.resolve_size(request) for request in requests]
     models.load_perception(part for request in requests if request.rounds for part in request.guidance.parts)
 
     def job(request: Request, width: int, height: int) -> Job[Any]:
-        state = Refinement(loaded.model, request, loaded.safety, score)
-        return (yield from _with_result(loaded, "generate", state, state.generate(width, height, drafts)))
+        state = RepairState(loaded.model, request, loaded.safety, score)
+        steps = iir.generate(state, (width, height), loaded.photo_sizes, {} if drafts is None else drafts)
+        return (yield from _with_result(loaded, "generate", state, steps))
 
     batch_size = min((loaded.max_batch_size(size) for _, size in sized), default=1)
     return JobGroup(loaded.engine, (job(request, *size) for request, size in sized), batch_size, len(sized))
@@ -58,15 +68,58 @@ def variants(models: ModelRegistry, requests: Sequence[Request], score: Score | 
 
 
 def refine(
-    models: ModelRegistry, image: ImageSource, request: Request, score: Score | None = None
+    models: ModelRegistry,
+    image: ImageSource,
+    request: Request,
+    score: Score | None = None,
+    mask: ImageSource | None = None,
+    *,
+    has_prompt: bool = True,
 ) -> JobGroup:
-    request, photo = request.for_refining(), read_image(image)
+    request, photo = request.for_refining(), read_photo(image)
+    if not has_prompt and (stored := stored_prompts(photo)):
+        request = request.replace(prompt=stored[0], negative_prompt=request.negative_prompt or stored[1])
+        has_prompt = True
+    broken = _broken_part(photo, request, mask)
+    photo = flatten(photo)
     loaded = models.for_task("generate")
     loaded.check_warmed(loaded.photo_sizes[0])
-    state = Refinement(loaded.model, request, loaded.photo_safety(), score)
+    state = RepairState(loaded.model, request, loaded.photo_safety(), score)
     models.load_perception(request.guidance.parts if request.rounds else ())
-    job = _with_result(loaded, "refine", state, state.refine(photo, loaded.photo_sizes))
-    return JobGroup(loaded.engine, [job], loaded.max_batch_size())
+    steps = iir.refine(state, photo, loaded.photo_sizes, broken, has_prompt=has_prompt)
+    return JobGroup(loaded.engine, [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
+
+
+def _broken_part(photo: Image.Image, request: Request, mask: ImageSource | None) -> Image.Image | None:
+    """What the user says is broken, as a mask of the photo's size."""
+    if mask is None and not request.boxes:
+        return None
+    if mask is not None and request.boxes:
+        raise InputError(
+            Option("mask"), " and ", Option("boxes"), " each say what is broken: give one of them"
+        )
+    if request.method != "resample" or not request.rounds:
+        given = Option("boxes" if request.boxes else "mask")
+        raise InputError(given, " needs at least one round of ", Option("method", "resample"))
+    if mask is None:
+        return draw_boxes(request.boxes, photo.size)
+    broken = read_mask(mask, photo, area=request.mask_area)
+    if not broken.getbbox():
+        raise InputError(Option("mask"), " is empty: what is broken should be white, or transparent")
+    return broken
+
+
+def analyze(models: ModelRegistry, image: ImageSource, request: Request) -> JobGroup:
+    photo, loaded = read_image(image), models.primary
+    models.load_perception(request.guidance.parts)
+
+    def job() -> Job[Analysis]:
+        state = RepairState(loaded.model, request, None, None)
+        (seen,) = yield from state.analyze([photo])
+        assert seen.scene is not None and seen.score is not None
+        return Analysis(seen.score, seen.scene, tuple(state.findings(seen.scene)))
+
+    return JobGroup(loaded.engine, [job()], loaded.max_batch_size())
 
 
 def inpaint(
@@ -106,6 +159,8 @@ def _with_result(loaded: LoadedModel, task: TaskName, state: JobState, steps: Jo
             {**state.timings, "total": time.perf_counter() - began},
             (*loaded.notes, *state.notes),
             state.trace,
+            state.best_round,
+            tuple(state.repairs),
         )
 
     return result() if state.finish is None else Postprocess(result)

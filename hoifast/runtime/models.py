@@ -15,6 +15,7 @@ from hoifast.imaging.png import Origin
 from hoifast.loading.source import Source, locate_default_checker
 from hoifast.loading.spec import ModelSpec
 from hoifast.methods.state import SafetyCheck
+from hoifast.presets import ResampleCalibration
 from hoifast.request import Request
 from hoifast.runtime.failures import explained_failures
 from hoifast.sampling.model import Model
@@ -69,7 +70,8 @@ class LoadedModel:
             with engine.exclusive():
                 text = TextEncoder(checkpoint.tokenizer, checkpoint.text_encoder, device, dtype)
                 self.safety: SafetyCheck | None = load_safety_checker(source, device, dtype)
-        self.engine, self.model = engine, Model(engine, text, checkpoint.scheduler_config)
+        calibration = ResampleCalibration.inside(source.configs)
+        self.engine, self.model = engine, Model(engine, text, checkpoint.scheduler_config, calibration)
         self.spec, self.source, self.runtime = spec, source, runtime
         self.origin = Origin(
             model=label,

@@ -38,7 +38,7 @@ def warm_up(
         trial = Request("", seed=0, steps=2, rounds=1, method="blur", guidance={"parts": tuple(parts)})
         loaded = registry.for_task("generate")
         own = _photo_sizes(loaded, sizes)
-        for width, height in dict.fromkeys([*own, *sizes] if "refine" in wanted else sizes or own[:1]):
+        for width, height in dict.fromkeys([*own, *sizes]):
             _prepare(loaded, run, (width, height), sag="sag" in wanted)
             run(jobs.generate(registry, [trial.replace(width=width, height=height)]))
         if "refine" in wanted:
@@ -74,7 +74,11 @@ def _photo_sizes(loaded: LoadedModel, sizes: list[Size]) -> list[Size]:
 def _prepare(loaded: LoadedModel, run: Callable[[JobGroup], object], size: Size, *, sag: bool) -> None:
     engine, rows = loaded.engine, loaded.max_batch_size(size)
     if not loaded.source.inpainting:
-        rows = max(rows, offset_batch(size[0] * size[1] // engine.networks.factor**2))
+        rows = max(
+            rows,
+            Request.model_fields["candidates"].default,
+            offset_batch(size[0] * size[1] // engine.networks.factor**2),
+        )
 
     def job() -> Job[None]:
         probes.warm(engine, size, rows, sag=sag)

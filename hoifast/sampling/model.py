@@ -1,8 +1,10 @@
-"""A loaded checkpoint as the methods see it: from prompts to runs, and between pictures and latents."""
+"""A loaded checkpoint as the methods see it: from prompts to plans, and between pictures and latents."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from hoifast.errors import NotFinite
+from hoifast.presets import ResampleCalibration
 from hoifast.request import SamplerName, Sampling
 from hoifast.sampling.schedule import Schedule, make_schedule
 from hoifast.sampling.state import SamplingPlan
@@ -36,8 +39,14 @@ def _prompt(engine: Engine, text: TextEncoder, prompt: str) -> tuple[Tensor, Ten
 class Model:
     """Use it inside the engine's `exclusive()`."""
 
-    def __init__(self, engine: Engine, text: TextEncoder, scheduler_config: Mapping[str, Any]) -> None:
-        self.engine, self.text = engine, text
+    def __init__(
+        self,
+        engine: Engine,
+        text: TextEncoder,
+        scheduler_config: Mapping[str, Any],
+        calibration: ResampleCalibration,
+    ) -> None:
+        self.engine, self.text, self.calibration = engine, text, calibration
         # Neither cache refers back to the model, so dropping a pipeline frees its memory at once.
         self.schedule = lru_cache(8)(partial(_timed_schedule, engine, scheduler_config))
         self.prompt = lru_cache(8)(partial(_prompt, engine, text))  # (embedding, keys and values)
@@ -66,6 +75,28 @@ class Model:
         noise = torch.stack(draws).to(self.engine.device).permute(0, 2, 3, 1).contiguous()
         step_noise = noise[1 + between :] if schedule.ancestral else None
         return self.plan(request, schedule.start_scale * noise[0], step_noise), noise[1 : 1 + between]
+
+    def plan_from_latent(
+        self, request: Sampling, latent: Tensor, editable: Tensor, strength: float
+    ) -> SamplingPlan:
+        """Repaints the `editable` [h, w, 1] latent pixels, as diffusers inpaints with a 4-channel U-Net.
+
+        It takes the last `strength` of the request's steps, and holds the rest to the noised `latent`.
+        """
+        factor, steps = self.engine.networks.factor, max(1, int(request.steps * strength))
+        whole, _ = self.plan_from_noise(request, latent.shape[1] * factor, latent.shape[0] * factor)
+        noise, schedule = whole.start / whole.schedule.start_scale, whole.schedule.last(steps)
+        start, *path = ((latent + sigma * noise) / math.hypot(1, sigma) for sigma in schedule.sigmas.tolist())
+        return replace(
+            whole,
+            schedule=schedule,
+            times=whole.times[-steps:],
+            contexts=whole.contexts[-steps:],
+            start=whole.start if strength == 1 else start,
+            step_noise=None if whole.step_noise is None else whole.step_noise[:steps],
+            path=[*path, latent],
+            editable_mask=editable,
+        )
 
     def decode(self, latent: Tensor) -> Image.Image:
         pixels = _finite(self.engine.decoder(_finite(latent, "the U-Net")[None])[0][0], "the VAE")

@@ -47,6 +47,13 @@ class Schedule:
             self, timesteps=self.timesteps[::-1], sigmas=self.targets[::-1], targets=self.sigmas[::-1]
         )
 
+    def last(self, steps: int) -> Self:
+        """Its last `steps` steps."""
+        tail = slice(len(self.timesteps) - steps, None)
+        return replace(
+            self, timesteps=self.timesteps[tail], sigmas=self.sigmas[tail], targets=self.targets[tail]
+        )
+
     def coefficients(self) -> dict[str, NDArray[np.float64] | float]:
         """The fields of `Coefficients` that belong to the sampler."""
         sigma, target = self.sigmas, self.targets

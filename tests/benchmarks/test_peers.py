@@ -40,7 +40,9 @@ def test_a_peer_gives_hoifasts_guided_images(pipeline, stock, tuned):
 
 
 def test_the_papers_loop_gives_hoifasts_null_text_rounds(pipeline, stock):
-    result = pipeline.generate(PROMPT, seed=0, steps=STEPS, rounds=2, min_gain=-1, inversion="null-text")
+    result = pipeline.generate(
+        PROMPT, seed=0, steps=STEPS, rounds=2, min_gain=-1, inversion="null-text", method="pibg"
+    )
     images = Peer(*stock, [PROMPT], STEPS).rounds(2)
     for image, entry in zip(images, result.rounds, strict=True):
         assert pixel_gap(image, entry.image) <= 1

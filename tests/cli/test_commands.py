@@ -51,7 +51,7 @@ def test_it_writes_the_librarys_image_and_prints_its_path(hoifast, pipe):
 
 
 def test_json_describes_every_round_and_file(hoifast, tiny_folder):
-    flags = "--json", "--keep-all", "--explain", "--min-gain", -1, "--rounds", 2
+    flags = "--json", "--keep-all", "--explain", "--min-gain", -1, "--rounds", 2, "--method", "pibg"
     (record,) = records(hoifast("generate", PROMPT, "--seed", 5, *flags, "-o", "out/rider.png"))
     assert (record["seed"], record["engine"], record["model_path"]) == (5, "torch", str(tiny_folder))
     assert (record["best_round"], record["warnings"]) == (0, [])
@@ -129,7 +129,7 @@ def test_refine_names_its_result_after_the_photo(hoifast):
     assert Image.open(record["path"]).size == (101, 77)
     assert len(record["rounds"]) == 2
     settings = read_settings(record["path"])
-    assert (settings.origin.task, settings.request.inversion) == ("refine", "direct")
+    assert (settings.origin.task, settings.request.method) == ("refine", "resample")
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_refine_names_its_result_after_the_photo(hoifast):
         ("generate a --sampler plms", "'ddim'"),
         ("generate a --set sharpness=2", "no option 'guidance.sharpness'"),
         ("generate a --parts feet", "not 'feet'"),
-        ("generate a --preset released --rounds 3", "one round"),
+        ("generate a --preset released --method pibg --rounds 3", "one round"),
         ("generate a --lora missing.safetensors", "missing.safetensors"),
         ("generate a --model ./missing", "missing"),
         ("generate a --model model.ckpt", "pickle"),

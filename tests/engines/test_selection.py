@@ -48,7 +48,7 @@ def test_onnx_takes_the_cpu_even_beside_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    assert (find_device("auto"), pipeline.find_device("auto", "onnx")) == (CUDA, CPU)
+    assert (find_device("auto"), find_device("auto", "onnx")) == (CUDA, CPU)
     with pytest.raises(EngineError, match="--device cpu"):
         selection.choose_backend("onnx", CUDA)
 

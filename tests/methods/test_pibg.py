@@ -15,7 +15,7 @@ from tests.support.pipelines import PROMPT, load, load_stock
 from tests.support.scenes import fixed_instances
 
 SIZE, STEPS = (136, 104), 6
-OPTIONS = {"seed": 3, "steps": STEPS, "width": SIZE[0], "height": SIZE[1]}
+OPTIONS = {"seed": 3, "method": "pibg", "steps": STEPS, "width": SIZE[0], "height": SIZE[1]}
 PERSON, HORSE = fixed_instances(SIZE[1], SIZE[0])
 MAPS = plain.attention_maps(PERSON.joints, HORSE.mask)
 SOUND = replace(PERSON, joints=np.maximum(PERSON.joints, [0, 0, 0.8]))
@@ -56,7 +56,7 @@ def test_v_prediction_is_converted_first(tmp_path, decoded, sampler):
     ids=["pose", "boundary", "blur"],
 )
 def test_the_ablations(pipe, stock, decoded, method, maps):
-    pipe.generate(PROMPT, rounds=1, method=method, **OPTIONS)
+    pipe.generate(PROMPT, rounds=1, **OPTIONS | {"method": method})
     assert_same_guidance(*decoded, plain.sample(stock, PROMPT, 3, SIZE, STEPS, maps=maps)[0])
 
 
@@ -123,7 +123,7 @@ def test_with_no_guidance_a_replay_is_exact(pipe, decoded, sampler):
 )
 def test_rounds_stop_when_the_gain_is_small_and_the_best_is_returned(pipe, scores, best):
     given = iter(scores)
-    result = pipe.generate(PROMPT, seed=0, steps=2, score=lambda image, scene: next(given))
+    result = pipe.generate(PROMPT, method="pibg", seed=0, steps=2, score=lambda image, scene: next(given))
     assert [entry.score for entry in result.rounds] == scores
     assert result.best_round == best
     assert result.image is result.rounds[best].image
@@ -136,5 +136,5 @@ def test_the_loop_gives_the_same_on_the_fused_guidance_kernels(tiny_folder, deco
     pipe = load(tiny_folder)
     for ops in operations.REFERENCE, operations.fused(pipe.device):
         pipe.models.primary.engine.ops = ops
-        pipe.generate(PROMPT, seed=0, steps=3, rounds=2, min_gain=-1, sampler="dpm++2m")
+        pipe.generate(PROMPT, method="pibg", seed=0, steps=3, rounds=2, min_gain=-1, sampler="dpm++2m")
     assert_same_guidance(decoded[0], decoded[5], decoded[2])

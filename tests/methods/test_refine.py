@@ -54,7 +54,9 @@ def test_null_text_inversion_is_the_plain_one(pipe, stock, decoded):
 @pytest.mark.parametrize(("inversion", "inversions"), [("replay", 0), ("direct", 1), ("null-text", 2)])
 def test_only_the_papers_loop_inverts_before_every_round(pipe, inversion, inversions):
     reports = []
-    pipe.generate(PROMPT, steps=1, rounds=2, min_gain=-1, inversion=inversion, progress=reports.append)
+    pipe.generate(
+        PROMPT, steps=1, method="pibg", rounds=2, min_gain=-1, inversion=inversion, progress=reports.append
+    )
     assert [report.stage for report in reports].count("inversion") == inversions
 
 
@@ -84,7 +86,7 @@ def test_only_the_guided_cells_leave_the_photo(pipe, stock, decoded, inversion):
 def test_the_composite_is_what_is_scored(pipe):
     seen = []
     result = pipe.refine(
-        noise_photo(200, 150), PROMPT, steps=2, score=lambda image, _: seen.append(image) or 0
+        noise_photo(200, 150), PROMPT, method="pibg", steps=2, score=lambda image, _: seen.append(image) or 0
     )
     assert seen == [entry.image for entry in result.rounds]
     assert [image.size for image in seen] == [(200, 150)] * 2
@@ -116,11 +118,13 @@ def test_a_small_subject_gets_a_crop_and_a_seam_that_fades():
 
 
 def test_refining_needs_a_safety_checker_or_the_word_that_it_does_not(tiny_folder):
-    with pytest.raises(HoifastError, match=r"safety checker.*--no-safety-checker"):
+    with pytest.raises(HoifastError, match=r"safety checker.*safety_checker=False"):
         load(tiny_folder).refine(noise_photo(64, 64), PROMPT)
 
 
-@pytest.mark.parametrize("options", [{"sampler": "euler"}, {"width": 64}, {"method": "sag"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"sampler": "euler", "method": "pibg"}, {"width": 64}, {"method": "sag"}], ids=str
+)
 def test_options_that_cannot_apply_to_a_photo_are_refused(pipe, options):
     with pytest.raises(InputError):
         pipe.refine(noise_photo(64, 64), PROMPT, **options)

@@ -74,7 +74,8 @@ def scores_of_refining(pipe: Pipeline, seeds: range) -> list[list[float]]:
     """The same for `refine`, on the scenes among these spoilt ones that have a damaged limb."""
     scenes = [spoilt.scene for spoilt in map(spoil, seeds) if spoilt.soundness.min() < DAMAGED]
     return [
-        _scores(pipe.refine(Image.fromarray(scene.image), scene.interaction.captions[0])) for scene in scenes
+        _scores(pipe.refine(Image.fromarray(scene.image), scene.interaction.captions[0], method="pibg"))
+        for scene in scenes
     ]
 
 

@@ -81,7 +81,7 @@ def plan(seeds: range) -> tuple[list[Interaction], list[Request]]:
     """The seeds take the interactions in turn, in both wordings, for one round at the default settings."""
     asked = [INTERACTIONS[seed % len(INTERACTIONS)] for seed in seeds]
     return asked, [
-        Request(interaction.captions[seed // len(INTERACTIONS) % 2], seed=seed, rounds=1)
+        Request(interaction.captions[seed // len(INTERACTIONS) % 2], seed=seed, rounds=1, method="pibg")
         for seed, interaction in zip(seeds, asked, strict=True)
     ]
 

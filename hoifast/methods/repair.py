@@ -1,0 +1,96 @@
+"""What IIR's loop asks of a way to repair, and what it lends to one."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from PIL import Image
+
+from hoifast.errors import InputError, Message, Option
+from hoifast.methods.job import DetectScenes, Job
+from hoifast.methods.state import JobState, SafetyCheck
+from hoifast.perception.findings import CLEAR_GAIN, Finding, find, part_rows, same_person, score_with_hands
+from hoifast.perception.scene import Scene
+from hoifast.request import Request
+from hoifast.rounds import Repaired, Round
+from hoifast.sampling.model import Model
+
+Score = Callable[[Image.Image, Scene], float]
+
+
+class Repair(Protocol):
+    def propose(self, start: Round, number: int) -> Job[Round | None]:
+        """Makes and scores round `number`'s image from `start`. None if it finds nothing to work on."""
+
+
+class RepairState(JobState):
+    """One image's rounds so far."""
+
+    request: Request
+
+    def __init__(
+        self, model: Model, request: Request, safety: SafetyCheck | None, score: Score | None
+    ) -> None:
+        super().__init__(model, request, safety)
+        self.score = score
+
+    @property
+    def best(self) -> Round:
+        return self.rounds[self.best_round]
+
+    def record(self, entry: Round) -> None:
+        if self.rounds and (entry.requested or entry.gain_over(self.best) > 0):
+            self.best_round = len(self.rounds)
+        self.rounds.append(entry)
+
+    def analyze(self, images: Sequence[Image.Image]) -> Job[list[Round]]:
+        """Finds the scene in each of `images`, which have one size, and scores it."""
+        with self.timed("perception"):
+            pictures = torch.stack([self.model.upload(image) for image in images]).permute(0, 3, 1, 2)
+            scenes: list[Scene] = yield DetectScenes(pictures, self.request)
+            return [
+                Round(image, scene, self._score(image, scene))
+                for image, scene in zip(images, scenes, strict=True)
+            ]
+
+    def findings(self, scene: Scene) -> list[Finding]:
+        return find(scene, faces=self.request.faces, min_confidence=self.request.min_confidence)
+
+    def sum_up(self) -> None:
+        """Says what is better in the best image, and what resampling has left in it."""
+        first, best = self.rounds[0].scene, self.best.scene
+        if first is None or best is None:
+            return
+        for weak in sorted(self.findings(first), key=lambda each: (each.person, each.index)):
+            match = same_person(first.people[weak.person], best)
+            after = 0.0 if match is None else float(part_rows(match)[weak.index, 2])
+            if weak.state != "hidden" and after >= weak.confidence + CLEAR_GAIN:
+                self.repairs.append(Repaired(weak.person, weak.part, weak.confidence, after))
+        if not self.request.resamples or self.best.requested:
+            return
+        left = {
+            state: ", ".join(
+                f"{each.part} ({each.confidence:.2f})" for each in self.findings(best) if each.state == state
+            )
+            for state in ("weak", "hidden or broken")
+        }
+        if not best.people:
+            self.notes.append("No person was found, so nothing was resampled.")
+        if left["weak"]:
+            more = Option("candidates"), " or ", Option("strength")
+            self.notes.append(
+                Message(f"Still weak: {left['weak']}. Try another seed, or a higher ", *more, ".")
+            )
+        if doubtful := left["hidden or broken"]:
+            remedy = Option("min_confidence", 0)
+            self.notes.append(Message(f"Hidden or broken: {doubtful}. To repair them, use ", remedy, "."))
+
+    def _score(self, image: Image.Image, scene: Scene) -> float:
+        if self.score is None:
+            return score_with_hands(scene) if self.request.resamples else scene.score
+        if not math.isfinite(score := float(self.score(image, scene))):
+            raise InputError(
+                f"the score function returned {score}: it must return a finite number", field="score"
+            )
+        return score
