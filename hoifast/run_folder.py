@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from hoifast.files import load_json
 from hoifast_engines.storage import atomic_write
 
 LOCK = ".hoifast.lock"
-_SCRATCH = f".{'[0-9a-f]' * 32}.part"  # the names that `atomic_write` uses
+_SCRATCH = f".{'[0-9a-f]' * 32}.part"  # the names that `atomic_write` and `scratch_folder` use
 
 Json = dict[str, Any]
 
@@ -135,3 +136,14 @@ class RunFolder:
                     shutil.rmtree(scratch)
                 else:
                     scratch.unlink()
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A temporary folder in a run folder. If the process is killed, the next run sweeps it away."""
+    folder = parent / f".{uuid.uuid4().hex}.part"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -40,6 +40,7 @@ def _options(recipe: type[BaseModel], formats: str, model: str, *own: Decorator)
         click.option("--captions", type=_PATH, metavar="FILE", help="Scene prompts.  [default: a template]"),
         *own,
         click.option("--model", metavar="ID|DIR|FILE|mini", help=f"The base.  [default: {model}]"),
+        click.option("--revision", metavar="COMMIT", help="A hub model's commit, tag or branch."),
         click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
         click.option(
             "--work", type=_PATH, metavar="DIR", help="Checkpoint and log.  [default: OUTPUT/training]"
@@ -120,7 +121,7 @@ def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> 
     from hoifast.cli.console import display
     from hoifast.cli.output import check_writable
     from hoifast.files import absolute
-    from hoifast.training.plan import make_plan
+    from hoifast.training.config import configure
 
     needs_extra("train", "accelerate", "peft", "tensorboard")
     recipe = kind(**shared.take(options, tuple(kind.model_fields)))
@@ -131,12 +132,12 @@ def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> 
     with display(1) as shown:
         if os.environ.get("RANK", "0") != "0":
             shown.bars.stop()  # a launcher's processes share one terminal
-        plan = make_plan(recipe, data, running, **options)
+        config = configure(recipe, data, running, **options)
         from hoifast.training import loop
 
-        wrote = loop.train(plan, _Meter(shown))
+        wrote = loop.train(config, _Meter(shown))
     if wrote:
-        click.echo(plan.output)
+        click.echo(config.output)
 
 
 class _Meter:

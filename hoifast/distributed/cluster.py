@@ -17,13 +17,13 @@ from urllib.parse import urlsplit
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from hoifast.distributed.workers import AHEAD, AT_ONCE, R, T
-from hoifast.errors import HoifastError, InputError
+from hoifast.distributed import AHEAD, AT_ONCE
+from hoifast.errors import HoifastError, InputError, Option
 from hoifast_engines.errors import one_line
 
 log = logging.getLogger(__name__)
 
-KNOWN_RAY = "2.61"  # a release that has the private names that `local_ray` needs
+TESTED_RAY = "2.61"  # pyproject.toml pins it, because `local_ray` depends on its internals
 RETRIES = 3  # of a chunk whose worker died
 PATIENCE = 120.0  # seconds with no result, after which idle workers take over the others' chunks
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -37,16 +37,20 @@ def local_ray(**options: Any) -> Iterator[None]:
     Its API server asks the cloud providers' metadata addresses where it runs, even with usage statistics and
     the dashboard off, and no option keeps it from starting. Finding a TPU makes Ray ask them too.
     """
-    private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # on Linux as well
-    with mock.patch.dict(os.environ, private), ExitStack() as stack:
-        try:  # these names are private to Ray. It reads the first from that variable on import
-            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-        except (AttributeError, ImportError):
-            raise HoifastError(
-                f"hoifast cannot keep Ray {ray.__version__} to this machine: run pip install "
-                f'"ray=={KNOWN_RAY}.*", or start a cluster yourself and give --ray its address'
-            ) from None
+    if not ray.__version__.startswith(f"{TESTED_RAY}."):
+        raise HoifastError(
+            f"hoifast cannot keep Ray {ray.__version__} to this machine: run pip install "
+            f'"ray=={TESTED_RAY}.*", or start a cluster yourself and give its address as ',
+            Option("ray"),
+            field="ray",
+        )
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # on Linux as well
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read from the first on import
+        mock.patch("ray._private.node.Node.start_api_server"),
+        ExitStack() as stack,
+    ):
         stack.callback(ray.shutdown)
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET | options)
         yield
@@ -76,8 +80,9 @@ def _join(address: str) -> None:
         ray.init(address, **_QUIET)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"there is no Ray cluster at {address} ({_first_line(error)}): give its head's HOST:PORT, or "
-            "--ray alone for a local one"
+            f"there is no Ray cluster at {address} ({_first_line(error)}): give its head's HOST:PORT, or ",
+            Option("ray", "local"),
+            field="ray",
         ) from None
     except RuntimeError as error:
         raise HoifastError(
@@ -90,7 +95,7 @@ def _log_notice(notice: dict[str, Any], *_: Any, **__: Any) -> None:
         log.warning("Ray: %s.", _first_line(line))
 
 
-class Worker:
+class WorkerActor:
     """The model loads in the first call. Failing in `__init__` would lose the error and restart the actor."""
 
     def __init__(self, make_worker: Callable[[], Callable[[Any], Any]]) -> None:
@@ -135,8 +140,8 @@ _Calls = dict[Any, tuple[Any, _Slot]]  # those under way, by their result's refe
 
 
 def on_cluster(
-    make_worker: Callable[[], Callable[[T], R]], chunks: Iterable[T], address: str, workers: int | None
-) -> Generator[R, None, None]:
+    make_worker: Callable[[], Callable[[Any], Any]], chunks: Iterable[Any], address: str, workers: int | None
+) -> Generator[Any, None, None]:
     chunks = iter(chunks)
     if not (first := list(islice(chunks, 1))):
         return
@@ -145,7 +150,9 @@ def on_cluster(
         where = "GPUs" if share["num_gpus"] else "CPUs, since Ray reports no GPU"  # workers' logs are hidden
         log.info("Starting %d Ray worker%s on %s.", count, "s" * (count > 1), where)
         options = share | {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": AT_ONCE}
-        actors: list[Any] = [ray.remote(Worker).options(**options).remote(make_worker) for _ in range(count)]
+        actors: list[Any] = [
+            ray.remote(WorkerActor).options(**options).remote(make_worker) for _ in range(count)
+        ]
         calls: _Calls = {}
         try:
             yield from _in_order(actors, chain(first, chunks), calls)
@@ -159,7 +166,11 @@ def on_cluster(
                 ) from error
             raise HoifastError(
                 f"a Ray worker died {RETRIES + 1} times on the same work ({_first_line(error)}): if memory "
-                "ran out, use fewer --workers or a smaller --batch-size; then run the command again"
+                "ran out, use fewer ",
+                Option("workers"),
+                " or a smaller ",
+                Option("batch_size"),
+                "; then run it again",
             ) from error
         finally:
             for call in calls:  # or Ray would report each as a failure, to be retried

@@ -6,22 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from hoifast.errors import InputError, needs_extra
+from hoifast.distributed import AHEAD, AT_ONCE
+from hoifast.errors import InputError, Option, needs_extra
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-AT_ONCE = 2  # chunks in one worker: while one is read, detected or encoded, the other keeps the GPU busy
-AHEAD = 2 * AT_ONCE  # chunks handed out for each worker, and not yet handed back
 
 
 def check_workers(ray: str | None, workers: int | None, device: object = None) -> None:
     """Refuses what `parallel_map` cannot do, for a caller that has files to write before it starts."""
     if ray is None:
         if workers not in (None, 1):
-            raise InputError(f"{workers} workers need Ray: add --ray")
+            raise InputError(f"{workers} workers need Ray: add ", Option("ray"), field="workers")
     elif str(device).startswith("cuda:"):
-        raise InputError("Ray gives each worker its GPU: leave --device out, and set CUDA_VISIBLE_DEVICES")
+        raise InputError(
+            "Ray gives each worker its GPU: leave ",
+            Option("device"),
+            " out, and set CUDA_VISIBLE_DEVICES",
+            field="device",
+        )
     else:
         needs_extra("ray", "ray")
 

@@ -1,1 +1,1 @@
-"""Trains GeCHO's ControlNet, then its LoRA. `plan` checks the input without torch, and `loop` trains."""
+"""Trains GeCHO's ControlNet, then its LoRA. `config` checks the input without torch, and `loop` trains."""

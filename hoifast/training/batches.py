@@ -12,7 +12,7 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.loading.text import TextEncoder
 from hoifast.training.draws import Key, Viewer, Views, filled, keys_at
 from hoifast.training.examples import Example
@@ -113,8 +113,11 @@ class Batches:
                 log.warning("Another example stands in, because %s", views.faults[name])
             if (count := len(self.unusable)) > self.viewer.examples.spare:
                 raise InputError(
-                    f"too many images are unusable ({count} so far): raise --max-bad to go on, or mend them "
-                    "and start afresh, since a checkpoint resumes only on the same files"
+                    f"too many images are unusable ({count} so far): raise ",
+                    Option("max_bad"),
+                    " to go on, or mend them and start afresh, since a checkpoint resumes only on the "
+                    "same files",
+                    field="images",
                 )
             yield views
 

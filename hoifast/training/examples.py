@@ -10,7 +10,7 @@ from pathlib import Path
 from hoifast.boxes import Box, area
 from hoifast.data import coco
 from hoifast.data.hico import Labelled, read_hico
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.files import inside, load_json
 from hoifast.training.settings import Data, Stage
 
@@ -41,7 +41,9 @@ class Examples:
 
 def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Examples:
     if not data.images.is_dir():
-        raise InputError(f"there is no folder {data.images}: give the images' folder with --images")
+        raise InputError(
+            f"there is no folder {data.images}: give the images' folder as ", Option("images"), field="images"
+        )
     found = _annotated(data.annotations, stage, min_area)
     if data.captions:
         found = _captioned(found, data.captions)
@@ -53,7 +55,14 @@ def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Ex
     if missing:
         count = f"{len(missing):,} of {len(paths):,} images, such as {missing[0]}, are not in {data.images}"
         if len(missing) > allowed or not sizes:
-            raise InputError(f"{count}: correct --images, or raise --max-bad to train without them")
+            raise InputError(
+                f"{count}: correct ",
+                Option("images"),
+                ", or raise ",
+                Option("max_bad"),
+                " to train without them",
+                field="images",
+            )
         log.warning("%s, and are left out", count)
 
     items, digest = [each for each in found if each.image in sizes], hashlib.sha256()
@@ -73,7 +82,11 @@ def _annotated(path: Path, stage: Stage, min_area: float | None) -> list[Example
     else:
         raise InputError(f"{path} is in COCO's format, which has no interactions: give a HICO-DET file")
     if not found:
-        raise InputError(f"{path} has no object, people aside, that is large enough: lower --min-area")
+        raise InputError(
+            f"{path} has no object, people aside, that is large enough: lower ",
+            Option("min_area"),
+            field="annotations",
+        )
     return found
 
 

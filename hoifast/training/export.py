@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,72 +9,82 @@ from typing import Any
 
 from diffusers import ControlNetModel
 from peft import PeftModel, get_peft_model_state_dict
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import Tensor
 
-from hoifast.errors import HoifastError
-from hoifast.loading.adapter import CONTROLNET, LORA, MANIFEST, Manifest
-from hoifast.training.plan import Plan
+from hoifast.errors import HoifastError, Option
+from hoifast.loading.adapter import CONTROLNET, LORA, Manifest
+from hoifast.run_folder import scratch_folder
+from hoifast.training.config import RunConfig
 from hoifast_engines.selection import DTYPES
 from hoifast_engines.storage import atomic_write
 
-SCRATCH = ".hoifast-part-"
 
-
-def export_controlnet(plan: Plan, controlnet: ControlNetModel) -> None:
-    with _whole_folder(plan.output / CONTROLNET) as weights:
+def export_controlnet(config: RunConfig, controlnet: ControlNetModel) -> None:
+    with _whole_folder(config.output / CONTROLNET) as weights:
         controlnet.save_config(weights.parent)
-        _write_weights(weights, controlnet.state_dict(), plan, {})
-        _write_manifest(plan.output, _with_stage(plan))  # first: a run killed in between can still finish
+        _write_weights(weights, controlnet.state_dict(), config, {})
+        _write_manifest(config, _with_stage(config))  # first: a run killed in between can still finish
 
 
-def export_lora(plan: Plan, lora: PeftModel) -> None:
-    assert plan.controlnet
-    if not (plan.output / CONTROLNET).exists():
-        _write_manifest(plan.output, plan.manifest)
-        with _whole_folder(plan.output / CONTROLNET) as weights:
-            for file in plan.controlnet.config, *plan.controlnet.weights:
+def export_lora(config: RunConfig, lora: PeftModel) -> None:
+    assert config.controlnet
+    if not (config.output / CONTROLNET).exists():
+        _write_manifest(config, config.manifest)
+        with _whole_folder(config.output / CONTROLNET) as weights:
+            for file in config.controlnet.config, *config.controlnet.weights:
                 shutil.copyfile(file, weights.with_name(file.name))
-    config = lora.active_peft_config
+    peft_config = lora.active_peft_config
     # diffusers' own loader reads alpha from here, and without it would take the rank.
     settings = {
-        f"base_model.model.{key}": getattr(config, key) for key in ("r", "lora_alpha", "target_modules")
+        f"base_model.model.{key}": getattr(peft_config, key) for key in ("r", "lora_alpha", "target_modules")
     }
-    with _whole_folder(plan.output / LORA) as weights:
-        config.save_pretrained(weights.parent)
+    with _whole_folder(config.output / LORA) as weights:
+        peft_config.save_pretrained(weights.parent)
         tensors = get_peft_model_state_dict(lora, save_embedding_layers=False)
-        _write_weights(weights, tensors, plan, {"lora_adapter_metadata": json.dumps(settings)})
-    _write_manifest(plan.output, _with_stage(plan))
+        _write_weights(weights, tensors, config, {"lora_adapter_metadata": json.dumps(settings)})
+    _write_manifest(config, _with_stage(config))
 
 
-def _with_stage(plan: Plan) -> Manifest:
-    record: dict[str, Any] = plan.recipe.model_dump(mode="json")
-    record |= {"steps": plan.steps, "size": plan.size, "examples": len(plan.examples.items)}
-    return plan.manifest.model_copy(update={"training": plan.manifest.training | {plan.stage: record}})
+def _with_stage(config: RunConfig) -> Manifest:
+    recipe: dict[str, Any] = config.recipe.model_dump(mode="json")
+    recipe |= {"steps": config.steps, "size": config.size, "examples": len(config.examples.items)}
+    if config.source.revision:
+        recipe["revision"] = config.source.revision
+    return config.manifest.model_copy(update={"training": config.manifest.training | {config.stage: recipe}})
 
 
-def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    with atomic_write(folder / MANIFEST) as scratch:
-        scratch.write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+def _write_manifest(config: RunConfig, manifest: Manifest) -> None:
+    config.output_folder.write(manifest.model_dump(mode="json"))
 
 
-def _write_weights(path: Path, weights: dict[str, Tensor], plan: Plan, metadata: dict[str, str]) -> None:
-    dtype = DTYPES[plan.running.save_dtype]
+def _write_weights(
+    path: Path, weights: dict[str, Tensor], config: RunConfig, metadata: dict[str, str]
+) -> None:
+    dtype = DTYPES[config.running.save_dtype]
     tensors = {name: weight.to("cpu", dtype).contiguous() for name, weight in weights.items()}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise HoifastError("the weights do not fit in fp16: run again with --save-dtype fp32")
+        raise HoifastError("the weights do not fit in fp16: run again with ", Option("save_dtype", "fp32"))
     with atomic_write(path) as scratch:
         scratch.write_bytes(save(tensors, {"format": "pt", **metadata}))  # `save_file` ignores the umask
 
 
 @contextmanager
 def _whole_folder(weights: Path) -> Iterator[Path]:
-    """Yields where to write `weights`. Its folder then moves into place."""
+    """Yields where to write `weights`. Its folder then moves into place, unless a killed run put it there."""
     folder = weights.parent
-    if folder.exists():
-        raise HoifastError(f"{folder} appeared during training: run again with another -o and this --work")
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder.parent) as parent:
-        scratch = Path(parent) / folder.name
-        scratch.mkdir()
+    with scratch_folder(folder.parent) as scratch:
         yield scratch / weights.name
-        scratch.rename(folder)
+        if not folder.exists():
+            scratch.rename(folder)
+        elif not (weights.is_file() and _same_tensors(weights, scratch / weights.name)):
+            raise HoifastError(
+                f"{folder} holds other weights: run again with another ",
+                Option("output"),
+                " and the same work folder",
+            )
+
+
+def _same_tensors(*files: Path) -> bool:
+    first, second = map(load_file, files)
+    return first.keys() == second.keys() and all(first[name].equal(second[name]) for name in first)

@@ -1,24 +1,21 @@
-"""Runs a plan: updates, and between them the log, the samples and the checkpoints."""
+"""Runs a stage: updates, and between them the log, the samples and the checkpoints."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
-from torch.utils.tensorboard import SummaryWriter
 
-from hoifast.errors import InputError
-from hoifast.files import claim
+from hoifast.errors import HoifastError, InputError, Message, Option
 from hoifast.loading.safety import load_safety_checker
 from hoifast.runtime.failures import explained_memory
+from hoifast.training.config import RunConfig
 from hoifast.training.draws import keys_at
-from hoifast.training.export import SCRATCH
-from hoifast.training.plan import Plan
-from hoifast.training.samples import Sampler
+from hoifast.training.events import EventLog
+from hoifast.training.samples import Previewer
 from hoifast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -26,8 +23,13 @@ log = logging.getLogger(__name__)
 LOG_EVERY = 10  # reading the loss waits for the device
 SAMPLES = 4
 # These keep the recipe, so that the checkpoint resumes.
-_SAVE_MEMORY = (
-    "run again with a higher --accumulate, such as 4, or with --gradient-checkpointing or --sample-every 0"
+_SAVE_MEMORY = Message(
+    "run again with a higher ",
+    Option("accumulate"),
+    ", such as 4, or with ",
+    Option("gradient_checkpointing", True),
+    " or ",
+    Option("sample_every", 0),
 )
 
 
@@ -38,26 +40,25 @@ class Report(NamedTuple):
     loss: float | None = None
 
 
-def train(plan: Plan, progress: Callable[[Report], None] = lambda _: None) -> bool:
+def train(config: RunConfig, progress: Callable[[Report], None] = lambda _: None) -> bool:
     """Trains or resumes, and writes the adapter. Only the main process reports, writes and returns True."""
-    accelerator = _accelerator(plan)
+    accelerator = _accelerator(config)
     main = accelerator.is_main_process
     with explained_memory(_SAVE_MEMORY), ExitStack() as stack:
         if main:
-            stack.enter_context(_claimed(plan))
-        trainer = Trainer(plan, accelerator)
+            stack.enter_context(_claimed(config))
+        trainer = Trainer(config, accelerator)
         if main:
             _announce(trainer)
-            # Events from the steps that a killed run did after its last checkpoint are hidden.
-            board = stack.enter_context(SummaryWriter(plan.work, purge_step=trainer.step + 1))
+            board = stack.enter_context(closing(EventLog(config.work, first_step=trainer.step + 1)))
             show_samples = _sampling(trainer, board)
-        if plan.recipe.cache_latents and trainer.step < plan.steps:
+        if config.recipe.cache_latents and trainer.step < config.steps:
             trainer.batches.cache(
                 lambda done, total: progress(Report("encoding", done, total)) if main else None
             )
 
         def due(every: int) -> bool:
-            return every > 0 and (trainer.step % every == 0 or trainer.step == plan.steps)
+            return every > 0 and (trainer.step % every == 0 or trainer.step == config.steps)
 
         losses, mean, since = [], None, time.perf_counter()
         for loss in trainer.updates():
@@ -67,8 +68,8 @@ def train(plan: Plan, progress: Callable[[Report], None] = lambda _: None) -> bo
                 trainer.check_finite(loss)
                 mean, now = loss.item(), time.perf_counter()
                 if main:
-                    speed = len(losses) * plan.recipe.batch_size / (now - since)
-                    rate = plan.recipe.rate(trainer.step - 1, plan.steps)
+                    speed = len(losses) * config.recipe.batch_size / (now - since)
+                    rate = config.recipe.rate(trainer.step - 1, config.steps)
                     for name, value in {
                         "loss": mean,
                         "learning_rate": rate,
@@ -77,11 +78,10 @@ def train(plan: Plan, progress: Callable[[Report], None] = lambda _: None) -> bo
                         board.add_scalar(name, value, trainer.step)
                 losses, since = [], now
             if main:
-                progress(Report(plan.stage, trainer.step, plan.steps, mean))
-                if due(plan.running.checkpoint_every):
+                progress(Report(config.stage, trainer.step, config.steps, mean))
+                if due(config.running.checkpoint_every):
                     trainer.save()
-                    board.flush()
-                if due(plan.running.sample_every):
+                if due(config.running.sample_every):
                     show_samples()
         if main:
             trainer.export()
@@ -89,66 +89,81 @@ def train(plan: Plan, progress: Callable[[Report], None] = lambda _: None) -> bo
     return main
 
 
-def _accelerator(plan: Plan) -> Accelerator:
-    if plan.running.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("there is no device 'cuda' here: check the driver and torch, or use --device cpu")
-    cpu = plan.running.device == "cpu" or not torch.accelerator.is_available()
-    precision = plan.recipe.precision
+def _accelerator(config: RunConfig) -> Accelerator:
+    if config.running.device == "cuda" and not torch.cuda.is_available():
+        raise InputError(
+            "there is no device 'cuda' here: check the driver and torch, or use ",
+            Option("device", "cpu"),
+            field="device",
+        )
+    cpu = config.running.device == "cpu" or not torch.accelerator.is_available()
+    precision = config.recipe.precision
     if precision == "auto" and not cpu and torch.cuda.is_available():
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if precision == "fp16" and cpu:
-        raise InputError("training in fp16 needs a GPU: use --precision bf16 or fp32")
+        raise InputError(
+            "training in fp16 needs a GPU: use ", Option("precision", "bf16"), " or fp32", field="precision"
+        )
     accelerator = Accelerator(
         cpu=cpu,
         mixed_precision="no" if precision in ("auto", "fp32") else precision,
-        gradient_accumulation_steps=plan.running.accumulate,
+        gradient_accumulation_steps=config.running.accumulate,
     )
-    if plan.recipe.batch_size % (parts := accelerator.num_processes * plan.running.accumulate):
+    if config.recipe.batch_size % (parts := accelerator.num_processes * config.running.accumulate):
         raise InputError(
-            f"a batch of {plan.recipe.batch_size} does not split into {parts} equal passes: make "
-            "--batch-size a multiple of --accumulate times the number of processes"
+            f"a batch of {config.recipe.batch_size} does not split into {parts} equal passes: make ",
+            Option("batch_size"),
+            " a multiple of ",
+            Option("accumulate"),
+            " times the number of processes",
+            field="batch_size",
         )
     return accelerator
 
 
 @contextmanager
-def _claimed(plan: Plan) -> Iterator[None]:
-    """Keeps other runs out of the work folder, and clears what a killed one left half-written."""
-    plan.output.mkdir(parents=True, exist_ok=True)
-    with claim(plan.work):
-        for pattern in ".*.part", ".tmp*":  # the second are safetensors' own
-            for file in plan.work.glob(pattern):
-                file.unlink()
-        for folder in plan.output.glob(f"{SCRATCH}*"):
-            shutil.rmtree(folder)
-        yield
+def _claimed(config: RunConfig) -> Iterator[None]:
+    """Keeps other runs out of the adapter and the work folder, and explains a failure to write to them."""
+    try:
+        with (
+            config.output_folder.claim(lambda _: config.check_output()),
+            config.work_folder.claim(lambda _: config.check_checkpoint()),
+        ):
+            yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise HoifastError(
+            f"training stopped ({error}): check that {config.work} and {config.output} can be written and "
+            "have room, then run it again to resume from the last checkpoint"
+        ) from error
 
 
 def _announce(trainer: Trainer) -> None:
-    plan, accelerator = trainer.plan, trainer.accelerator
+    config, accelerator = trainer.config, trainer.accelerator
     weights = sum(weight.numel() for weight in trainer.weights.values())
     precision = str(trainer.dtype).removeprefix("torch.")
     log.info(
-        f"Training {weights:,} weights for {plan.steps:,} steps of {plan.recipe.batch_size} on "
-        f"{len(plan.examples.items):,} examples at {plan.size} px, in {precision} on "
+        f"Training {weights:,} parameters for {config.steps:,} steps of {config.recipe.batch_size} on "
+        f"{len(config.examples.items):,} examples at {config.size} px, in {precision} on "
         f"{accelerator.num_processes} × {accelerator.device.type}."
     )
     if trainer.step:
         log.info(f"Resuming from step {trainer.step:,}.")
-    log.info(f"To follow it: tensorboard --logdir {plan.work.parent}")
+    log.info(f"To follow it: tensorboard --logdir {config.work.parent}")
 
 
-def _sampling(trainer: Trainer, board: SummaryWriter) -> Callable[[], None]:
+def _sampling(trainer: Trainer, board: EventLog) -> Callable[[], None]:
     """Always the same examples and noise, so that only the weights differ from one sheet to the next."""
-    plan, batches, objective = trainer.plan, trainer.batches, trainer.objective
-    safety = load_safety_checker(plan.source, trainer.accelerator.device, trainer.dtype)
-    sampler = Sampler(trainer.denoiser, batches.vae, objective.scheduler, objective.prompts, safety)
+    config, batches, objective = trainer.config, trainer.batches, trainer.objective
+    safety = load_safety_checker(config.source, trainer.accelerator.device, trainer.dtype)
+    previewer = Previewer(trainer.denoiser, batches.vae, objective.scheduler, objective.prompts, safety)
 
     def show() -> None:
-        views = batches.viewer[keys_at(range(SAMPLES), plan.recipe.seed, len(plan.examples.items))]
+        views = batches.viewer[keys_at(range(SAMPLES), config.recipe.seed, len(config.examples.items))]
         if isinstance(views, InputError):
             raise views
         with trainer.accelerator.autocast():
-            board.add_image("samples", sampler.sheet(views), trainer.step)
+            board.add_image("samples", previewer.sheet(views), trainer.step)
 
     return show

@@ -1,4 +1,4 @@
-"""The U-Net with its ControlNet, arranged so that only one stage's weights learn."""
+"""The U-Net with its ControlNet, arranged so that only one stage's parameters are trainable."""
 
 from types import SimpleNamespace
 
@@ -16,7 +16,7 @@ from hoifast.training.settings import LoraRecipe
 RESNET_CONVOLUTIONS = r".*\.resnets\.\d+\.(conv1|conv2|conv_shortcut)"
 
 
-class Denoiser(nn.Module):
+class ControlledUNet(nn.Module):
     def __init__(self, unet: UNet2DConditionModel, controlnet: ControlNetModel) -> None:
         super().__init__()
         self.unet, self.controlnet = unet, controlnet
@@ -30,7 +30,7 @@ class Denoiser(nn.Module):
         name: Tensor,
         condition: Tensor,
     ) -> Tensor:
-        # No input needs a gradient, so autograd records nothing before the first weight that learns: in
+        # No input needs a gradient, so autograd records nothing before the first trainable parameter: in
         # stage 1 none of the U-Net's encoder, in stage 2 none of the ControlNet.
         down, mid = self.controlnet(noisy, timesteps, name, condition, return_dict=False)
         return self.unet(
@@ -41,7 +41,7 @@ class Denoiser(nn.Module):
             mid_block_additional_residual=mid,
         ).sample
 
-    def learning(self) -> dict[str, nn.Parameter]:
+    def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:

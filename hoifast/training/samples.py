@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from hoifast.loading.safety import SafetyChecker
 from hoifast.training.batches import Prompts
 from hoifast.training.draws import Views, filled
-from hoifast.training.networks import Denoiser
+from hoifast.training.networks import ControlledUNet
 
 PAPER = {"num_inference_steps": 45, "guidance_scale": 7.5, "controlnet_conditioning_scale": 0.9}
 
 
-class Sampler:
+class Previewer:
     def __init__(
         self,
-        denoiser: Denoiser,
+        denoiser: ControlledUNet,
         vae: AutoencoderKL,
         scheduler: DDPMScheduler,
         prompts: Prompts,

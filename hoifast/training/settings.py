@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -12,13 +12,14 @@ Stage = Literal["controlnet", "lora"]
 ScheduleName = Literal["constant", "cosine"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 SavedDtype = Literal["fp32", "fp16"]
+Width = Annotated[int, Field(gt=0, le=1280)]  # no layer of the U-Net is wider
 
 
 class Recipe(Options):
     """The defaults are the paper's, where it has one."""
 
-    steps: PositiveInt | None = None  # None: one pass over the examples
-    batch_size: PositiveInt = 16  # of one update, over all processes and accumulated passes
+    steps: int | None = Field(default=None, gt=0, le=10**9)  # None: one pass over the examples
+    batch_size: int = Field(default=16, gt=0, le=2**16)  # of one update, over all processes and passes
     learning_rate: float = Field(gt=0)
     schedule: ScheduleName = "constant"
     warmup: int = Field(default=0, ge=0)
@@ -39,13 +40,13 @@ class Recipe(Options):
 class ControlNetRecipe(Recipe):
     stage: ClassVar[Stage] = "controlnet"
     learning_rate: float = Field(default=1e-5, gt=0)
-    embedding_channels: tuple[PositiveInt, ...] = (16, 32, 96, 256)
+    embedding_channels: tuple[Width, ...] = (16, 32, 96, 256)
 
 
 class LoraRecipe(Recipe):
     stage: ClassVar[Stage] = "lora"
     learning_rate: float = Field(default=5e-6, gt=0)
-    rank: PositiveInt = 64
+    rank: Width = 64
     alpha: PositiveInt = 32
 
 
@@ -62,7 +63,7 @@ class Running(Options):
     device: DeviceName = "auto"
     accumulate: PositiveInt = 1
     gradient_checkpointing: bool = False
-    workers: int | None = Field(default=None, ge=0)
+    workers: int | None = Field(default=None, ge=0, le=256)
     checkpoint_every: PositiveInt = 500
     sample_every: int = Field(default=500, ge=0)
     safety_checker: bool = True

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from hoifast import HoifastError, InputError
-from hoifast.distributed.workers import AHEAD, parallel_map
+from hoifast.distributed import AHEAD
+from hoifast.distributed.workers import parallel_map
 from tests.support.ray import local_cluster  # noqa: F401
 
 on_ray = pytest.mark.usefixtures("local_cluster")
@@ -70,7 +71,7 @@ def test_ray_is_needed_only_when_asked_for(monkeypatch):
     assert list(parallel_map(lambda: str, [1])) == ["1"]
     with pytest.raises(HoifastError, match=r"hoifast\[ray\]"):
         parallel_map(lambda: str, [1], ray="local")
-    with pytest.raises(InputError, match="add --ray"):
+    with pytest.raises(InputError, match="add `ray`"):
         parallel_map(lambda: str, [1], workers=2)
 
 
@@ -92,11 +93,11 @@ def test_a_cluster_of_another_version_is_refused_in_one_line(monkeypatch):
         list(parallel_map(lambda: str, [1], ray="auto"))
 
 
-@pytest.mark.parametrize("name", ["ray_constants.ENABLE_RAY_CLUSTER", "node.Node.start_api_server"])
-def test_a_ray_that_cannot_be_kept_to_this_machine_is_not_started(monkeypatch, name):
+@pytest.mark.parametrize("release", ["2.60.1", "2.610.0", "3.0.0"])
+def test_an_untested_ray_is_not_started(monkeypatch, release):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.setattr("ray.init", pytest.fail)
-    monkeypatch.delattr(f"ray._private.{name}")
+    monkeypatch.setattr("ray.__version__", release)
     with pytest.raises(HoifastError, match=r"cannot keep Ray .* pip install"):
         list(parallel_map(lambda: str, [1], ray="local"))
 

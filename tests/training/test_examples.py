@@ -97,8 +97,8 @@ def test_an_image_without_a_caption_gets_the_template(read, caplog):
     ("content", "options", "message"),
     [
         (coco({}), {"stage": "lora"}, "no interactions"),
-        (coco({"area": 5}), {}, "--min-area"),
-        (coco({"bbox": [1, 2, 3]}), {}, r"annotations\.0\.bbox"),
+        (coco({"area": 5}), {}, "`min_area`"),
+        (coco({"bbox": [1, 2, 3]}), {}, "no bbox"),
         (coco({"bbox": [1, 2, 3, float("nan")]}), {}, "finite"),
         (coco({"image_id": 8}), {}, "image 8"),
         (coco({"category_id": 9}), {}, "category 9"),

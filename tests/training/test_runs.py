@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hoifast.loading.adapter import CONTROLNET, LORA, Adapter
 from hoifast.loading.checkpoint import load_checkpoint
 from hoifast.loading.source import locate
+from hoifast.run_folder import LOCK
 from hoifast.training import checkpoints, samples
 from hoifast.training.networks import frozen_controlnet
 from tests.support.checkpoints import random_pipeline
@@ -106,9 +107,10 @@ def test_a_resumed_run_equals_an_unbroken_one(train, trained, tmp_path, monkeypa
         patch.setattr("safetensors.torch.save_file", dies_writing_the_second)
         train(*options, "-o", tmp_path / "broken", "--checkpoint-every", 2, code=1)
     assert not (tmp_path / "broken" / stage).exists()
-    (work / ".left-by-a-kill.part").touch()
+    (work / f".{'a' * 32}.part").mkdir()
+    (work / ".tmp-of-another-program").touch()
     assert "Resuming from step 2" in train(*options, "-o", tmp_path / "broken").stderr
-    assert not list(work.glob("*.part"))
+    assert not list(work.glob("*.part")) and (work / ".tmp-of-another-program").exists()
     torch.testing.assert_close(
         weights(tmp_path / "broken", stage), weights(tmp_path / "unbroken", stage), atol=0, rtol=0
     )
@@ -195,7 +197,7 @@ def test_running_out_of_memory_says_what_to_change(train, tmp_path, monkeypatch)
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("hoifast.training.networks.Denoiser.forward", exhausted)
+    monkeypatch.setattr("hoifast.training.networks.ControlledUNet.forward", exhausted)
     assert "higher --accumulate" in train("controlnet", "-o", tmp_path, code=1).stderr.splitlines()[-1]
 
 
@@ -214,14 +216,16 @@ class TestRefusals:
     @pytest.mark.parametrize(
         ("options", "message"),
         [
-            (["--learning-rate", 0.5], "learning-rate 0.001, not 0.5"),
-            (["--schedule", "cosine"], "schedule constant, not cosine"),
-            (["--seed", 1], "seed 0, not 1"),
+            (["--learning-rate", 0.5], "learning-rate was 0.001, and is now 0.5"),
+            (["--schedule", "cosine"], "schedule was 'constant'"),
+            (["--seed", 1], "seed was 0, and is now 1"),
             (["--steps", 3], "past 3"),
             (["--learning-rate", "nan"], "finite"),
             (["--size", 60], "multiple of 8"),
             (["--embedding-channels", "4,x"], "integer"),
             (["--embedding-channels", "4,4"], "4 levels"),
+            (["--embedding-channels", "4,4,4,100000000"], "1280"),
+            (["--batch-size", 10**8], "65536"),
             (["--accumulate", 3], "does not split"),
             (["-o", __file__], "cannot write"),
             (["-o", "same", "--work", "same"], "own folder"),
@@ -238,11 +242,11 @@ class TestRefusals:
         assert "no device 'cuda'" in resume("--device", "cuda")
 
     def test_other_data_or_another_model(self, resume, own_scenes, tiny_folder, tmp_path):
-        assert "other data" in resume("--captions", own_scenes / "coco_captions.json")
+        assert "(data was" in resume("--captions", own_scenes / "coco_captions.json")
         shutil.copy(own_scenes / "images/mini_00000002.png", own_scenes / "images/mini_00000001.png")
-        assert "other data" in resume("--images", own_scenes / "images")
+        assert "(data was" in resume("--images", own_scenes / "images")
         random_pipeline(unet={"in_channels": 9}, seed=1).save_pretrained(tmp_path / "model")
-        assert "another model" in resume("--model", tmp_path / "model")
+        assert "(model was" in resume("--model", tmp_path / "model")
         assert "no inpainting checkpoint" in resume("--model", tiny_folder)
 
     def test_a_checkpoint_that_is_cut_off_newer_foreign_or_a_pickle(self, resume, tmp_path):
@@ -265,7 +269,7 @@ class TestRefusals:
         assert contents(adapter) == before
 
     def test_a_work_folder_in_use(self, resume, tmp_path):
-        with filelock.FileLock(tmp_path / "work/controlnet/.lock"):
+        with filelock.FileLock(tmp_path / "work/controlnet" / LOCK):
             assert "another run" in resume()
 
     def test_an_adapter_is_never_overwritten(self, train, trained, tmp_path):

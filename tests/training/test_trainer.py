@@ -9,9 +9,9 @@ from scipy import stats
 
 from hoifast.loading.checkpoint import load_checkpoint
 from hoifast.training import batches
+from hoifast.training.config import configure
 from hoifast.training.draws import filled, keys_at
-from hoifast.training.plan import make_plan
-from hoifast.training.samples import Sampler
+from hoifast.training.samples import Previewer
 from hoifast.training.settings import ControlNetRecipe, Data, LoraRecipe, Running
 from hoifast.training.trainer import Trainer
 from tests.support.checkpoints import SCHEDULER
@@ -21,7 +21,7 @@ from tests.support.checkpoints import SCHEDULER
 def make(base, scenes, trained, tmp_path):
     def trainer(stage, model=base, **recipe):
         recipe = {"steps": 3, "batch_size": 4, "learning_rate": 1e-2, "min_area": 1} | recipe
-        plan = make_plan(
+        config = configure(
             LoraRecipe(rank=2, **recipe) if stage == "lora" else ControlNetRecipe(**recipe),
             Data(annotations=scenes / "trainval_hico.json", images=scenes / "images"),
             Running(),
@@ -29,7 +29,7 @@ def make(base, scenes, trained, tmp_path):
             adapter=trained["controlnet"] if stage == "lora" else None,
             model=str(model),
         )
-        return Trainer(plan, Accelerator(cpu=True))
+        return Trainer(config, Accelerator(cpu=True))
 
     return trainer
 
@@ -91,7 +91,7 @@ def test_the_lora_is_on_every_convolution_of_the_resnet_blocks_and_nowhere_else(
     trainer = make("lora")
     expected = {
         f"unet.{block_name}.{name}"
-        for block_name, block in load_checkpoint(trainer.plan.source).unet.named_modules()
+        for block_name, block in load_checkpoint(trainer.config.source).unet.named_modules()
         for name, layer in block.named_children()
         if type(block).__name__ == "ResnetBlock2D" and isinstance(layer, torch.nn.Conv2d)
     }
@@ -120,7 +120,7 @@ def test_the_networks_get_what_diffusers_would_give_them_and_the_loss_is_the_bas
     (inputs, timesteps, caption), _, output = unet[0]
     noisy, _, name, condition = controlnet[0][0]
 
-    views = trainer.batches.viewer[keys_at(range(4), 0, len(trainer.plan.examples.items))]
+    views = trainer.batches.viewer[keys_at(range(4), 0, len(trainer.config.examples.items))]
     image = stock.image_processor.preprocess(views.pixels.float().numpy() / 255)
     mask = filled(views.boxes[:, 1:], 64).float()
     latents, known = (0.18215 * stock.vae.encode(x).latent_dist.mean for x in (image, image * (mask < 0.5)))
@@ -166,7 +166,7 @@ def test_samples_give_the_controlnet_the_objects_name_and_withhold_what_is_flagg
     trainer = make("controlnet")
     parts = trainer.denoiser, trainer.batches.vae, trainer.objective.scheduler, trainer.objective.prompts
     views, calls = trainer.batches.viewer[[(0, 0), (9, 0)]], watch(trainer.denoiser.controlnet)
-    images = Sampler(*parts, safety=lambda _: [False, True]).inpaint(views, num_inference_steps=2)
+    images = Previewer(*parts, safety=lambda _: [False, True]).inpaint(views, num_inference_steps=2)
     assert [len(image.unique()) > 1 for image in images] == [True, False]
     assert torch.equal(calls[0][1]["encoder_hidden_states"], parts[3](["bicycle", "suitcase"]))
     assert calls[0][1]["guess_mode"] and calls[0][1]["conditioning_scale"] == 0.9

@@ -1,0 +1,183 @@
+"""Everything about a run that can be settled, or refused, before torch is imported."""
+
+import filecmp
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hoifast.errors import InputError, Option
+from hoifast.files import absolute, exists
+from hoifast.loading.adapter import MANIFEST, VERSION, Adapter, Manifest, architecture
+from hoifast.loading.files import read_json
+from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.source import Part, Source
+from hoifast.loading.spec import ModelSpec
+from hoifast.run_folder import Layout, RunFolder
+from hoifast.training import checkpoints
+from hoifast.training.examples import Examples, read_examples
+from hoifast.training.settings import ControlNetRecipe, Data, LoraRecipe, Running, Stage
+
+ADAPTER = Layout(MANIFEST, "hoifast-adapter", VERSION, outputs=("controlnet", "lora"))
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    recipe: ControlNetRecipe | LoraRecipe
+    running: Running
+    source: Source
+    examples: Examples
+    steps: int
+    size: int
+    output: Path
+    work: Path  # this stage's checkpoint and TensorBoard log
+    manifest: Manifest  # before this stage is added
+    controlnet: Part | None  # the first stage's, in the second
+    identity: dict[str, Any]  # what a resumed run must share with its checkpoint
+
+    @property
+    def stage(self) -> Stage:
+        return self.recipe.stage
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.work / checkpoints.NAME
+
+    @property
+    def output_folder(self) -> RunFolder:
+        return RunFolder(self.output, ADAPTER)
+
+    @property
+    def work_folder(self) -> RunFolder:
+        return RunFolder(self.work, option="work")
+
+    def check_output(self) -> None:
+        _check_output(self.output, self.controlnet, self.work, self.steps)
+
+    def check_checkpoint(self) -> None:
+        if not exists(self.checkpoint):
+            return
+        state = checkpoints.read_state(self.checkpoint)
+        # Options first, because some of them change the data. `steps` follows `schedule`.
+        late = ["steps", "data", "model", "controlnet"]
+        names = [*sorted({*state.identity, *self.identity} - {*late}), *late]
+        self.work_folder.check_settings({name: state.identity.get(name) for name in names}, self.identity)
+        if state.step > self.steps:
+            raise self.work_folder.refusal(
+                f"{self.checkpoint} is at step {state.step}, past {self.steps}: raise ",
+                Option("steps"),
+                ", or ",
+                self.work_folder.elsewhere,
+            )
+
+
+def configure(
+    recipe: ControlNetRecipe | LoraRecipe,
+    data: Data,
+    running: Running,
+    output: Path,
+    *,
+    adapter: Path | None = None,
+    work: Path | None = None,
+    model: str | None = None,
+    **model_options: Any,
+) -> RunConfig:
+    """`adapter` has the ControlNet that a LoRA is trained with. `model_options` go to `ModelSpec`."""
+    first = None if adapter is None else Adapter.open(adapter)
+    controlnet, output = first.controlnet if first else None, absolute(output)
+    work = absolute(work or output / "training") / recipe.stage
+    _check_work(work.parent, output)
+    examples = read_examples(data, recipe.stage, recipe.min_area)
+    steps = recipe.steps or -(-len(examples.items) // recipe.batch_size)
+    _check_output(output, controlnet, work, steps)
+
+    spec = ModelSpec.of(
+        model=model or (first and _base_of(first)),
+        task="inpaint",
+        safety_checker=running.safety_checker and running.sample_every > 0,
+        **model_options,
+    )
+    if exists(work / checkpoints.NAME):
+        spec = spec.pinned(checkpoints.read_state(work / checkpoints.NAME).revision)
+    elif first and not model:
+        spec = spec.pinned(first.manifest.training.get("controlnet", {}).get("revision"))
+    source = spec.locate()
+    unet = read_json(source.unet.config) | {"in_channels": 9}  # a single file may borrow other configs
+    levels = len(read_json(source.vae.config).get("block_out_channels", [64]))
+    if first:
+        first.check_fits(unet)
+    if isinstance(recipe, ControlNetRecipe) and len(recipe.embedding_channels) != levels:
+        raise InputError(
+            Option("embedding_channels"), f" needs a width for each of this VAE's {levels} levels"
+        )
+
+    earlier = first.manifest.training if first else {}
+    manifest = Manifest(
+        base_model=spec.resolved().name,
+        architecture=architecture(unet),
+        training={stage: each for stage, each in earlier.items() if stage != "lora"},
+    )
+    size = recipe.size or (unet.get("sample_size") or 64) * 2 ** (levels - 1)
+    identity = recipe.model_dump(mode="json") | {
+        "steps": None if recipe.schedule == "constant" else steps,  # at a constant rate a run can be extended
+        "size": size,
+        "data": examples.digest,
+        "model": model_fingerprint(source),
+        "controlnet": controlnet and fingerprint(*controlnet.weights),
+    }
+    config = RunConfig(
+        recipe, running, source, examples, steps, size, output, work, manifest, controlnet, identity
+    )
+    config.check_checkpoint()
+    return config
+
+
+def _base_of(adapter: Adapter) -> str:
+    name = adapter.manifest.base_model
+    if name != "mini" and "/" not in name:
+        raise InputError(
+            f"{adapter.path} was trained on a local model, {name}: give its path as ",
+            Option("model"),
+            field="model",
+        )
+    return name
+
+
+def _check_work(work: Path, output: Path) -> None:
+    """A level too high, the checkpoint would spoil an adapter. A level too deep, nothing is resumed."""
+    if work.resolve() == output.resolve() or exists(work / MANIFEST):
+        raise InputError(
+            f"{work} is an adapter's own folder: give ", Option("work", str(work / "training")), field="work"
+        )
+    if exists(work / checkpoints.NAME):
+        raise InputError(
+            f"{work} is one stage's folder: give ", Option("work", str(work.parent)), field="work"
+        )
+
+
+def _check_output(output: Path, controlnet: Part | None, work: Path, steps: int) -> None:
+    """Trained weights are never replaced. A LoRA may join the ControlNet that it is trained with."""
+    folder = RunFolder(output, ADAPTER)
+    folder.check()
+    taken = [name for name in ("lora", "controlnet") if exists(output / name)]
+    if controlnet and "controlnet" in taken:
+        there, checkpoint = Adapter.open(output), work / checkpoints.NAME
+        # A kill in the export can leave a LoRA that the manifest does not list yet. The export compares it.
+        was_exporting = (
+            "lora" not in there.manifest.training
+            and exists(checkpoint)
+            and checkpoints.read_state(checkpoint).step == steps
+        )
+        own, theirs = controlnet.weights[0], there.controlnet.weights[0]
+        is_same = own.samefile(theirs) or filecmp.cmp(own, theirs, shallow=False)
+        if is_same and ("lora" not in taken or was_exporting):
+            return
+    if taken:
+        raise folder.refusal(
+            f"{output} already has a trained {taken[0]}: ",
+            folder.elsewhere,
+            " (and to go on from its last step, more ",
+            Option("steps"),
+            " and ",
+            Option("work", str(work.parent)),
+            ")",
+        )
