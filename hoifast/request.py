@@ -25,6 +25,7 @@ SamplerName = Literal["ddim", "ddpm", "euler", "euler-a", "dpm++2m", "dpm++2m-ka
 MethodName = Literal["pibg+resample", "resample", "pibg", "pose", "boundary", "blur", "sag"]
 InversionName = Literal["replay", "direct", "null-text"]
 TaskName = Literal["generate", "refine", "inpaint"]
+PromptSyntax = Literal["a1111", "plain"]
 PlacementName = Literal["token", "prompt"]
 
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
@@ -62,6 +63,7 @@ class SamplingOptions(TypedDict, total=False):
     """The fields of `Sampling`, as keyword arguments. None means a field's default."""
 
     negative_prompt: str | None
+    prompt_syntax: PromptSyntax | None
     seed: int | None
     steps: int | None
     sampler: SamplerName | None
@@ -123,6 +125,10 @@ class Sampling(Options):
 
     prompt: Prompt = Field(description="What the picture shows.")
     negative_prompt: Prompt = Field(default="", description="What to steer away from.")
+    prompt_syntax: PromptSyntax = Field(
+        default="a1111",
+        description="a1111 reads (weights:1.3), BREAK and 225 tokens; plain reads 75 tokens as they are.",
+    )
     seed: int = Field(
         default_factory=lambda: secrets.randbits(32),
         ge=0,

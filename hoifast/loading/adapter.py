@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from hoifast.errors import InputError, check_version
+from hoifast.errors import InputError, Option, check_version
 from hoifast.files import absolute, exists
 from hoifast.loading.files import read_header, read_json
 from hoifast.loading.source import MINI, Lora, Part
@@ -88,7 +88,10 @@ def choose_adapter(adapter: str | Path | None, model: str | Path | None, lora_sc
     if adapter is None or adapter == "none":
         if lora_scale != 1:
             raise InputError(
-                "--adapter-lora needs an adapter: give --adapter DIR, which `hoifast train` makes"
+                Option("adapter_lora"),
+                " needs an adapter: give ",
+                Option("adapter", "DIR"),
+                ", which `hoifast train` makes",
             )
         return None
     opened = Adapter.open(adapter)

@@ -26,6 +26,10 @@ class Header:
     def mentions(self, *fragments: str) -> bool:
         return any(fragment in key for key in self.shapes for fragment in fragments)
 
+    @property
+    def is_lora(self) -> bool:
+        return self.mentions("lora_", "lora.", "lycoris_", ".hada_", ".lokr_")
+
 
 def read_header(path: Path) -> Header:
     """The tensor shapes and metadata of a safetensors file, whose length is checked against them."""
@@ -48,6 +52,15 @@ def read_json(path: Path) -> dict[str, Any]:
         return {**json.loads(content)}
     except (ValueError, TypeError):
         raise Incomplete(f"{path} is not a valid JSON config; download or copy it again") from None
+
+
+def read_yaml(path: Path) -> Any:
+    import yaml  # few checkpoints have one
+
+    try:
+        return yaml.safe_load(_read(path))
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{path} is not a valid YAML config; correct or remove it") from None
 
 
 def check_whole(path: Path) -> None:

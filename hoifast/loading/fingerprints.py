@@ -12,4 +12,5 @@ def fingerprint(*files: Path) -> str:
 
 
 def model_fingerprint(source: Source) -> str:
-    return fingerprint(*source.files, *source.text_encoder.weights)
+    second = source.text_encoder_2.weights if source.text_encoder_2 else ()
+    return fingerprint(*source.files, *source.text_encoder.weights, *second)

@@ -6,64 +6,84 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Message, Option
 from hoifast.loading.files import PICKLE_REMEDY, PICKLE_SUFFIXES, Incomplete, check_whole, read_json
 
 INDEX = "model_index.json"
 SCHEDULER = "scheduler/scheduler_config.json"
 PREPROCESSOR = "feature_extractor/preprocessor_config.json"
-SUPPORTED = "use a Stable Diffusion 1.x or 2.x checkpoint"
+SUPPORTED = "use a Stable Diffusion 1.x, 2.x or XL checkpoint"
 
 # The index is only compared with these names. Nothing that it names is ever imported.
-_PIPELINES = (
-    "StableDiffusionPipeline",
-    "StableDiffusionImg2ImgPipeline",
-    "StableDiffusionInpaintPipeline",
-    "StableDiffusionInpaintPipelineLegacy",
-)
+_PIPELINE = re.compile(r"(StableDiffusion(XL)?|LatentConsistencyModel)(Img2Img|Inpaint)?Pipeline(Legacy)?")
 _NETWORKS = {"unet": "UNet2DConditionModel", "vae": "AutoencoderKL", "text_encoder": "CLIPTextModel"}
-_TOKENIZER_EXTRAS = ("tokenizer/special_tokens_map.json", "tokenizer/added_tokens.json")
+_XL_NETWORKS = _NETWORKS | {"text_encoder_2": "CLIPTextModelWithProjection"}
+NETWORKS = tuple(_XL_NETWORKS)
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What is wanted of a folder besides its configs and tokenizer."""
+    """What is wanted of a folder besides its configs and tokenizers."""
 
-    weights: bool
-    safety_checker: bool
+    weights: Collection[str] = ()  # of these networks, as far as the model has them
+    safety_checker: bool = False
+    half: bool = False  # fp16 weights will do, so they are the ones to download
 
     def select(self, name: str, index: dict[str, Any], listing: Collection[str]) -> list[str]:
         """The wanted files among `listing`, the relative paths in the model `name`.
 
         Optional files come first, so a copy made in this order that has its last file is complete.
         """
-        _check_architecture(name, index)
-        vocabulary = ["tokenizer/tokenizer.json"]
-        if vocabulary[0] not in listing:
-            vocabulary = ["tokenizer/vocab.json", "tokenizer/merges.txt"]
-        required = [SCHEDULER, "tokenizer/tokenizer_config.json", *vocabulary]
-        required += [f"{part}/config.json" for part in _NETWORKS]
-        if self.weights:
-            required += [file for part in _NETWORKS for file in _weights(part, listing)]
+        networks = _networks(name, index)
+        optional, required = [], [SCHEDULER]
+        for folder in ["tokenizer", "tokenizer_2"][: 1 + ("text_encoder_2" in networks)]:
+            whole = f"{folder}/tokenizer.json" in listing
+            vocabulary = ["tokenizer.json"] if whole else ["vocab.json", "merges.txt"]
+            required += [f"{folder}/{file}" for file in ("tokenizer_config.json", *vocabulary)]
+            optional += [f"{folder}/special_tokens_map.json", f"{folder}/added_tokens.json"]
+        required += [f"{part}/config.json" for part in networks]
+        required += [
+            file for part in networks if part in self.weights for file in self._weights(part, listing)
+        ]
         _require(name, required, listing, "use a complete copy of the model")
 
         if self.safety_checker and _declared(index, "safety_checker"):
-            checker = [PREPROCESSOR, "safety_checker/config.json", *_weights("safety_checker", listing)]
-            _require(name, checker, listing, "restore its safety checker, or pass --no-safety-checker")
+            checker = [PREPROCESSOR, "safety_checker/config.json", *self._weights("safety_checker", listing)]
+            _require(name, checker, listing, Message("restore its safety checker, or pass ", _UNCHECKED))
             required += checker
-        return [file for file in _TOKENIZER_EXTRAS if file in listing] + required
+        return [file for file in optional if file in listing] + required
 
     def files_in(self, folder: Path) -> list[Path]:
-        """The wanted files of a folder on disk, each checked to be whole."""
+        """The wanted files of a folder on disk, each checked to be whole. Full precision comes first."""
         if not (folder / INDEX).is_file():
             raise Incomplete(
                 f"{folder} has no {INDEX}; give a diffusers folder, or the path of one .safetensors file"
             )
         listing = {path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_file()}
-        files = [folder / file for file in self.select(str(folder), read_json(folder / INDEX), listing)]
+        needs = Needs(self.weights, self.safety_checker)
+        files = [folder / file for file in needs.select(str(folder), read_json(folder / INDEX), listing)]
         for file in files:
             check_whole(file)
         return files
+
+    def _weights(self, part: str, listing: Collection[str]) -> list[str]:
+        """One part's weight file, or its shards and their index; else the name that is missing."""
+        stem = f"{part}/diffusion_pytorch_model" if part in ("unet", "vae") else f"{part}/model"
+        for variant in (".fp16", "") if self.half and part != "vae" else ("", ".fp16"):
+            for file in sorted(listing):
+                if shard := re.fullmatch(
+                    rf"{re.escape(stem + variant)}-\d{{5}}-of-(\d{{5}})\.safetensors", file
+                ):
+                    shards = [
+                        f"{stem}{variant}-{i + 1:05}-of-{shard[1]}.safetensors" for i in range(int(shard[1]))
+                    ]
+                    return [f"{stem}.safetensors.index{variant}.json", *shards]
+            if f"{stem}{variant}.safetensors" in listing:
+                return [f"{stem}{variant}.safetensors"]
+        return [f"{stem}.safetensors"]
+
+
+_UNCHECKED = Option("safety_checker", False)
 
 
 def _declared(index: dict[str, Any], part: str) -> Any:
@@ -72,24 +92,18 @@ def _declared(index: dict[str, Any], part: str) -> Any:
     return entry[-1] if isinstance(entry, list) and entry else None
 
 
-def _check_architecture(name: str, index: dict[str, Any]) -> None:
-    if (pipeline := index.get("_class_name")) not in _PIPELINES:
+def _networks(name: str, index: dict[str, Any]) -> dict[str, str]:
+    """The model's networks, if it is of a kind that hoifast runs."""
+    pipeline = index.get("_class_name")
+    if not (match := _PIPELINE.fullmatch(str(pipeline))):
         raise InputError(f"{name} is a {pipeline or 'pipeline of no known kind'}; {SUPPORTED}")
-    for part, expected in _NETWORKS.items():
+    if str(_declared(index, "scheduler")).startswith("EDM"):
+        raise InputError(f"{name} has EDM's noise schedule; {SUPPORTED}")
+    networks = _XL_NETWORKS if match[2] else _NETWORKS
+    for part, expected in networks.items():
         if (declared := _declared(index, part)) != expected:
             raise InputError(f"{name} has {declared or 'nothing'} as its {part}, not {expected}; {SUPPORTED}")
-
-
-def _weights(part: str, listing: Collection[str]) -> list[str]:
-    """One part's weight file or shards: in full precision, else in fp16, else the name that is missing."""
-    stem = f"{part}/diffusion_pytorch_model" if part in ("unet", "vae") else f"{part}/model"
-    for variant in (stem, f"{stem}.fp16"):
-        if f"{variant}.safetensors" in listing:
-            return [f"{variant}.safetensors"]
-        for file in sorted(listing):
-            if shard := re.fullmatch(rf"{re.escape(variant)}-\d{{5}}-of-(\d{{5}})\.safetensors", file):
-                return [f"{variant}-{i + 1:05}-of-{shard[1]}.safetensors" for i in range(int(shard[1]))]
-    return [f"{stem}.safetensors"]
+    return networks
 
 
 def _require(name: str, files: list[str], listing: Collection[str], remedy: str) -> None:
@@ -99,6 +113,6 @@ def _require(name: str, files: list[str], listing: Collection[str], remedy: str)
         part = file.partition("/")[0]
         pickled = any(other.startswith(f"{part}/") and other.endswith(PICKLE_SUFFIXES) for other in listing)
         if pickled and file.endswith(".safetensors"):
-            way_out = " or pass --no-safety-checker" if part == "safety_checker" else ""
-            raise Incomplete(f"{name} has its {part} only as a pickle, {PICKLE_REMEDY}{way_out}")
-        raise Incomplete(f"{name} lacks {file}; {remedy}")
+            way_out = Message(" or pass ", _UNCHECKED) if part == "safety_checker" else ""
+            raise Incomplete(f"{name} has its {part} only as a pickle, {PICKLE_REMEDY}", way_out)
+        raise Incomplete(f"{name} lacks {file}; ", remedy)

@@ -1,29 +1,101 @@
-"""Loads the models that transformers itself runs: the filter's detectors, and the benchmark's networks."""
+"""diffusers' and transformers' `from_pretrained`, made quiet and strict: no weight is ever made up."""
 
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import logging
+from diffusers.utils import logging as diffusers_logging
+from transformers import PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from hoifast.errors import InputError, Option
+from hoifast.loading.source import Part
+from hoifast_engines.errors import one_line
+
+_shared_settings = threading.RLock()
 
 
-def load_pretrained(kind: Any, place: str | Path, **options: Any) -> Any:
-    """`kind.from_pretrained` in fp32, from safetensors alone, with no bar and no table of unused weights."""
-    verbosity = logging.get_verbosity()
-    hook = logging.set_tqdm_hook(lambda _, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
-    logging.set_verbosity_error()
-    try:
-        network, report = kind.from_pretrained(
-            place,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **options,
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hides both libraries' bars and warnings, and restores the process-wide settings that they change."""
+    libraries = diffusers_logging, transformers_logging
+    with _shared_settings, warnings.catch_warnings(action="ignore"):
+        levels, dtype = [library.get_verbosity() for library in libraries], torch.get_default_dtype()
+        bars = diffusers_logging.is_progress_bar_enabled()
+        hook = transformers_logging.set_tqdm_hook(
+            lambda _, args, kwargs: transformers_logging.EmptyTqdm(*args, **kwargs)
         )
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
-    if report["missing_keys"]:  # which transformers has filled with random numbers
-        raise ValueError(f"it lacks the weight {min(report['missing_keys'])}")
+        diffusers_logging.disable_progress_bar()
+        for library in libraries:
+            library.set_verbosity_error()
+        try:
+            yield
+        finally:
+            for library, level in zip(libraries, levels, strict=True):
+                library.set_verbosity(level)
+            transformers_logging.set_tqdm_hook(hook)
+            torch.set_default_dtype(dtype)
+            if bars:
+                diffusers_logging.enable_progress_bar()
+
+
+def load_pretrained(
+    kind: Any, place: str | Path | None, dtype: torch.dtype = torch.float32, **options: Any
+) -> Any:
+    """Reads safetensors alone and runs no code of the model's. A missing weight raises `ValueError`."""
+    if is_diffusers := kind.__module__.startswith("diffusers.models."):
+        options["low_cpu_mem_usage"] = False  # True would put every thread's new modules on the meta device
+    else:
+        options["trust_remote_code"] = False
+    with quietly():
+        network, report = kind.from_pretrained(
+            place, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+    # CLIP's files hold layers and heads that go unused.
+    check_report(report["missing_keys"], report["unexpected_keys"] if is_diffusers else ())
+    for key, found, expected in report["mismatched_keys"]:
+        raise ValueError(f"it has {key} of shape {list(found)}, not {list(expected)}")
     return network
+
+
+def check_report(missing: Any, unexpected: Any) -> None:
+    if missing:
+        raise ValueError(f"it lacks the weight {min(missing)}")
+    if unexpected:
+        raise ValueError(f"it has the unexpected weight {min(unexpected)}")
+
+
+def load_part(
+    kind: Any, part: Part, dtype: torch.dtype = torch.float32, weights: Mapping[str, Any] | None = None
+) -> Any:
+    """One network of a checkpoint, frozen. A transformers network may be given its `weights`."""
+    folder, options = part.config.parent, dict[str, Any](variant=part.variant)
+    with must_fit(part):
+        if issubclass(kind, PreTrainedModel):
+            config = kind.config_class.from_json_file(part.config)
+            # The config's own choice of attention could name a kernel to download and run.
+            options |= {"config": config, "state_dict": weights, "attn_implementation": "sdpa"}
+            options["ignore_mismatched_sizes"] = True  # so that the report names them
+        return load_pretrained(kind, folder if weights is None else None, dtype, **options).requires_grad_(
+            False
+        )
+
+
+@contextmanager
+def must_fit(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # whatever a constructor or a converter makes of what it does not expect
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
+        raise InputError(
+            f"{part.weights[0]} does not fit {part.config}: {cause}; "
+            "use a complete checkpoint with its own configs (",
+            Option("model_config"),
+            " for a single file)",
+        ) from error

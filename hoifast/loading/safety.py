@@ -7,8 +7,8 @@ from transformers import CLIPImageProcessor
 
 from hoifast.loading.files import read_json
 from hoifast.loading.layout import PREPROCESSOR
-from hoifast.loading.networks import fill, read_weights, skeleton
-from hoifast.loading.source import Part, Source, locate_default_checker
+from hoifast.loading.pretrained import load_part
+from hoifast.loading.source import Part, Source
 
 
 class CheckerNetwork(StableDiffusionSafetyChecker):
@@ -40,17 +40,11 @@ def load_safety_checker(
     source: Source, device: torch.device | str, dtype: torch.dtype
 ) -> SafetyChecker | None:
     """None if the checkpoint declares no checker, or was located without it."""
-    return None if source.safety_checker is None else _load(source.safety_checker, device, dtype)
+    return None if source.safety_checker is None else load_checker(source.safety_checker, device, dtype)
 
 
-def borrow_safety_checker(device: torch.device | str, dtype: torch.dtype) -> SafetyChecker:
-    """The default model's, for a checkpoint that has none."""
-    return _load(locate_default_checker(), device, dtype)
-
-
-def _load(part: Part, device: torch.device | str, dtype: torch.dtype) -> SafetyChecker:
-    model = skeleton(CheckerNetwork, part)
-    fill(model, read_weights(part), part, device, dtype)
+def load_checker(part: Part, device: torch.device | str, dtype: torch.dtype) -> SafetyChecker:
+    model = load_part(CheckerNetwork, part).to(device, dtype)
     return SafetyChecker(
         model, CLIPImageProcessor.from_dict(read_json(part.config.parents[1] / PREPROCESSOR))
     )

@@ -5,15 +5,15 @@ Neither torch nor diffusers is imported here, so a refusal comes at once.
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
 from hoifast.loading.family import CONFIGS, Family
-from hoifast.loading.files import PICKLE_SUFFIXES, read_header, read_json
-from hoifast.loading.layout import SUPPORTED, Needs
+from hoifast.loading.files import PICKLE_SUFFIXES, Incomplete, read_header, read_json
+from hoifast.loading.layout import INDEX, NETWORKS, SUPPORTED, Needs
 
 ModelTask = Literal["generate", "inpaint"]
 DEFAULT_MODEL = CONFIGS[1, 4]
@@ -21,6 +21,7 @@ DEFAULT_MODELS: dict[ModelTask, str] = {"generate": DEFAULT_MODEL, "inpaint": CO
 MINI = Path(__file__).absolute().parents[1] / "mini"
 
 HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+_VAE_WEIGHTS = "diffusion_pytorch_model.safetensors"
 _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".yaml", ".git", *PICKLE_SUFFIXES)
 
 
@@ -33,8 +34,10 @@ class Lora:
         object.__setattr__(self, "path", absolute(self.path))
         if not math.isfinite(self.scale):
             raise InputError(f"the LoRA {self.path} has the scale {self.scale}; give a finite number")
-        if not read_header(self.path).mentions("lora_", "lora."):
-            raise InputError(f"{self.path} holds no LoRA weights; if it is a model, pass it with --model")
+        if not read_header(self.path).is_lora:
+            raise InputError(
+                f"{self.path} holds no LoRA weights; if it is a model, give it as ", Option("model")
+            )
 
     @classmethod
     def of(cls, given: "Lora | str | Path") -> "Lora":
@@ -53,6 +56,11 @@ class Lora:
         return cls(Path(path), scale)
 
     @property
+    def name(self) -> str:
+        """As a prompt's tag has it."""
+        return self.path.stem
+
+    @property
     def files(self) -> tuple[Path, ...]:
         """The weights, then the config in which peft keeps their alpha, if peft saved them."""
         config = self.path.with_name("adapter_config.json")
@@ -66,19 +74,25 @@ class Part:
 
     config: Path
     weights: tuple[Path, ...]
+    single_file: bool = False  # in the original key layout, with a config that is borrowed
+
+    @property
+    def variant(self) -> str | None:
+        return "fp16" if ".fp16" in self.weights[0].name and not self.single_file else None
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path  # the folder or single file
-    configs: Path  # the diffusers folder that has the configs and the tokenizer
+    configs: Path  # the diffusers folder that has the configs and the tokenizers
     inpainting: bool
     unet: Part
     vae: Part
     text_encoder: Part
+    text_encoder_2: Part | None = None  # SDXL's
     safety_checker: Part | None = None
-    family: Family | None = None  # of a single file
     revision: str | None = None  # the commit of a hub model
+    family: Family | None = None  # of a single file
     configs_chosen: bool = True  # False where they are only the usual ones of the file's family
 
     @property
@@ -90,72 +104,119 @@ class Source:
 
 
 def locate(
-    model: str | Path | None,
+    model: str | Path,
     *,
     task: ModelTask | None = None,
     safety_checker: bool = True,
     config: str | Path | None = None,
+    vae: str | Path | None = None,
+    half: bool = False,
 ) -> Source:
-    """Finds a diffusers folder, a `.safetensors` file, a hub name or "mini", downloading what is needed.
+    """Finds a diffusers folder, a `.safetensors` file or a hub name, downloading what is needed.
 
-    None is the default model of `task`, and a checkpoint for the other task is refused. `config` is the
-    diffusers folder or hub name that lends a single file its configs and tokenizer.
+    A checkpoint for another `task` is refused. `config` is the diffusers folder or hub name that lends a
+    single file its configs and tokenizers. With `half`, a download takes fp16 weights where there are any.
     """
-    model = DEFAULT_MODELS[task or "generate"] if model is None else model
-    source = _locate(MINI / (task or "generate") if model == "mini" else model, safety_checker, config)
+    place = place_of(MINI / (task or "generate") if model == "mini" else model)
+    if isinstance(place, Path) and not place.is_dir():
+        source = _single_file(place, config, borrows_vae=vae is None)
+    elif config is not None:
+        raise InputError(
+            Option("model_config"), f" goes with a single .safetensors file; {model} has its own configs"
+        )
+    else:
+        weights = [name for name in NETWORKS if name != "vae" or vae is None]
+        source = _folder(place, Needs(weights, safety_checker, half))
     if task == "generate" and source.inpainting:
         raise InputError(f"{model} is an inpainting checkpoint: give a text-to-image one")
     if task == "inpaint" and not source.inpainting:
         raise InputError(f"{model} is no inpainting checkpoint: give one, such as {DEFAULT_MODELS[task]}")
-    return source
+    return source if vae is None else replace(source, vae=_other_vae(vae, source.vae))
 
 
-def _locate(model: str | Path, safety_checker: bool, config: str | Path | None) -> Source:
-    place = place_of(model)
-    if isinstance(place, Path) and not place.is_dir():
-        return _single_file(place, config)
-    if config is not None:
-        raise InputError(f"{model} has its own configs; --model-config goes with a single .safetensors file")
-
-    needs = Needs(weights=True, safety_checker=safety_checker)
-    folder = _folder(place, needs)
-    files = needs.files_in(folder)
-    unet, vae, text, checker = (
-        _part(folder, name, files) for name in ("unet", "vae", "text_encoder", "safety_checker")
-    )
-    inpainting = _inpaints(folder, read_json(unet.config).get("in_channels", 4))
-    revision = None if isinstance(place, Path) else folder.name
-    return Source(
-        folder, folder, inpainting, unet, vae, text, checker if checker.weights else None, revision=revision
-    )
-
-
-def locate_default_checker() -> Part:
+def locate_default_checker(half: bool = False) -> Part:
     """The default model's safety checker, without its other weights."""
-    needs = Needs(weights=False, safety_checker=True)
-    folder = _folder(DEFAULT_MODEL, needs)
-    return _part(folder, "safety_checker", needs.files_in(folder))
+    checker = _folder(DEFAULT_MODEL, Needs(safety_checker=True, half=half)).safety_checker
+    assert checker is not None
+    return checker
 
 
-def _part(folder: Path, name: str, files: list[Path]) -> Part:
-    weights = (file for file in files if file.parent.name == name and file.suffix == ".safetensors")
-    return Part(folder / name / "config.json", tuple(weights))
+def _folder(place: Path | str, needs: Needs) -> Source:
+    if isinstance(place, Path):
+        folder, revision = place, None
+    else:
+        from hoifast.loading.hub import fetch  # 0.4 s of imports that a local model does without
+
+        folder = fetch(place, needs)
+        revision = folder.name
+    files = needs.files_in(folder)
+    parts = {
+        config.parent.name: Part(
+            config,
+            tuple(file for file in files if file.parent == config.parent and file.suffix == ".safetensors"),
+        )
+        for config in files
+        if config.name == "config.json"
+    }
+    inpainting = _inpaints(folder, read_json(parts["unet"].config).get("in_channels", 4))
+    return Source(folder, folder, inpainting, **parts, revision=revision)  # type: ignore[arg-type]
 
 
-def _single_file(path: Path, config: str | Path | None) -> Source:
+def _single_file(path: Path, config: str | Path | None, borrows_vae: bool) -> Source:
+    """A file without a VAE takes the one that goes with its configs."""
     family = Family.of(path)
     inpainting = _inpaints(path, family.in_channels)
-    needs = Needs(weights=False, safety_checker=False)
-    configs = _folder(
-        place_of(CONFIGS[family.version, family.in_channels] if config is None else config), needs
+    borrowed = ["vae"] if borrows_vae and not family.has_vae else []
+    place = place_of(CONFIGS[family.version, family.in_channels] if config is None else config)
+    try:
+        lender = _folder(place, Needs(borrowed))
+    except Incomplete as error:
+        if not borrowed:
+            raise
+        raise InputError(f"{path} has no VAE, so give one as ", Option("vae"), ": ", error.message) from None
+    if (family.version == "xl") != (lender.text_encoder_2 is not None):
+        raise InputError(Option("model_config"), f" is for another family than {path}: leave it out")
+    parts: dict[str, Any] = {
+        name: Part(part.config, (path,), single_file=True)
+        for name in NETWORKS
+        if (part := getattr(lender, name)) and name not in borrowed
+    }
+    return replace(
+        lender,
+        **parts,
+        path=path,
+        inpainting=inpainting,
+        revision=None,
+        family=family,
+        configs_chosen=config is not None,
     )
-    needs.files_in(configs)
-    unet, vae, text = (
-        Part(configs / name / "config.json", (path,)) for name in ("unet", "vae", "text_encoder")
-    )
-    return Source(
-        path, configs, inpainting, unet, vae, text, family=family, configs_chosen=config is not None
-    )
+
+
+def _other_vae(vae: str | Path, own: Part) -> Part:
+    """A file takes the config of the checkpoint's `own` VAE. A folder or a hub model has its own."""
+    place = place_of(vae)
+    if isinstance(place, str):
+        from hoifast.loading.hub import fetch_files
+
+        place = fetch_files(place, ["config.json", _VAE_WEIGHTS])
+    elif place.name == _VAE_WEIGHTS and place.with_name("config.json").is_file():
+        place = place.parent
+    if not place.is_dir():
+        part = Part(own.config, (place,), single_file=True)
+    else:
+        folder = place / "vae" if (place / INDEX).is_file() else place
+        half = folder / _VAE_WEIGHTS.replace(".", ".fp16.")
+        full = folder / _VAE_WEIGHTS
+        part = Part(folder / "config.json", (half if half.is_file() and not full.is_file() else full,))
+    if not read_header(part.weights[0]).mentions("decoder.conv_in."):
+        raise InputError(f"{part.weights[0]} holds no VAE", field="vae")
+    scales = [read_json(each.config).get("scaling_factor", 0.18215) for each in (part, own)]
+    if scales[0] != scales[1]:
+        raise InputError(
+            f"{vae} is a VAE of another family: its latents' scale is {scales[0]}, not {scales[1]}",
+            field="vae",
+        )
+    return part
 
 
 def _inpaints(path: Path, in_channels: int) -> bool:
@@ -180,11 +241,3 @@ def place_of(model: str | Path) -> Path | str:
         f"there is no file or folder {str(model)!r}; "
         "give a diffusers folder, a .safetensors file, a hub name such as OWNER/NAME, or mini"
     )
-
-
-def _folder(place: Path | str, needs: Needs) -> Path:
-    if isinstance(place, Path):
-        return place
-    from hoifast.loading.hub import fetch  # 0.4 s of imports that a local model does without
-
-    return fetch(place, needs)

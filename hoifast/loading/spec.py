@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
 from hoifast.loading.adapter import Adapter, choose_adapter
+from hoifast.loading.files import read_header
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
 from hoifast.loading.source import DEFAULT_MODELS, MINI, Lora, ModelTask, Source, locate, place_of
 from hoifast.request import DtypeName, EngineName
@@ -32,6 +33,9 @@ class ModelSpec:
     dtype: DtypeName = "auto"
     loras: tuple[Lora, ...] = ()
     model_config: str | Path | None = None
+    vae: str | Path | None = None
+    clip_skip: int | None = None
+    embeddings: tuple[Path, ...] = ()
     inpaint_model: str | Path | None = None
     adapter: str | Path | None = None
     adapter_lora: float = 1.0
@@ -57,7 +61,13 @@ class ModelSpec:
                 choices = ", ".join(get_args(allowed))
                 raise InputError(Option(name), f" should be one of {choices}, not {value!r}")
         check_batch_size(options.get("batch_size"))
-        for name in ("model", "model_config", "inpaint_model", "adapter", *PERCEPTION_OPTIONS):
+        if (skip := options.get("clip_skip")) is not None and skip < 1:
+            raise InputError(
+                Option("clip_skip"), f" should be at least 1, which is the last layer, not {skip}"
+            )
+        files = options.get("embeddings") or ()
+        options["embeddings"] = tuple(map(_embedding, [files] if isinstance(files, str | Path) else files))
+        for name in ("model", "model_config", "vae", "inpaint_model", "adapter", *PERCEPTION_OPTIONS):
             given = options.get(name)
             if (
                 isinstance(given, str | Path)
@@ -112,7 +122,7 @@ class ModelSpec:
         return replace(self, revision=commit_of(place))
 
     def for_inpainting(self) -> Self:
-        """The spec of the second checkpoint, which has no LoRAs."""
+        """The spec of the second checkpoint, which has none of the first one's additions."""
         spec = self.resolved()
         return replace(
             spec,
@@ -122,17 +132,22 @@ class ModelSpec:
             task="inpaint",
             loras=(),
             model_config=None,
+            vae=None,
+            clip_skip=None,
+            embeddings=(),
             makes_photos=self.inpaint_model != "mini" and spec.inpaint_model != MINI / "inpaint",
         )
 
-    def locate(self) -> Source:
-        """The checkpoint's files, downloaded if need be."""
+    def locate(self, half: bool = False) -> Source:
+        """The checkpoint's files, downloaded if need be: with `half`, in fp16 where the hub has that."""
         spec = self.resolved()
         return locate(
             self._place(self.revision),
             task=spec.task,
             safety_checker=spec.safety_checker,
             config=spec.model_config,
+            vae=spec.vae,
+            half=half,
         )
 
     def open_adapter(self) -> Adapter | None:
@@ -141,6 +156,11 @@ class ModelSpec:
     def fingerprint(self) -> dict[str, Any]:
         """What decides the images: local files by content, wherever they lie, and hub models by commit."""
         place, adapter = self._place(None), self.open_adapter()
+        additions = {  # left out where unused, as in the runs that were stored before they existed
+            "vae": self.vae and fingerprint(*self.locate().vae.weights),
+            "clip_skip": self.clip_skip,
+            "embeddings": [[file.stem, fingerprint(file)] for file in self.embeddings],
+        }
         return {
             "model": model_fingerprint(self.locate()) if isinstance(place, Path) else place,
             "revision": self.pinned().revision,
@@ -150,6 +170,7 @@ class ModelSpec:
             "adapter_lora": self.adapter_lora,
             "safety_checker": self.safety_checker,
             **{name: _perception_fingerprint(name, getattr(self, name)) for name in PERCEPTION_OPTIONS},
+            **{name: value for name, value in additions.items() if value},
         }
 
     def _place(self, revision: str | None) -> Path | str:
@@ -165,6 +186,13 @@ OPTIONS = tuple(each.name for each in fields(ModelSpec) if each.repr)
 def check_batch_size(batch_size: int | None) -> None:
     if batch_size is not None and batch_size < 1:
         raise InputError(Option("batch_size"), f" should be at least 1, not {batch_size}")
+
+
+def _embedding(file: str | Path) -> Path:
+    shapes = read_header(path := absolute(file)).shapes
+    if not 0 < len(shapes) <= 16 or any(len(shape) not in (1, 2) for shape in shapes.values()):
+        raise InputError(f"{path} is no textual inversion: give a file of a few vectors", field="embeddings")
+    return path
 
 
 def _name(model: str | Path) -> str:

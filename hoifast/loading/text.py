@@ -1,52 +1,239 @@
-"""Turns prompts into the U-Net's conditioning."""
+"""Turns prompts into the U-Net's conditioning, as diffusers does and, for its syntax, as A1111 does."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from transformers import BatchEncoding, CLIPTextModel, CLIPTokenizer
+
+from hoifast import prompts
+from hoifast.errors import InputError, Message, Option
+from hoifast.loading.embeddings import Triggers
+from hoifast.request import InpaintRequest, PromptSyntax, Sampling
+
+if TYPE_CHECKING:
+    from hoifast.loading.checkpoint import Checkpoint
+
+MAX_CHUNKS = 3  # each length is another graph or engine
+BACKTRACK = 20  # a full chunk ends at its last comma, if that is within so many tokens
+_SD2_LAYERS = 23  # its text encoder is published without its last layer
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    hidden: Tensor  # [77 · chunks, D]
+    pooled: Tensor | None = None  # SDXL's [P]
+
+
+class Token(NamedTuple):
+    id: int
+    weight: float
+    start: int  # the characters of the prompt that it stands for
+    end: int
 
 
 class TextEncoder:
-    """Takes over `model`, which is moved to `device` and `dtype`. Threads can share an instance."""
+    """Threads can share an instance. `clip_skip` counts as in A1111: 2 is the last layer but one."""
 
-    def __init__(
-        self, tokenizer: CLIPTokenizer, model: CLIPTextModel, device: torch.device | str, dtype: torch.dtype
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.model = model.to(device, dtype)
+    def __init__(self, checkpoint: Checkpoint, clip_skip: int | None = None) -> None:
+        is_xl, self._lora_scales = checkpoint.text_encoder_2 is not None, checkpoint.lora_scales
+        self._clips = [_Clip(*pair, checkpoint.triggers, clip_skip or 1, is_xl) for pair in checkpoint.clips]
+        self.tokenizer = checkpoint.tokenizer
+        # The caches do not refer back to this object, so dropping it frees the networks at once.
+        self._embed = lru_cache(16)(partial(_embed, self._clips, checkpoint.zero_empty_negative))
+
+    def to(self, device: torch.device | str, dtype: torch.dtype) -> Self:
+        for clip in self._clips:
+            clip.model.to(device, dtype)
+        return self
+
+    def embed(self, prompt: str, syntax: PromptSyntax = "a1111", negative: bool = False) -> Embedding:
+        """In as few chunks as hold the prompt."""
+        return self._embed(prompt, syntax, negative and not prompt, self._count(prompt, syntax))
+
+    def pair(self, request: Sampling) -> tuple[Embedding, Embedding]:
+        """The negative prompt and the prompt, at one length."""
+        negative, syntax, count = request.negative_prompt, request.prompt_syntax, self._pair_count(request)
+        return self._embed(negative, syntax, not negative, count), self._embed(
+            request.prompt, syntax, False, count
+        )
+
+    def encode(self, texts: Sequence[str]) -> Tensor:
+        """[N, 77, D], of texts that are read without syntax, as captions are in training."""
+        return torch.cat(
+            [clip.encode([clip.chunks(text, "plain")[0] for text in texts])[0] for clip in self._clips], -1
+        )
+
+    def tokens_within(
+        self, prompt: str, start: int, end: int, syntax: PromptSyntax = "plain", count: int = 1
+    ) -> Tensor:
+        """fp32 [77 · count]: 1 at the tokens that the model sees of those characters."""
+        chosen = torch.zeros(count, self.tokenizer.model_max_length, dtype=torch.float32, device="cpu")
+        for row, chunk in enumerate(_filled(self._clips[0].chunks(prompt, syntax), count)):
+            for index, token in enumerate(chunk, start=1):
+                chosen[row, index] = token.start < end and token.end > start
+        return chosen.flatten()
+
+    def object_tokens(self, request: InpaintRequest) -> Tensor:
+        """Where the prompt names the object, among the tokens of `pair`."""
+        start, end = request.object_span()
+        return self.tokens_within(
+            request.prompt, start, end, request.prompt_syntax, self._pair_count(request)
+        )
+
+    def cut(self, prompt: str, syntax: PromptSyntax = "plain") -> str:
+        """The end of `prompt` that the model does not see, as it was written, or "" if all of it fits."""
+        unseen = self._clips[0].chunks(prompt, syntax)[self._count(prompt, syntax) :]
+        return next((prompt[token.start :].strip() for chunk in unseen for token in chunk), "")
+
+    def notes(self, request: Sampling) -> Iterator[str]:
+        """What the request's prompts say and the picture will not follow."""
+        for name, text in ("prompt", request.prompt), ("negative prompt", request.negative_prompt):
+            if cut := self.cut(text, request.prompt_syntax):
+                yield f"The {name} is too long for the text encoder. This was cut: {cut}"
+            if request.prompt_syntax == "plain":
+                continue
+            for feature, place in prompts.unsupported(text):
+                yield f"{feature} is not supported, so {place} in the {name} was read as words."
+            for lora, scale in prompts.lora_tags(text).items():
+                merged = self._lora_scales.get(lora, 0)
+                if prompts.tag_scale(scale) != merged:
+                    state = f"is merged at {merged:g}" if merged else "is not loaded"
+                    yield Message(
+                        f"The {name} asks for the LoRA {lora} at {scale}, but it {state}. "
+                        "LoRAs are chosen with ",
+                        Option("loras"),
+                        " when the model is loaded.",
+                    )
+
+    def _count(self, prompt: str, syntax: PromptSyntax) -> int:
+        needed = max(len(clip.chunks(prompt, syntax)) for clip in self._clips)
+        return min(needed, 1 if syntax == "plain" else MAX_CHUNKS)
+
+    def _pair_count(self, request: Sampling) -> int:
+        return max(
+            self._count(text, request.prompt_syntax) for text in (request.prompt, request.negative_prompt)
+        )
+
+
+def _embed(
+    clips: Sequence[_Clip],
+    zero_empty: bool,
+    prompt: str,
+    syntax: PromptSyntax,
+    empty_negative: bool,
+    count: int,
+) -> Embedding:
+    parts = [clip.encode(_filled(clip.chunks(prompt, syntax), count)) for clip in clips]
+    hidden, pooled = torch.cat([hidden for hidden, _ in parts], -1).flatten(0, 1), parts[-1][1]
+    if zero_empty and empty_negative:
+        return Embedding(torch.zeros_like(hidden), None if pooled is None else torch.zeros_like(pooled))
+    return Embedding(hidden, pooled)
+
+
+def _filled(chunks: list[list[Token]], count: int) -> list[list[Token]]:
+    """`count` chunks. One is repeated, which attention cannot tell from the one; two get an empty third."""
+    return chunks * count if len(chunks) == 1 else [*chunks, []][:count]
+
+
+class _Clip:
+    """One text encoder with its tokenizer."""
+
+    def __init__(self, tokenizer: Any, model: Any, triggers: Triggers, clip_skip: int, is_xl: bool) -> None:
+        self.tokenizer, self.model, self._triggers, self._is_xl = tokenizer, model, triggers, is_xl
+        layers = model.config.num_hidden_layers
+        if clip_skip > layers:
+            raise InputError(
+                Option("clip_skip"), f" is {clip_skip}, but the text encoder has {layers} layers"
+            )
+        # SDXL and SD 2 read the last layer but one unless they are told to go further back.
+        self._layer = -(
+            max(clip_skip, 2) if is_xl else max(clip_skip - 1, 1) if layers == _SD2_LAYERS else clip_skip
+        )
         self._room = tokenizer.model_max_length - 2  # between the start and end tokens
+        self._comma = tokenizer.convert_tokens_to_ids(",</w>")
+        words = "|".join(map(re.escape, sorted(triggers, key=len, reverse=True))) or "(?!)"
+        self._trigger = re.compile(rf"(?<!\w)({words})(?!\w)", re.IGNORECASE | re.ASCII)
+
+    def chunks(self, prompt: str, syntax: PromptSyntax) -> list[list[Token]]:
+        plain = syntax == "plain"
+        sections = (
+            [[prompts.Phrase(prompt, 1.0, tuple(range(len(prompt))))]] if plain else prompts.parse(prompt)
+        )
+        chunks: list[list[Token]] = []
+        for section in sections:
+            chunk: list[Token] = []
+            for group in (group for phrase in section for group in self._tokenize(phrase)):
+                if chunk and len(chunk) + len(group) > self._room:
+                    commas = [i + 1 for i, token in enumerate(chunk) if token.id == self._comma and not plain]
+                    back = commas and self._room - commas[-1] < BACKTRACK and group[0].id != self._comma
+                    end = commas[-1] if back else len(chunk)
+                    chunks.append(chunk[:end])
+                    chunk = chunk[end:]
+                chunk += group
+                while len(chunk) > self._room:  # an embedding of very many vectors
+                    chunks.append(chunk[: self._room])
+                    chunk = chunk[self._room :]
+            if chunk or section is not sections[-1] or not chunks:
+                chunks.append(chunk)
+        return chunks
+
+    def _tokenize(self, phrase: prompts.Phrase) -> Iterator[list[Token]]:
+        """Each token alone, and an embedding's tokens together."""
+        offset, at = 0, phrase.positions
+        # Lone surrogates, which stand for undecodable bytes on a command line, become one "?" each.
+        for index, text in enumerate(self._trigger.split(phrase.text.encode(errors="replace").decode())):
+            if index % 2 and text.lower() in self._triggers:
+                span = at[offset], at[offset + len(text) - 1] + 1
+                yield [Token(each, phrase.weight, *span) for each in self._triggers[text.lower()]]
+            elif text:  # padding and truncation are state of the tokenizer, which threads would race to set
+                found = self.tokenizer(
+                    text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+                )
+                for each, (start, end) in zip(found.input_ids, found.offset_mapping, strict=True):
+                    yield [
+                        Token(each, phrase.weight, at[offset + min(start, end - 1)], at[offset + end - 1] + 1)
+                    ]
+            offset += len(text)
 
     @torch.no_grad()
-    def encode(self, prompts: Sequence[str]) -> Tensor:
-        """[N, L, D], with L the tokenizer's `model_max_length`."""
-        tokenizer, device = self.tokenizer, self.model.device
-        ids = torch.full((len(prompts), tokenizer.model_max_length), tokenizer.pad_token_id)
-        mask = torch.zeros_like(ids)
-        for row, prompt in enumerate(prompts):
-            words = self._tokenize(prompt).input_ids[: self._room]
-            tokens = torch.tensor([tokenizer.bos_token_id, *words, tokenizer.eos_token_id])
-            ids[row, : len(tokens)] = tokens
-            mask[row, : len(tokens)] = 1
-        masked = getattr(self.model.config, "use_attention_mask", False)  # most models attend to the padding
-        return self.model(
-            ids.to(device), attention_mask=mask.to(device) if masked else None
-        ).last_hidden_state
+    def encode(self, chunks: Sequence[list[Token]]) -> tuple[Tensor, Tensor | None]:
+        """[N, 77, D], and the first chunk's pooled vector if the encoder has a head for one."""
+        tokenizer, model = self.tokenizer, self.model
+        ids = torch.full((len(chunks), tokenizer.model_max_length), tokenizer.pad_token_id)
+        mask, weights = torch.zeros_like(ids), torch.ones(ids.shape, dtype=torch.float32)
+        for row, chunk in enumerate(chunks):
+            end = len(chunk) + 2
+            ids[row, :end] = torch.tensor(
+                [tokenizer.bos_token_id, *(t.id for t in chunk), tokenizer.eos_token_id]
+            )
+            weights[row, 1 : end - 1] = torch.tensor([token.weight for token in chunk])
+            mask[row, :end] = 1
+        masked = getattr(model.config, "use_attention_mask", False)  # most models attend to the padding
+        output = model(
+            ids.to(model.device),
+            attention_mask=mask.to(model.device) if masked else None,
+            output_hidden_states=True,
+        )
+        hidden = output.hidden_states[self._layer]
+        hidden = hidden if self._is_xl else getattr(model, "text_model", model).final_layer_norm(hidden)
+        if (weights != 1).any():
+            hidden = _emphasised(hidden, weights.to(hidden.device))
+        if not hasattr(model, "text_projection"):
+            return hidden, None
+        # transformers pools at the highest id, which an embedding's token would take from the end token.
+        end = ids[0].tolist().index(tokenizer.eos_token_id)
+        return hidden, model.text_projection(output.last_hidden_state[0, end])
 
-    def cut(self, prompt: str) -> str:
-        """The end of `prompt` that the model does not see, as it was written, or "" if all of it fits."""
-        spans = self._tokenize(prompt).offset_mapping
-        return prompt[spans[self._room][0] :].strip() if len(spans) > self._room else ""
 
-    def tokens_within(self, prompt: str, start: int, end: int) -> Tensor:
-        """fp32 [L]: 1 at the tokens that the model sees of those characters."""
-        chosen = torch.zeros(self.tokenizer.model_max_length, dtype=torch.float32, device="cpu")
-        for index, (first, last) in enumerate(self._tokenize(prompt).offset_mapping[: self._room], start=1):
-            chosen[index] = first < end and last > start
-        return chosen
-
-    def _tokenize(self, prompt: str) -> BatchEncoding:
-        # Padding and truncation are state of the tokenizer, which threads would race to set.
-        # Lone surrogates, which stand for undecodable bytes on a command line, become one "?" each.
-        text = prompt.encode(errors="replace").decode()
-        return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+def _emphasised(hidden: Tensor, weights: Tensor) -> Tensor:
+    """Scales each token by its weight, and gives each chunk its mean back, as A1111 does."""
+    scaled = hidden.float() * weights[..., None]
+    ratio = hidden.float().mean((1, 2), keepdim=True) / scaled.mean((1, 2), keepdim=True)
+    # A mean near zero makes the ratio arbitrary, or negative, and restoring it would ruin the prompt.
+    return (scaled * torch.where((ratio > 0.5) & (ratio < 2), ratio, 1)).to(hidden.dtype)

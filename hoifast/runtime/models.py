@@ -38,6 +38,11 @@ class Runtime:
     dtype: torch.dtype
     closing: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def half(self) -> bool:
+        """Whether fp16 files lose nothing."""
+        return self.dtype == torch.float16
+
 
 class LoadedModel:
     def __init__(
@@ -61,14 +66,14 @@ class LoadedModel:
         with explained_failures():
             backend = selection.choose_backend(spec.engine, device, dtype)
             backend.closing = runtime.closing
-            checkpoint = load_checkpoint(source, loras, adapter)
+            checkpoint = load_checkpoint(source, loras, adapter, embeddings=spec.embeddings, dtype=dtype)
             tokens = checkpoint.tokenizer.model_max_length
             networks = Networks(
                 checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens
             )
             engine = selection.prepare(networks, backend, named=spec.engine != "auto", warn=self.notes.append)
             with engine.exclusive():
-                text = TextEncoder(checkpoint.tokenizer, checkpoint.text_encoder, device, dtype)
+                text = TextEncoder(checkpoint, spec.clip_skip).to(device, dtype)
                 self.safety: SafetyCheck | None = load_safety_checker(source, device, dtype)
         calibration = ResampleCalibration.inside(source.configs)
         self.engine, self.model = engine, Model(engine, text, checkpoint.scheduler_config, calibration)
@@ -81,6 +86,8 @@ class LoadedModel:
             engine=engine.name,
             dtype=next(name for name, value in selection.DTYPES.items() if value == dtype),
         )
+        width, height = checkpoint.latent_size or (checkpoint.unet.config.sample_size,) * 2
+        self.default_size = width * networks.factor, height * networks.factor
         self.photo_sizes = working_sizes(networks.native_size, networks.factor)
         self.warmed: dict[Size, bool] = {}  # and whether for SAG too
         self._borrows = spec.safety_checker and spec.makes_photos
@@ -90,18 +97,16 @@ class LoadedModel:
     def photo_safety(self) -> SafetyCheck | None:
         """Work on people's photos is checked even where the checkpoint brings no checker."""
         if self._borrows and self.safety is None and self._borrowed is None:
-            from hoifast.loading.safety import borrow_safety_checker
+            from hoifast.loading.safety import load_checker
 
-            locate_default_checker()  # so that no one waits for the engine during a download
+            # Before the engine is taken, so that no one waits for it during a download.
+            part = locate_default_checker(self.runtime.half)
             with explained_failures(), self.engine.exclusive():
-                self._borrowed = self._borrowed or borrow_safety_checker(
-                    self.runtime.device, self.runtime.dtype
-                )
+                self._borrowed = self._borrowed or load_checker(part, self.runtime.device, self.runtime.dtype)
         return self.safety or self._borrowed
 
     def resolve_size(self, request: Request) -> tuple[Request, Size]:
-        native = self.engine.networks.native_size
-        size = width, height = request.width or native, request.height or native
+        size = width, height = request.width or self.default_size[0], request.height or self.default_size[1]
         self.check_warmed(size, sag=request.method == "sag")
         return request.replace(width=width, height=height), size
 

@@ -31,7 +31,7 @@ class ModelRegistry:
         place_of(spec.inpaint_model)  # it loads later, but a mistyped path is refused now
         self.adapter = spec.open_adapter()
 
-        source = spec.locate()
+        source = spec.locate(self.runtime.half)
         if source.inpainting and given.inpaint_model is not None:
             raise InputError(
                 f"{spec.name} is an inpainting checkpoint itself: leave the second one out",
@@ -62,7 +62,7 @@ class ModelRegistry:
                 raise PipelineClosed
             if task not in self._loaded:
                 spec = self.spec.for_inpainting()
-                self._loaded[task] = self._load(spec, spec.locate())
+                self._loaded[task] = self._load(spec, spec.locate(self.runtime.half))
             return self._loaded[task]
 
     def load_perception(self, parts: Iterable[PartName]) -> None:

@@ -1,6 +1,7 @@
 """Everything about a run that can be settled, or refused, before torch is imported."""
 
 import filecmp
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,10 @@ def configure(
     elif first and not model:
         spec = spec.pinned(first.manifest.training.get("controlnet", {}).get("revision"))
     source = spec.locate()
+    if source.text_encoder_2:
+        raise InputError(
+            f"{spec.resolved().name} is SDXL: adapters are trained for SD 1.x and 2.x", field="model"
+        )
     unet = read_json(source.unet.config) | {"in_channels": 9}  # a single file may borrow other configs
     levels = len(read_json(source.vae.config).get("block_out_channels", [64]))
     if first:
@@ -116,7 +121,12 @@ def configure(
         architecture=architecture(unet),
         training={stage: each for stage, each in earlier.items() if stage != "lora"},
     )
-    size = recipe.size or (unet.get("sample_size") or 64) * 2 ** (levels - 1)
+    stated, saved_by = unet.get("sample_size") or 64, unet.get("_diffusers_version", "")
+    if not recipe.size and (
+        not isinstance(stated, int) or (stated < 64 and re.match(r"0\.[0-8]\.", saved_by))
+    ):
+        raise InputError("this model's config states no reliable image size: give ", Option("size"))
+    size = recipe.size or stated * 2 ** (levels - 1)
     identity = recipe.model_dump(mode="json") | {
         "steps": None if recipe.schedule == "constant" else steps,  # at a constant rate a run can be extended
         "size": size,

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from hoifast.loading.networks import fill, read_weights, skeleton
+from hoifast.loading.pretrained import load_part
 from hoifast.loading.source import Part
 from hoifast.training.settings import LoraRecipe
 
@@ -76,9 +76,7 @@ def new_controlnet(unet: UNet2DConditionModel, embedding_channels: tuple[int, ..
 
 
 def frozen_controlnet(part: Part) -> ControlNetModel:
-    controlnet = skeleton(ControlNetModel, part)
-    fill(controlnet, read_weights(part), part)
-    return controlnet
+    return load_part(ControlNetModel, part)
 
 
 def add_lora(unet: UNet2DConditionModel, recipe: LoraRecipe) -> PeftModel:

@@ -41,9 +41,7 @@ class Trainer:
             controlnet.enable_gradient_checkpointing()
 
         vae = torch.nn.Module.to(base.vae, device, self.dtype).to(memory_format=torch.channels_last)
-        prompts = Prompts(
-            TextEncoder(base.tokenizer, base.text_encoder, device, self.dtype), config.examples.items
-        )
+        prompts = Prompts(TextEncoder(base).to(device, self.dtype), config.examples.items)
         self.batches = Batches(
             Viewer(config.examples, config.size, recipe.seed), vae, accelerator, config.running.workers
         )

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from tests.support.checkpoints import random_pipeline
+from tests.support.checkpoints import random_pipeline, random_xl_pipeline
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -32,6 +32,18 @@ def folder(saved_original, tmp_path):
     return shutil.copytree(saved_original, tmp_path / "model")
 
 
+@pytest.fixture(scope="session")
+def xl():
+    return random_xl_pipeline()
+
+
+@pytest.fixture(scope="session")
+def xl_folder(xl, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("xl")
+    xl.save_pretrained(folder)
+    return folder
+
+
 class Hub(ThreadingHTTPServer):
     """Serves folders as the Hugging Face hub serves models."""
 
@@ -51,7 +63,7 @@ class HubHandler(BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         path = self.path.partition("?")[0]
         for ending, (status, code) in hub.failures.items():
-            if path.removesuffix("/revision/main").endswith(ending):
+            if re.sub(r"/revision/\w+$", "", path).endswith(ending):
                 return self.reply(status, b"", {"X-Error-Code": code})
         match = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/(?:resolve|revision)/(\w+)(?:/(.+))?)?", path
@@ -67,6 +79,8 @@ class HubHandler(BaseHTTPRequestHandler):
             return self.reply(
                 200, json.dumps({"id": match[1], "sha": commit, "siblings": files}).encode(), {}
             )
+        if not (folder / file).is_file():
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             hub.downloads.append(file)
         content = (folder / file).read_bytes()

@@ -29,7 +29,7 @@ def refused(*words, kind=InputError):
 
 
 def assert_same_networks(actual, expected, atol=0.0):
-    for name in NETWORKS:
+    for name in (*NETWORKS, *["text_encoder_2"] * (actual.text_encoder_2 is not None)):
         ours, theirs = getattr(actual, name).state_dict(), getattr(expected, name).state_dict()
         torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)
 

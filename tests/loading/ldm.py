@@ -2,61 +2,36 @@
 
 import torch
 
+from hoifast.loading.original_names import original_name
 from tests.loading.helpers import renamed
 
 
 def ldm_weights(pipeline, version):
-    text = renamed(pipeline.text_encoder.state_dict(), (r"^text_model\.", ""))
+    """`version` is 1, 2 or "xl"."""
+    text = _text(pipeline.text_encoder)
     parts = {
         "model.diffusion_model.": _unet(pipeline.unet),
-        "first_stage_model.": _vae(pipeline.vae),
-        "cond_stage_model.": _clip(text) if version == 1 else _open_clip(text),
+        "first_stage_model.": ldm_vae(pipeline.vae),
         "": {"alphas_cumprod": torch.ones(1000), "model_ema.decay": torch.tensor(0.9999)},
     }
+    if version == "xl":
+        parts["conditioner.embedders.0."] = _clip(text)
+        parts["conditioner.embedders.1."] = _open_clip(_text(pipeline.text_encoder_2))
+    else:
+        parts["cond_stage_model."] = _clip(text) if version == 1 else _open_clip(text)
     return {prefix + key: tensor for prefix, part in parts.items() for key, tensor in part.items()}
 
 
+def _text(encoder):
+    return renamed(encoder.state_dict(), (r"^text_model\.", ""))
+
+
 def _unet(unet):
-    period = unet.config.layers_per_block + 1
-    slot = {"resnets": 0, "attentions": 1}
-
-    def upsampler(match):
-        block = int(match[1])
-        return f"output_blocks.{period * (block + 1) - 1}.{1 + hasattr(unet.up_blocks[block], 'attentions')}"
-
-    inner = {
-        "norm1": "in_layers.0",
-        "conv1": "in_layers.2",
-        "time_emb_proj": "emb_layers.1",
-        "norm2": "out_layers.0",
-        "conv2": "out_layers.3",
-        "conv_shortcut": "skip_connection",
-    }
-    return renamed(
-        unet.state_dict(),
-        (r"(resnets\.\d\.)(\w+)", lambda m: m[1] + inner[m[2]]),
-        (r"^time_embedding\.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
-        ("^conv_in", "input_blocks.0.0"),
-        ("^conv_norm_out", "out.0"),
-        ("^conv_out", "out.2"),
-        (
-            r"^down_blocks\.(\d)\.downsamplers\.0\.conv",
-            lambda m: f"input_blocks.{period * (int(m[1]) + 1)}.0.op",
-        ),
-        (
-            r"^down_blocks\.(\d)\.(\w+)\.(\d)",
-            lambda m: f"input_blocks.{period * int(m[1]) + int(m[3]) + 1}.{slot[m[2]]}",
-        ),
-        (r"^mid_block\.(\w+)\.(\d)", lambda m: f"middle_block.{2 * int(m[2]) + slot[m[1]]}"),
-        (r"^up_blocks\.(\d)\.upsamplers\.0", upsampler),
-        (
-            r"^up_blocks\.(\d)\.(\w+)\.(\d)",
-            lambda m: f"output_blocks.{period * int(m[1]) + int(m[3])}.{slot[m[2]]}",
-        ),
-    )
+    """diffusers' converter reads these names back, so the tests that load them check `original_name`."""
+    return renamed(unet.state_dict(), (r".*(?=\.\w+$)", lambda match: original_name(unet, match[0])))
 
 
-def _vae(vae):
+def ldm_vae(vae):
     last = len(vae.config.block_out_channels) - 1
     weights = renamed(
         vae.state_dict(),
@@ -89,10 +64,8 @@ def _open_clip(text):
     layers = sum(key.endswith("in_proj_weight") for key in text)
     first = {key: tensor for key, tensor in text.items() if ".layers.0." in key}
     text |= renamed(first, (r"layers\.0", f"layers.{layers}"))
-    text |= {
-        "text_projection": torch.eye(len(text["final_layer_norm.bias"])),
-        "logit_scale": torch.tensor(4.6),
-    }
+    projection = text.pop("text_projection.weight", torch.eye(len(text["final_layer_norm.bias"])))
+    text |= {"text_projection": projection.T, "logit_scale": torch.tensor(4.6)}
     return renamed(
         text,
         (r"embeddings\.position_embedding\.weight", "positional_embedding"),

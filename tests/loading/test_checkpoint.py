@@ -4,8 +4,10 @@ import sys
 
 import pytest
 import torch
+from diffusers import StableDiffusionPipeline
 from safetensors.torch import load_file
 
+from hoifast import Pipeline
 from hoifast.loading.checkpoint import load_checkpoint
 from hoifast.loading.source import locate
 from tests.loading.helpers import (
@@ -70,7 +72,7 @@ def test_a_missing_weight_is_an_error(folder, file):
     weights = load_file(folder / file)
     key, _ = weights.popitem()
     save(folder / file, weights)
-    with refused(file, f"lacks {key.removeprefix('text_model.')}"):
+    with refused(file, "lacks", key.removeprefix("text_model.")):
         load_checkpoint(locate(folder))
 
 
@@ -78,8 +80,8 @@ def test_a_missing_weight_is_an_error(folder, file):
     ("file", "changes", "words"),
     [
         ("unet/config.json", {"cross_attention_dim": 32}, "shape"),
-        ("unet/config.json", {"mid_block_type": None}, "unexpected mid_block"),
-        ("vae/config.json", {"block_out_channels": "wide"}, "describes no AutoencoderKL"),
+        ("unet/config.json", {"mid_block_type": None}, "unexpected weight mid_block"),
+        ("vae/config.json", {"block_out_channels": "wide"}, "vae/config.json"),
         ("tokenizer/tokenizer.json", {"model": 3}, "no CLIP tokenizer"),
     ],
 )
@@ -87,6 +89,23 @@ def test_configs_that_do_not_fit_are_errors(folder, file, changes, words):
     edit_json(folder / file, **changes)
     with refused(words):
         load_checkpoint(locate(folder))
+
+
+def test_old_configs_are_corrected_as_by_diffusers(folder):
+    edit_json(folder / "unet/config.json", sample_size=32, _diffusers_version="0.6.0")
+    edit_json(folder / "scheduler/scheduler_config.json", steps_offset=0)
+    with pytest.warns(FutureWarning):
+        expected = StableDiffusionPipeline.from_pretrained(folder)
+    checkpoint = load_checkpoint(locate(folder))
+    assert checkpoint.unet.config.sample_size == expected.unet.config.sample_size == 64
+    assert checkpoint.scheduler_config["steps_offset"] == expected.scheduler.config.steps_offset == 1
+
+
+@pytest.mark.parametrize(("stated", "size"), [([8, 12], (96, 64)), (None, (64, 64))])
+def test_a_sample_size_may_be_a_pair_or_missing(folder, stated, size):
+    edit_json(folder / "unet/config.json", sample_size=stated)
+    with Pipeline.load(folder, device="cpu", safety_checker=False) as pipeline:
+        assert pipeline.generate("a horse", steps=1, rounds=0).image.size == size
 
 
 def test_loading_prints_nothing_and_runs_no_code_that_the_model_names(folder):
@@ -101,7 +120,7 @@ import torch
 from hoifast.loading import checkpoint, safety, source, text
 found = source.locate(".")
 loaded = checkpoint.load_checkpoint(found)
-text.TextEncoder(loaded.tokenizer, loaded.text_encoder, "cpu", torch.float32).encode(["long " * 99])
+text.TextEncoder(loaded).encode(["long " * 99])
 safety.load_safety_checker(found, "cpu", torch.float32)(torch.zeros(1, 3, 8, 8, dtype=torch.uint8))
 """
     run = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True)

@@ -48,6 +48,30 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, original):
 def test_fp16_is_taken_where_there_is_nothing_else(hub, folder):
     (folder / UNET).unlink()
     assert locate(NAME).unet.weights[0].name == "diffusion_pytorch_model.fp16.safetensors"
+    hub.requests.clear()
+    locate(NAME)
+    assert not hub.requests
+
+
+def test_an_fp16_run_downloads_fp16_files_and_a_later_fp32_run_does_not_settle_for_them(hub, original):
+    assert_same_networks(load_checkpoint(locate(NAME, safety_checker=False, half=True)), original)
+    assert weights_among(hub.downloads) == [TEXT, TWINS[3], VAE]
+    hub.failures[NAME] = (503, "")
+    assert locate(NAME, safety_checker=False).unet.variant == "fp16"  # all that there is without the hub
+    hub.failures.clear()
+    assert locate(NAME, safety_checker=False).unet.variant is None
+
+
+@pytest.mark.parametrize(
+    ("gone", "mirror"),
+    [
+        ("stabilityai/stable-diffusion-2-inpainting", "sd2-community/stable-diffusion-2-inpainting"),
+        ("runwayml/stable-diffusion-v1-5", DEFAULT_MODEL),
+    ],
+)
+def test_a_withdrawn_model_has_its_mirror_named(gone, mirror):
+    with refused(gone, mirror, kind=HoifastError):
+        locate(gone)
 
 
 @pytest.mark.parametrize("file", ["tokenizer/special_tokens_map.json", VAE, CHECKER])
@@ -89,10 +113,10 @@ def test_an_unusable_model_is_refused_before_its_weights_are_downloaded(hub, fol
     (folder / "unet/diffusion_pytorch_model.fp16.safetensors").unlink()
     with refused(NAME, "pickle"):
         locate(NAME)
-    edit_json(folder / "model_index.json", _class_name="StableDiffusionXLPipeline")
-    hub.models["someone/xl"] = folder
-    with refused("StableDiffusionXLPipeline"):
-        locate("someone/xl")
+    edit_json(folder / "model_index.json", _class_name="StableDiffusionUpscalePipeline")
+    hub.models["someone/upscaler"] = folder
+    with refused("StableDiffusionUpscalePipeline"):
+        locate("someone/upscaler")
     hub.models["someone/part"] = folder / "vae"
     with refused("layout"):
         locate("someone/part")

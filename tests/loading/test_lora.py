@@ -3,12 +3,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from diffusers import StableDiffusionPipeline
+from diffusers import StableDiffusionPipeline, StableDiffusionXLPipeline
+from lycoris import create_lycoris
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 from hoifast.loading.checkpoint import load_checkpoint
+from hoifast.loading.original_names import original_name
 from hoifast.loading.source import Lora, locate
-from tests.loading.helpers import NETWORKS, UNET, assert_same_networks, refused, save
+from tests.loading.helpers import NETWORKS, UNET, assert_same_networks, refused, renamed, save
 
 ATTENTION = "mid_block.attentions.0.transformer_blocks.0.attn2"
 KOHYA = f"lora_unet_{ATTENTION.replace('.', '_')}"
@@ -88,10 +90,71 @@ def test_a_kohya_file_for_every_layer_merges_as_in_diffusers(load, saved_origina
     assert_same_networks(load(Lora(path, 0.6)), pipeline, atol=1e-5)
 
 
-@pytest.mark.parametrize("stabilised", [False, True])
+def test_a_kohya_file_for_sdxl_merges_as_in_diffusers(xl_folder, tmp_path):
+    pipeline = StableDiffusionXLPipeline.from_pretrained(xl_folder)
+    tensors = {}
+    for prefix, network in {
+        "lora_unet_": pipeline.unet,
+        "lora_te1_text_model_": pipeline.text_encoder,
+        "lora_te2_": pipeline.text_encoder_2,
+    }.items():
+        for name, module in network.named_modules():
+            if isinstance(module, torch.nn.Linear) and ("attentions" in name or "encoder" in name):
+                down, up = torch.randn(4, module.in_features), torch.randn(module.out_features, 4)
+                layer = original_name(pipeline.unet, name).replace(".", "_")
+                tensors |= kohya(prefix + layer, down, up, alpha=2.0)
+    assert any("input_blocks" in key for key in tensors)
+    path = save(tmp_path / "xl.safetensors", tensors)
+    pipeline.load_lora_weights(path.parent, weight_name=path.name)
+    pipeline.fuse_lora(lora_scale=0.6)
+    pipeline.unload_lora_weights()
+    assert_same_networks(load_checkpoint(locate(xl_folder), [Lora(path, 0.6)]), pipeline, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"algo": "locon", "use_tucker": True, "train_norm": True},
+        {"algo": "locon", "dora_wd": True},
+        {"algo": "locon", "dora_wd": True, "wd_on_output": False},
+        {"algo": "loha"},
+        {"algo": "loha", "use_tucker": True, "dora_wd": True},
+        {"algo": "lokr"},
+        {"algo": "lokr", "use_tucker": True, "decompose_both": True},
+        {"algo": "lokr", "full_matrix": True},
+    ],
+    ids=str,
+)
+def test_a_lycoris_file_merges_as_in_lycoris(load, expected, original, tmp_path, options):
+    torch.manual_seed(0)
+    network = create_lycoris(expected.unet, 1.0, 2, 1.0, conv_dim=2, conv_alpha=3.0, **options).eval()
+    network.apply_to()
+    for parameter in network.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    path = save(tmp_path / "a.safetensors", renamed(network.state_dict(), ("^lycoris_", "lora_unet_")))
+    inputs = torch.randn(1, 4, 8, 8), 9, torch.randn(1, 77, 16)
+    with torch.no_grad():
+        wanted = expected.unet(*inputs).sample  # unmerged, as in training
+    assert (wanted - original.unet(*inputs).sample).abs().max() > 0.01
+    torch.testing.assert_close(load(Lora(path)).unet(*inputs).sample, wanted, atol=2e-4, rtol=0)
+    assert_same_networks(load(Lora(path, 0.0)), original)
+
+
+def test_full_differences_are_added(load, expected, tmp_path):
+    layer = expected.unet.conv_in
+    weight, bias = torch.randn_like(layer.weight), torch.randn_like(layer.bias)
+    layer.weight += 0.5 * weight
+    layer.bias += 0.5 * bias
+    path = save(
+        tmp_path / "a.safetensors", {"lora_unet_conv_in.diff": weight, "lora_unet_conv_in.diff_b": bias}
+    )
+    assert_same_networks(load(Lora(path, 0.5)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [{}, {"use_rslora": True}, {"use_dora": True}], ids=str)
 @pytest.mark.parametrize("saver", ["diffusers", "peft"])
-def test_alphas_in_a_peft_config_merge_as_in_peft(load, expected, tmp_path, saver, stabilised):
-    settings = {"r": 4, "lora_alpha": 6, "init_lora_weights": False, "use_rslora": stabilised}
+def test_alphas_in_a_peft_config_merge_as_in_peft(load, expected, tmp_path, saver, kind):
+    settings = {"r": 4, "lora_alpha": 6, "init_lora_weights": False, **kind}
     patterns = {"rank_pattern": {"conv1": 2}, "alpha_pattern": {"attn2.to_q": 1}}
     config = LoraConfig(target_modules=["to_q", "conv1"], **settings, **patterns)
     unet = get_peft_model(expected.unet, config)
@@ -154,16 +217,19 @@ DOWN, UP = torch.ones(2, 16), torch.ones(32, 2)
     ("extra", "words"),
     [
         (kohya("lora_unet_double_blocks_0_img_attn_qkv", DOWN, UP), "double_blocks_0"),
-        (kohya("lora_te2_text_model_encoder_layers_0_mlp_fc1", DOWN, UP), "lora_te2"),
+        (kohya("lora_te2_text_model_encoder_layers_0_mlp_fc1", DOWN, UP), "text_encoder_2"),
         (kohya(f"{KOHYA}_to_v", torch.ones(2, 24), UP), "another shape"),
         (kohya(f"{KOHYA}_to_v", UP.T, DOWN.T), "another shape"),  # as many elements, transposed
         (kohya(f"{KOHYA}_to_v", DOWN, torch.ones(32, 3)), "another shape"),
         (kohya(f"{KOHYA}_to_v", DOWN * torch.nan, UP), "invalid values"),
         ({f"{KOHYA}_to_v.lora_down.weight": DOWN}, "lacks a factor"),
         ({f"unet.{ATTENTION}.to_k.lora_A.weight": DOWN}, "twice"),
-        ({f"{KOHYA}_to_k.diff_b": DOWN}, "diff_b"),
-        ({f"{KOHYA}_to_k.dora_scale": DOWN}, "DoRA"),
-        ({f"{KOHYA}_to_v.hada_w1_a": DOWN}, "LoHa"),
+        ({f"{KOHYA}_to_k.diff_b": DOWN}, "another shape"),  # that layer has no bias
+        ({f"{KOHYA}_to_k.dora_scale": torch.ones(5, 1)}, "another shape"),
+        ({f"{KOHYA}_to_k.diff": torch.ones(32, 16)}, "mixes"),
+        ({f"{KOHYA}_to_v.hada_w1_a": DOWN}, "lacks a factor"),
+        ({f"{KOHYA}_to_v.oft_blocks": DOWN}, "no known kind"),
+        (kohya("lora_unet_middle_block_1_transformer_blocks_0_attn2_to_k", DOWN, UP), "twice"),
     ],
 )
 def test_a_lora_that_fits_only_in_part_is_refused(load, tmp_path, extra, words):

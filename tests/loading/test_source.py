@@ -73,7 +73,8 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(name, folder, hub, monkeypa
 @pytest.mark.parametrize(
     ("changes", "word"),
     [
-        ({"_class_name": "StableDiffusionXLPipeline"}, "StableDiffusionXLPipeline"),
+        ({"_class_name": "StableDiffusionXLPipeline"}, "text_encoder_2"),
+        ({"scheduler": ["diffusers", "EDMEulerScheduler"]}, "EDM"),
         ({"_class_name": "StableDiffusion3Pipeline"}, "StableDiffusion3Pipeline"),
         ({"_class_name": "FluxPipeline"}, "FluxPipeline"),
         ({"_class_name": ["my_pipeline", "Mine"]}, "Mine"),
@@ -83,7 +84,7 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(name, folder, hub, monkeypa
 )
 def test_other_pipelines_are_refused_by_name(folder, changes, word):
     edit_json(folder / "model_index.json", **changes)
-    with refused(word, "1.x or 2.x"):
+    with refused(word, "1.x, 2.x or XL"):
         locate(folder)
 
 
@@ -148,13 +149,12 @@ def test_broken_single_files_are_refused(tmp_path, take):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ([CONV_IN, "conditioner.embedders.1.model.ln_final.bias"], "SDXL"),
+        ([CONV_IN, "conditioner.embedders.0.model.ln_final.bias"], "refiner"),
         (["model.diffusion_model.joint_blocks.0.x_block.attn.qkv.bias"], "SD 3"),
         (["double_blocks.0.img_attn.qkv.bias"], "FLUX"),
         (list(LORA), "--lora"),
         (["unet.mid_block.attentions.0.proj_in.lora_A.weight"], "--lora"),
         (["decoder.conv_in.weight"], "not a whole model"),
-        ([CONV_IN, "cond_stage_model.model.ln_final.bias"], "no VAE"),
         ([CONV_IN, "first_stage_model.quant_conv.bias"], "no text encoder"),
     ],
 )
