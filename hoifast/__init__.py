@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from hoifast.errors import DeadlineExceeded as DeadlineExceeded
     from hoifast.errors import HoifastError as HoifastError
     from hoifast.errors import InputError as InputError
+    from hoifast.errors import NotFinite as NotFinite
     from hoifast.errors import OutOfMemory as OutOfMemory
+    from hoifast.imaging.png import read_history as read_history
     from hoifast.imaging.png import read_settings as read_settings
     from hoifast.loading.source import Lora as Lora
     from hoifast.loading.spec import ModelSpec as ModelSpec
@@ -38,6 +40,7 @@ _HOMES = {
     "Instance": "perception.instances",
     "Lora": "loading.source",
     "ModelSpec": "loading.spec",
+    "NotFinite": "errors",
     "OutOfMemory": "errors",
     "Pipeline": "pipeline",
     "Progress": "runtime.executor",
@@ -45,6 +48,7 @@ _HOMES = {
     "Result": "result",
     "Round": "rounds",
     "Scene": "perception.scene",
+    "read_history": "imaging.png",
     "read_settings": "imaging.png",
 }
 __all__ = list(_HOMES)

@@ -29,6 +29,8 @@ def load_json(path: str | Path) -> Any:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}): save it again, as UTF-8") from None
+    except RecursionError:
+        raise InputError(f"{path} is JSON that is nested too deeply to read: give another file") from None
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -37,7 +37,7 @@ from hoifast.runtime.executor import OnProgress
 from hoifast.runtime.failures import explained_failures
 from hoifast.runtime.jobs import JobGroup
 from hoifast.runtime.registry import ModelRegistry
-from hoifast.runtime.scheduler import Activity, Scheduler
+from hoifast.runtime.scheduler import Activity, OnError, Scheduler
 from hoifast.runtime.warmup import WARM_TASKS, WarmTask, warm_up
 from hoifast_engines import selection
 from hoifast_engines.engine import device_lock
@@ -151,31 +151,38 @@ class Pipeline:
         image: ImageSource,
         prompt: str | InpaintRequest,
         seeds: Iterable[int],
+        *,
+        on_error: OnError | None = None,
         **options: Unpack[InpaintCallOptions],
     ) -> Generator[Result, None, None]:
-        """Yields the same inpainting for each seed in order, sampled in batches."""
-        return self._stream(self._inpainting(image, prompt, options, seeds), options)
+        """Yields the same inpainting for each seed in order, in batches. `on_error` is as in `stream`."""
+        return self._stream(self._inpainting(image, prompt, options, seeds), options, on_error=on_error)
 
     def generate_many(
         self,
         requests: Iterable[Request | str],
         *,
         batch_size: int | None = None,
+        on_error: OnError | None = None,
         **options: Unpack[CallOptions],
     ) -> list[Result]:
         """All that `stream` yields, as a list."""
-        return list(self.stream(requests, batch_size=batch_size, **options))
+        return list(self.stream(requests, batch_size=batch_size, on_error=on_error, **options))
 
     def stream(
         self,
         requests: Iterable[Request | str],
         *,
         batch_size: int | None = None,
+        on_error: OnError | None = None,
         **options: Unpack[CallOptions],
     ) -> Generator[Result, None, None]:
-        """Yields each request's result in order, `batch_size` at a time. `options` apply to every request."""
+        """Yields each request's result in order, `batch_size` at a time. `options` apply to every request.
+
+        An image that comes out as NaN ends the stream with `NotFinite`, unless `on_error` takes that error.
+        """
         check_batch_size(batch_size)
-        return self._stream(self._generating(requests, options), options, batch_size)
+        return self._stream(self._generating(requests, options), options, batch_size, on_error)
 
     # Calls that return a future at once. `progress` runs on the pipeline's thread, between steps.
 
@@ -309,14 +316,20 @@ class Pipeline:
         )
 
     def _stream(
-        self, group: JobGroup, options: Mapping[str, Any], batch_size: int | None = None
+        self,
+        group: JobGroup,
+        options: Mapping[str, Any],
+        batch_size: int | None = None,
+        on_error: OnError | None = None,
     ) -> Generator[Any, None, None]:
         size, progress, timeout = (
             batch_size or group.batch_size,
             options.get("progress"),
             options.get("timeout"),
         )
-        yield from self._scheduler.stream(group.engine, group.jobs, group.count, size, progress, timeout)
+        yield from self._scheduler.stream(
+            group.engine, group.jobs, group.count, size, progress, timeout, on_error
+        )
 
     def _wait(self, group: JobGroup, options: Mapping[str, Any]) -> Result:
         (result,) = self._stream(group, options)

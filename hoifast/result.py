@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hoifast.errors import HoifastError
 from hoifast.imaging import png
+from hoifast.imaging.composite import Composite
 from hoifast.rounds import Repaired, Round, Trace
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Result:
 
     @property
     def flagged(self) -> bool:
-        return self.image is None
+        return self.rounds[self.best_round].flagged
 
     @property
     def changed(self) -> bool:
@@ -95,9 +96,11 @@ class Result:
         from hoifast.explain.inpainting import explain_inpainting
         from hoifast.explain.rounds import explain
 
-        image = self._image_of(self.best_round)
-        if self.trace is not None:
-            return explain_inpainting(self.trace, image.crop(self.rounds[0].box), self.request, self.warnings)
+        picture, box = Composite.of(self._unflagged(self.best_round).picture), self.rounds[0].box
+        if self.trace is not None and box is not None:
+            return explain_inpainting(
+                self.trace, picture.view(box, self.trace.before.size), self.request, self.warnings
+            )
         start = "Input" if self.origin.task == "refine" else "Draft"
         return explain(self.rounds, self.best_round, self.request.prompt, start)
 
@@ -123,10 +126,10 @@ class Result:
 
     def _with_settings(self, round: int | None) -> tuple[Image, png.Settings]:
         index = self.best_round if round is None else range(len(self.rounds))[round]
-        return self._image_of(index), png.Settings(request=self.request, origin=self.origin, round=index)
+        settings = png.Settings(request=self.request, origin=self.origin, round=index)
+        return self._unflagged(index).image, settings
 
-    def _image_of(self, index: int) -> Image:
-        image = self.rounds[index].image
-        if image is None:
+    def _unflagged(self, index: int) -> Any:
+        if self.rounds[index].flagged:
             raise HoifastError("the safety checker flagged this image, so it was not kept: try another seed")
-        return image
+        return self.rounds[index]

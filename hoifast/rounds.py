@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+from hoifast.imaging.composite import Composite
 
 if TYPE_CHECKING:
     import numpy as np
@@ -46,17 +49,21 @@ class Attempt:
 class Round:
     """The draft or the input, or one round's image. One that the safety checker flagged holds nothing."""
 
-    image: Image | None
-    scene: Scene | None = None  # what was found in `image`; None if it was not looked at
+    picture: Composite | Image | None  # `image`, before it is put together
+    scene: Scene | None = None  # what was found in `image`; None if it was not analysed
     score: float | None = None
     masks: NDArray[np.bool_] | None = None  # [steps, 2, h, w]: the pose and interaction masks that guided it
     box: tuple[int, int, int, int] | None = None  # the part of `image` that the masks cover, if not all
     attempts: tuple[Attempt, ...] = ()  # of a round of resampling
     requested: bool = False  # it repaints what the user said was broken, so it stands whatever its score
 
+    @cached_property
+    def image(self) -> Image | None:
+        return None if self.picture is None else Composite.of(self.picture).render()
+
     @property
     def flagged(self) -> bool:
-        return self.image is None
+        return self.picture is None
 
     def gain_over(self, other: Round) -> float:
         return -math.inf if self.score is None or other.score is None else self.score - other.score

@@ -50,7 +50,9 @@ def generate(
     settings = shared.take(options, RUN_OPTIONS)
     requests = Request.batch(prompts, n, width=size[0], height=size[1], **shared.request_fields(options))
     run(
-        lambda pipeline, progress: pipeline.stream(requests, batch_size=batch_size, progress=progress),
+        lambda pipeline, progress, on_error: pipeline.stream(
+            requests, batch_size=batch_size, progress=progress, on_error=on_error
+        ),
         requests,
         source=prompts_file,
         task="generate",
@@ -78,7 +80,7 @@ def refine(image: str, prompt: str, **options: Any) -> None:
     request = Request(prompt, **shared.request_fields(options)).for_refining()
     picture = read_photo(Path(image).expanduser())
     run(
-        lambda pipeline, progress: [pipeline.refine(picture, request, progress=progress)],
+        lambda pipeline, progress, _: [pipeline.refine(picture, request, progress=progress)],
         [request],
         source=image,
         task="refine",

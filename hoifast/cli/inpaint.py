@@ -1,6 +1,5 @@
 """`hoifast inpaint`."""
 
-from pathlib import Path
 from typing import Any, get_args
 
 import click
@@ -9,7 +8,7 @@ from hoifast.cli import options as shared
 from hoifast.cli.generate import MAX_IMAGES
 from hoifast.cli.run import RUN_OPTIONS, run
 from hoifast.errors import InputError
-from hoifast.request import InpaintRequest, PlacementName
+from hoifast.request import InpaintRequest, MaskArea, PlacementName
 
 
 def _parse_box(text: str) -> tuple[float, ...]:
@@ -30,6 +29,7 @@ BOX: dict[str, Any] = {"metavar": "X1,Y1,X2,Y2", "type": _parse_box}
 @click.option("--mask", metavar="FILE", help="What to repaint: where it is white, or transparent.")
 @click.option("--box", "boxes", **BOX, multiple=True, help="Or a box to repaint. Repeatable.")
 @click.option("--invert-mask", is_flag=True, help="Repaint the rest instead.")
+@shared.request_option(InpaintRequest, "mask_area", MaskArea)
 @click.option("--object-mask", metavar="FILE", help="Where the object goes.")
 @click.option("--object-box", **BOX, help="Or its box.")
 @click.option(
@@ -58,23 +58,14 @@ def inpaint(
     adapter = ModelSpec.of(task="inpaint", **shared.take(dict(settings), shared.MODEL_OPTIONS)).open_adapter()
     if adapter is not None and request.object is None:
         raise InputError("give --object NAME, which is the ControlNet's prompt, or --adapter none")
-    masks: dict[str, Any] = {
-        name: Path(file).expanduser() for name, file in (("mask", mask), ("object_mask", object_mask)) if file
-    }
-    edit = Edit.of(
-        Path(image).expanduser(),
-        request,
-        masks.get("mask"),
-        masks.get("object_mask"),
-        has_adapter=bool(adapter),
-    )
+    photo = Edit.of(image, request, mask, object_mask, has_adapter=bool(adapter)).photo  # or a refusal
     run(
-        lambda pipeline, progress: pipeline.inpaint_seeds(
-            edit.photo, request, seeds, progress=progress, **masks
+        lambda pipeline, progress, on_error: pipeline.inpaint_seeds(
+            photo, request, seeds, progress=progress, on_error=on_error, mask=mask, object_mask=object_mask
         ),
         requests,
         task="inpaint",
         source=image,
-        masks=map(str, masks.values()),
+        masks=filter(None, (mask, object_mask)),
         **settings,
     )

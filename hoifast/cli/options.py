@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from hoifast.errors import Option
 from hoifast.loading.spec import OPTIONS
-from hoifast.presets import FAST_SAMPLING, PresetName
+from hoifast.presets import FAST_SAMPLING, Guidance, PresetName
 from hoifast.request import DtypeName, EngineName, Request, SamplerName
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,11 +78,19 @@ def _parse_constants(
         name, equals, text = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"{pair!r} has no value: write NAME=VALUE, such as pose_scale=2")
-        try:
-            constants[name.replace("-", "_")] = json.loads(text)
-        except json.JSONDecodeError:
-            constants[name.replace("-", "_")] = text
+        name, value = name.strip().replace("-", "_"), _parse_value(text)
+        field = Guidance.model_fields.get(name)
+        if field and isinstance(value, str) and isinstance(field.default, tuple):  # as in 0.05,0.7
+            value = [_parse_value(part) for part in re.findall(r"[^\s,()\[\]]+", value)]
+        constants[name] = value
     return constants
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _parse_loras(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import gc
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hoifast.cli.options import MODEL_OPTIONS, flag
-from hoifast.errors import HoifastError, spelled
+from hoifast.errors import HoifastError, NotFinite, spelled
 from hoifast.request import Sampling, TaskName
 
 if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
     from hoifast.result import Result
     from hoifast.runtime.executor import OnProgress
+    from hoifast.runtime.scheduler import OnError
 
 RUN_OPTIONS = (*MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
 
@@ -35,7 +37,7 @@ def load_pipeline(**options: Any) -> Pipeline:
 
 
 def run(
-    work: Callable[[Pipeline, OnProgress], Iterable[Result]],
+    work: Callable[[Pipeline, OnProgress, OnError | None], Iterable[Result]],
     requests: Sequence[Sampling],
     *,
     task: TaskName,
@@ -59,19 +61,25 @@ def run(
         explain=explain,
         inputs=[source, *masks] if source else [],
     )
-    withheld = 0
+    lost: Counter[str] = Counter()  # the images that were not written, by cause
     kind = "inpaint" if task == "inpaint" else "generate"
     with display(len(requests)) as shown, load_pipeline(task=kind, **model) as pipeline:
-        for result in work(pipeline, shown.advance):
+
+        def skip(error: NotFinite) -> None:
+            lost["sampling gave NaN or infinity in"] += 1
+            shown.say(f"Error: {spelled(error.message, flag)}", "red")
+            shown.deliver("")
+
+        for result in work(pipeline, shown.advance, skip if len(requests) > 1 else None):
             stem = slug(result.request.prompt) if task == "generate" else Path(source or "").stem[:50]
             record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
-            withheld += result.flagged
+            lost["the safety checker withheld"] += result.flagged
             for line in result.warnings:
                 shown.say(spelled(line, flag), "yellow")
             shown.say(_summary(result))
             shown.deliver(json.dumps(record) if as_json else record["path"] or "")
-    if withheld:
-        raise HoifastError(f"the safety checker withheld {withheld} of {len(requests)} images")
+    if causes := [f"{cause} {count} of {len(requests)} images" for cause, count in lost.items() if count]:
+        raise HoifastError(", and ".join(causes))
 
 
 def _summary(result: Result) -> str:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
 from hoifast.boxes import Box
+from hoifast.imaging.composite import PREVIEW_PIXELS, Composite, Patch
+from hoifast.imaging.composite import Size as Size
 
-Size = tuple[int, int]
 MARGIN = 0.15  # around the subject, as a share of its extent
-FEATHER = 1 / 64  # as a share of the working size: a latent cell at 512 px
+FEATHER = 1 / 64  # as a share of the working size: a latent pixel at 512 px
 SEAM = 1 / 128  # the same for a mask that the user drew, which may be tight
 SHAPES = (8, 8), (9, 7), (10, 6), (12, 5), (16, 4)  # in eighths of the model's side
 
@@ -36,7 +37,7 @@ class Crop:
 
     def __init__(
         self,
-        photo: Image.Image,
+        photo: Image.Image | Composite,
         subject: Box,
         sizes: Sequence[Size],
         *,
@@ -56,15 +57,17 @@ class Crop:
         sides = np.maximum((zoom * np.array(size)).round().clip(1, limit), extent).astype(int)
         corner = np.clip((low + high - sides) // 2, 0, limit - sides).astype(int)
         left, top, right, bottom = map(int, np.append(corner, corner + sides))
-        self.photo, self.box = photo, (left, top, right, bottom)
+        self.photo, self.box = Composite.of(photo), (left, top, right, bottom)
         self.corner, self.zoom, self.side = corner, size / sides, math.sqrt(size[0] * size[1])
 
-    def extract(self, picture: Image.Image) -> Image.Image:
-        return picture.resize(self.size, Image.Resampling.LANCZOS, self.box)
+    def extract(self, picture: Image.Image | Composite) -> Image.Image:
+        return Composite.of(picture).view(self.box, self.size)
 
     def extract_mask(self, mask: Image.Image) -> NDArray[np.bool_]:
         """[H, W]: the pixels that hold any of it."""
-        covered = np.asarray(mask.crop(self.box), np.float32)
+        pixels = np.prod(self.size / self.zoom)
+        factor = int(np.clip(math.sqrt(pixels / PREVIEW_PIXELS), 1, 15))  # one pixel in 15×15 still shows
+        covered = np.asarray(mask.reduce(factor, self.box), np.float32)
         return cv2.resize(covered, self.size, interpolation=cv2.INTER_AREA) > 0
 
     def points(self, points: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -73,42 +76,37 @@ class Crop:
         moved[:, :2] = (points[:, :2] - self.corner + 0.5) * self.zoom - 0.5
         return moved
 
-    def lay_back(self, refined: Image.Image, region: NDArray[np.bool_]) -> Image.Image:
-        """The photo with `refined` inside `region` ([h, w] latent cells). The feathering goes inward."""
+    def lay_back(self, refined: Image.Image, region: NDArray[np.bool_]) -> Composite:
+        """The photo with `refined` inside `region` ([h, w] latent pixels). The feathering goes inward."""
         inside = cv2.resize(region.astype(np.uint8), self.size, interpolation=cv2.INTER_NEAREST_EXACT)
         # Where the crop ends inside the photo, that edge is feathered too.
         left, top, right, bottom = self.box
         edges: tuple[Any, ...] = np.s_[:, 0], np.s_[0], np.s_[:, -1], np.s_[-1]
-        for edge, cut in zip(
-            edges, (left, top, self.photo.width - right, self.photo.height - bottom), strict=True
-        ):
+        width, height = self.photo.size
+        for edge, cut in zip(edges, (left, top, width - right, height - bottom), strict=True):
             inside[edge] &= cut == 0
         # The outermost pixels have depth 1 or √2. At zero, they keep interpolation from spilling over.
         opacity = _opacity(_depth(inside) - 1.5, FEATHER * self.side)
         size = right - left, bottom - top
-        cells = Image.fromarray(region).convert("L").resize(size, Image.Resampling.NEAREST)
-        return self._paste(refined, ImageChops.darker(opacity.resize(size, Image.Resampling.BILINEAR), cells))
+        guided = Image.fromarray(region).convert("L").resize(size, Image.Resampling.NEAREST)
+        return self.paste(refined, ImageChops.darker(opacity.resize(size, Image.Resampling.BILINEAR), guided))
 
-    def fill(self, painted: Image.Image, hole: Image.Image) -> Image.Image:
-        """The photo with `painted` inside `hole`, a mask of the photo's size. The feathering goes inward."""
-        left, top, right, bottom = self.box
-        x, y = min(left, 1), min(top, 1)  # with a rim, since the hole may end where the crop does
-        rimmed = hole.crop((left - x, top - y, min(right + 1, hole.width), min(bottom + 1, hole.height)))
-        depth = _depth(np.asarray(rimmed))[y : y + bottom - top, x : x + right - left]
+    def seam(self, hole: Image.Image) -> Image.Image:
+        """The opacity for `paste` that fills `hole`, a mask of the photo's size. It is feathered inward."""
+        left, top, right, bottom = hole.getbbox() or self.box
+        left, top = max(left - 1, 0), max(top - 1, 0)  # with a rim, except at the photo's edge
+        rimmed = hole.crop((left, top, min(right + 1, hole.width), min(bottom + 1, hole.height)))
+        depth = _depth(np.asarray(rimmed))
         # A thin stroke would vanish in a seam that was wider than itself.
         width = max(1, min(SEAM * self.side / self.zoom.mean(), depth.max() / 2))
-        return self._paste(painted, _opacity(depth, width))
+        return _opacity(depth, width).crop(np.subtract(self.box, (left, top, left, top)).tolist())
 
-    def blend(self, picture: Image.Image, opacity: NDArray[np.floating]) -> Image.Image:
+    def blend(self, picture: Image.Image, opacity: NDArray[np.floating]) -> Composite:
         """The photo with `picture` over it. `opacity` is [H, W] at the working size, from 0 to 1."""
-        left, top, right, bottom = self.box
-        levels = Image.fromarray((255 * opacity).round().astype(np.uint8))
-        return self._paste(picture, levels.resize((right - left, bottom - top), Image.Resampling.BILINEAR))
+        return self.paste(picture, Image.fromarray((255 * opacity).round().astype(np.uint8)))
 
-    def _paste(self, picture: Image.Image, opacity: Image.Image) -> Image.Image:
-        composite = self.photo.copy()
-        composite.paste(picture.resize(opacity.size, Image.Resampling.LANCZOS), self.box, opacity)
-        return composite
+    def paste(self, picture: Image.Image, opacity: Image.Image, *, fills_holes: bool = False) -> Composite:
+        return self.photo.with_patch(Patch(self.box, picture, opacity, fills_holes))
 
 
 def _depth(inside: NDArray[Any]) -> NDArray[Any]:
@@ -117,4 +115,7 @@ def _depth(inside: NDArray[Any]) -> NDArray[Any]:
 
 
 def _opacity(depth: NDArray[Any], width: float) -> Image.Image:
-    return Image.fromarray((depth.clip(0, width) * (255 / width)).round().astype(np.uint8))
+    """It overwrites `depth`, which may be as large as the photo."""
+    depth.clip(0, width, out=depth)
+    depth *= 255 / width
+    return Image.fromarray(depth.round(out=depth).astype(np.uint8))

@@ -7,7 +7,7 @@ from PIL import Image, ImageChops
 
 from hoifast.errors import InputError, Option
 from hoifast.imaging.masks import draw_boxes, read_mask
-from hoifast.imaging.reading import ImageSource, read_image
+from hoifast.imaging.reading import ImageSource, read_photo
 from hoifast.request import InpaintRequest
 
 BASELINE = "This is the paper's baseline: the base inpainting model, without ControlNet."
@@ -19,7 +19,7 @@ class Edit:
     """Its masks are of mode L and of the photo's size."""
 
     request: InpaintRequest  # with the placement filled in
-    photo: Image.Image
+    photo: Image.Image  # RGB or RGBA
     hole: Image.Image
     object_mask: Image.Image | None
     note: str | None  # why the ControlNet has no part in it, if it has none
@@ -39,11 +39,11 @@ class Edit:
             raise InputError(
                 "say what to repaint with either ", Option("mask"), " or ", Option("boxes"), field="mask"
             )
-        photo = read_image(image)
+        photo = read_photo(image)
         if mask is None:
             hole = draw_boxes(request.boxes, photo.size)
         else:  # to invert a transparent layer is to say that its strokes are meant
-            hole = read_mask(mask, photo, strict=not request.invert_mask)
+            hole = read_mask(mask, photo, area=request.mask_area, strict=not request.invert_mask)
         if request.invert_mask:
             hole = ImageChops.invert(hole)
         if not hole.getbbox():
@@ -55,7 +55,7 @@ class Edit:
         if request.object_box is not None:
             place = draw_boxes([request.object_box], photo.size, name)
         elif object_mask is not None:
-            place = read_mask(object_mask, photo, name=name)
+            place = read_mask(object_mask, photo, name=name, area=request.mask_area)
         if place is not None and not ImageChops.darker(place, hole).getbbox():
             raise InputError(Option(name), " has no pixel among those to repaint: put it inside them")
         return cls(request, photo, hole, place, note)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageChops, ImageOps
@@ -11,8 +10,8 @@ from PIL import Image, ImageChops, ImageOps
 from hoifast.boxes import Box
 from hoifast.errors import InputError, Option
 from hoifast.imaging.reading import MAX_PIXELS, ImageSource, decode, flatten, to_rgb
+from hoifast.request import MaskArea
 
-MaskArea = Literal["opaque", "transparent"]
 NOISE = 32  # the levels by which compression may move a flat colour
 SAME_PICTURE = 8  # the mean gap in grey levels that compression or resizing may leave
 MOST = 0.95  # the share of a drawing's pixels that are not on a soft edge

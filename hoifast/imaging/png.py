@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 
 from hoifast import __version__
 from hoifast.errors import InputError, check_version
+from hoifast.imaging.reading import ImageSource, decode, name_of, recipe_chunks
+from hoifast.imaging.recipe import with_field
 from hoifast.request import InpaintRequest, Request, SamplerName, TaskName
 from hoifast_engines.storage import atomic_write
 
@@ -71,12 +73,26 @@ def _parameters(settings: Settings, size: tuple[int, int]) -> str:
         "Version": f"hoifast {origin.release}",
     }
 
-    def quoted(value: object) -> object:
-        return json.dumps(value, ensure_ascii=False) if set(str(value)) & set(',:\n"') else value
-
     negative = [f"Negative prompt: {request.negative_prompt}"] if request.negative_prompt else []
-    last = ", ".join(f"{name}: {quoted(value)}" for name, value in fields.items() if value != "")
+    last = ", ".join(f"{name}: {_quoted(value)}" for name, value in fields.items() if value != "")
     return "\n".join([request.prompt, *negative, last])
+
+
+def _quoted(value: object) -> object:
+    return json.dumps(value, ensure_ascii=False) if set(str(value)) & set(',:\n"') else value
+
+
+def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
+    """An edited picture keeps the recipe that made it, and the edit's settings are added to that."""
+    chunks, parameters = recipe_chunks(image), _parameters(settings, image.size)
+    earlier = {f"{KEY}-{index}": text for index, text in enumerate(_history(chunks))}
+    if not chunks:
+        chunks["parameters"] = parameters
+    elif "parameters" in chunks:
+        name = f"HOI {settings.origin.task}" + (f" {len(earlier)}" if earlier else "")
+        chunks["parameters"] = with_field(chunks["parameters"], f"{name}: {_quoted(parameters)}")
+    others = {name: text for name, text in chunks.items() if not name.startswith(KEY)}
+    return others | earlier | {KEY: settings.model_dump_json()}
 
 
 def check_name(path: Path) -> None:
@@ -86,9 +102,8 @@ def check_name(path: Path) -> None:
 
 def encode(image: Image.Image, settings: Settings | None = None) -> bytes:
     text = PngInfo()
-    if settings is not None:
-        text.add_text("parameters", _parameters(settings, image.size))
-        text.add_text(KEY, settings.model_dump_json())
+    for name, value in _chunks(image, settings).items() if settings else ():
+        text.add_text(name, value)
     image.save(buffer := io.BytesIO(), "PNG", pnginfo=text, compress_level=COMPRESSION)
     return buffer.getvalue()
 
@@ -99,12 +114,37 @@ def write(image: Image.Image, path: Path, settings: Settings | None = None, *, r
         scratch.write_bytes(encode(image, settings))
 
 
-def read_settings(path: str | Path) -> Settings:
-    """`pipeline.generate(settings.request)` makes the image again."""
-    with Image.open(path) as image:
-        if KEY not in image.info:
-            raise InputError(f"{path} holds no hoifast settings")
-        stored = json.loads(image.info[KEY])
-    check_version(stored["version"], VERSION, str(path))
-    kind = InpaintRequest if stored["origin"]["task"] == "inpaint" else Request
-    return Settings.model_validate(stored | {"request": kind(**stored["request"])})
+def read_settings(source: ImageSource) -> Settings:
+    """Those of its last step. For a generated image, `pipeline.generate(settings.request)` makes it again."""
+    chunks, name = recipe_chunks(decode(source)), name_of(source)
+    if KEY not in chunks:
+        raise InputError(f"{name} holds no hoifast settings")
+    return _parsed(chunks[KEY], name)
+
+
+def read_history(source: ImageSource) -> list[Settings]:
+    """The settings of each step by which hoifast generated or edited a picture, the oldest first."""
+    return [_parsed(text, name_of(source)) for text in _history(recipe_chunks(decode(source)))]
+
+
+def _history(chunks: dict[str, str]) -> list[str]:
+    """The last step is the chunk `hoifast`, and earlier ones are `hoifast-0`, `hoifast-1` and so on."""
+    earlier = sorted(
+        (name for name in chunks if name.startswith(f"{KEY}-")), key=lambda name: (len(name), name)
+    )
+    return [chunks[name] for name in (*earlier, KEY) if name in chunks]
+
+
+def _parsed(text: str, name: str) -> Settings:
+    damaged = f"the hoifast settings in {name} are damaged: use a copy that no other program has changed"
+    try:
+        stored = json.loads(text)
+        version = stored["version"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(damaged) from None
+    check_version(version, VERSION, name)
+    try:
+        kind = InpaintRequest if stored["origin"]["task"] == "inpaint" else Request
+        return Settings.model_validate(stored | {"request": kind(**stored["request"])})
+    except (ValueError, LookupError, TypeError):
+        raise InputError(damaged) from None

@@ -48,9 +48,10 @@ def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: b
     """
     image = decode(source, max_pixels=max_pixels, may_turn=may_turn)
     photo, profile = to_rgb(image), image.info.get("icc_profile")
-    photo = photo.copy() if photo is source else photo
-    has_rgb_profile = profile and profile[16:20] == b"RGB " and image.mode[0] in "RP"
-    photo.info = {**recipe_chunks(image), **({"icc_profile": profile} if has_rgb_profile else {})}
+    photo = photo.copy() if photo is image else photo  # which is the caller's, or remembers its EXIF data
+    photo.info = dict(recipe_chunks(image).items())
+    if profile and profile[16:20] == b"RGB " and image.mode[0] in "RP":
+        photo.info["icc_profile"] = profile
     return photo
 
 

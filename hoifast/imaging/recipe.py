@@ -39,21 +39,29 @@ def stored_prompts(source: ImageSource) -> tuple[str, str] | None:
 
 def parse_a1111(text: str) -> Recipe | None:
     """The prompt, the negative prompt and a line of `Name: value` fields, which hoifast writes too."""
-    lines = text.strip().splitlines()
-    # Extensions add lines of their own after the fields.
-    last = max((index for index, line in enumerate(lines) if re.match(r"Steps: \d", line)), default=None)
-    if last is None:
+    if (line := _fields_line(text)) is None:
         return None
     fields = {}
-    for entry in FIELD.findall(lines[last]):
+    for entry in FIELD.findall(line[0]):
         name, colon, value = (part.strip() for part in entry.partition(":"))
         if value.startswith('"'):
             with suppress(ValueError):
                 value = json.loads(value)
         if colon:
             fields[name] = value
-    prompt, _, negative = "\n".join(["", *lines[:last]]).partition(f"\n{NEGATIVE}")
+    prompt, _, negative = ("\n" + text[: line.start()].replace("\r\n", "\n")).partition(f"\n{NEGATIVE}")
     return Recipe(prompt.strip(), negative.strip(), fields)
+
+
+def with_field(text: str, entry: str) -> str:
+    """A1111's text with one more field, as its extensions add theirs. Other text is left as it is."""
+    line = _fields_line(text)
+    return text if line is None else f"{text[: line.end()]}, {entry}{text[line.end() :]}"
+
+
+def _fields_line(text: str) -> re.Match[str] | None:
+    """A prompt may have such a line too, and extensions add other lines after it."""
+    return [None, *re.finditer(r"^Steps: \d[^\r\n]*", text, re.MULTILINE)][-1]
 
 
 def parse_comfyui(text: str) -> Recipe | None:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from hoifast.errors import InputError
+from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Crop, Size
 from hoifast.imaging.edit import Edit
 from hoifast.methods.job import Job
@@ -28,8 +29,8 @@ class Canvas:
     def __init__(self, model: Model, edit: Edit, sizes: Sequence[Size]) -> None:
         subject, request = edit.hole.getbbox(), edit.request
         assert subject is not None
-        self.edit, self.crop = edit, Crop(edit.photo, subject, sizes)
-        self.picture = self.crop.extract(edit.photo)
+        self.edit, self.crop = edit, Crop(Composite(edit.photo), subject, sizes)
+        self.picture, self.seam = self.crop.extract(self.crop.photo), self.crop.seam(edit.hole)
         self.hole = _visible(self.crop.extract_mask(edit.hole), model.engine.networks.factor)
         self.place = None if edit.object_mask is None else self.crop.extract_mask(edit.object_mask)
         self.name = (request.object or "").replace("_", " ")
@@ -68,7 +69,9 @@ class Inpainting(JobState):
         if control is not None and control.masks:
             places = torch.stack(list(control.masks.values())).cpu().numpy()
         self.trace, rounds = Trace(canvas.picture, canvas.hole, places), self.rounds
-        self.finish = lambda: rounds.append(Round(crop.fill(painted, canvas.edit.hole), box=crop.box))
+        self.finish = lambda: rounds.append(
+            Round(crop.paste(painted, canvas.seam, fills_holes=True), box=crop.box)
+        )
 
     def _control(self, canvas: Canvas, hole: torch.Tensor) -> Control:
         model, request, engine = self.model, self.request, self.model.engine
@@ -94,7 +97,7 @@ class Inpainting(JobState):
 
 
 def _visible(hole: Mask, factor: int) -> Mask:
-    """The U-Net's mask takes one pixel of each cell. A stroke that it would miss gets whole cells."""
+    """The U-Net's mask takes one pixel of each block. A stroke that it would miss gets whole blocks."""
     touched = hole.reshape(len(hole) // factor, factor, -1, factor).any((1, 3))
     near = cv2.dilate(hole[::factor, ::factor].astype(np.uint8), np.ones((3, 3), np.uint8))
     return hole | (touched & (near == 0)).repeat(factor, 0).repeat(factor, 1)

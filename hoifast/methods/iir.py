@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 
+from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Size
 from hoifast.methods.job import Job
 from hoifast.methods.pibg import Pibg, sag_guide
@@ -56,7 +57,7 @@ def generate(state: RepairState, size: Size, sizes: Sequence[Size], drafts: Draf
 
 def refine(
     state: RepairState,
-    photo: Image.Image,
+    photo: Composite,
     sizes: Sequence[Size],
     broken: Image.Image | None,
     *,
@@ -72,9 +73,9 @@ def refine(
         state.sum_up()
 
 
-def _start_from(state: RepairState, image: Image.Image) -> Job[bool]:
+def _start_from(state: RepairState, image: Image.Image | Composite) -> Job[bool]:
     """Records `image` as round 0. Returns whether the safety checker let it pass."""
-    if state.flagged(image):
+    if state.flagged(Composite.of(image).preview()):
         state.record(Round(None))
         return False
     (start,) = (yield from state.analyze([image])) if state.request.rounds else [Round(image)]

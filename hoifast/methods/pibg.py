@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hoifast.boxes import union
+from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Crop, Size
 from hoifast.methods.inversion import invert
 from hoifast.methods.job import Job
@@ -40,15 +41,17 @@ class Pibg:
 
     def propose(self, start: Round, number: int) -> Job[Round | None]:
         state, model, request = self.state, self.state.model, self.state.request
-        canvas, scene = start.image, start.scene
-        if canvas is None or scene is None:
+        picture, scene = start.picture, start.scene
+        if picture is None or scene is None:
             return None
         state.notes += [note if number == 1 else f"Round {number}: {note}" for note in scene.notes]
         maps = scene.pose_points, scene.interaction_points
         if self.sizes:
-            subject = [found.box for found in (*scene.people, *scene.objects)] or [(0, 0, *canvas.size)]
-            self.crop = self.crop or Crop(canvas, union(*subject), self.sizes)
-            canvas, maps = self.crop.extract(canvas), (self.crop.points(maps[0]), self.crop.points(maps[1]))
+            subject = [found.box for found in (*scene.people, *scene.objects)] or [(0, 0, *picture.size)]
+            self.crop = self.crop or Crop(picture, union(*subject), self.sizes)
+            canvas, maps = self.crop.extract(picture), (self.crop.points(maps[0]), self.crop.points(maps[1]))
+        else:
+            canvas = Composite.of(picture).render()
 
         schedule, _ = model.schedule(request.sampler, request.steps)
         guide = pibg_guide(model.engine, schedule, canvas.size, maps, request)

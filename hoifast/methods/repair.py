@@ -8,8 +8,11 @@ import torch
 from PIL import Image
 
 from hoifast.errors import InputError, Message, Option
+from hoifast.imaging.composite import Composite
+from hoifast.imaging.reading import flatten
 from hoifast.methods.job import DetectScenes, Job
 from hoifast.methods.state import JobState, SafetyCheck
+from hoifast.perception.enlarged import enlarge
 from hoifast.perception.findings import CLEAR_GAIN, Finding, find, part_rows, same_person, score_with_hands
 from hoifast.perception.scene import Scene
 from hoifast.request import Request
@@ -44,14 +47,17 @@ class RepairState(JobState):
             self.best_round = len(self.rounds)
         self.rounds.append(entry)
 
-    def analyze(self, images: Sequence[Image.Image]) -> Job[list[Round]]:
-        """Finds the scene in each of `images`, which have one size, and scores it."""
+    def analyze(self, pictures: Sequence[Image.Image | Composite]) -> Job[list[Round]]:
+        """Finds the scene in each of `pictures`, which have one size, and scores it."""
         with self.timed("perception"):
-            pictures = torch.stack([self.model.upload(image) for image in images]).permute(0, 3, 1, 2)
-            scenes: list[Scene] = yield DetectScenes(pictures, self.request)
+            composites = list(map(Composite.of, pictures))
+            previews = torch.stack([self.model.upload(each.preview()) for each in composites])
+            found: list[Scene] = yield DetectScenes(previews.permute(0, 3, 1, 2), self.request)
+            reduced = previews.shape[2], previews.shape[1]
+            scenes = (enlarge(scene, reduced, composites[0].size) for scene in found)
             return [
-                Round(image, scene, self._score(image, scene))
-                for image, scene in zip(images, scenes, strict=True)
+                Round(each, scene, self._score(each, scene))
+                for each, scene in zip(composites, scenes, strict=True)
             ]
 
     def findings(self, scene: Scene) -> list[Finding]:
@@ -86,10 +92,10 @@ class RepairState(JobState):
             remedy = Option("min_confidence", 0)
             self.notes.append(Message(f"Hidden or broken: {doubtful}. To repair them, use ", remedy, "."))
 
-    def _score(self, image: Image.Image, scene: Scene) -> float:
+    def _score(self, picture: Composite, scene: Scene) -> float:
         if self.score is None:
             return score_with_hands(scene) if self.request.resamples else scene.score
-        if not math.isfinite(score := float(self.score(image, scene))):
+        if not math.isfinite(score := float(self.score(flatten(picture.render()), scene))):
             raise InputError(
                 f"the score function returned {score}: it must return a finite number", field="score"
             )

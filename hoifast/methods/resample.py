@@ -50,14 +50,14 @@ class Resampling:
             return None
         requested = self.broken is not None and current is not start
         return Round(
-            current.image, current.scene, current.score, attempts=tuple(attempts), requested=requested
+            current.picture, current.scene, current.score, attempts=tuple(attempts), requested=requested
         )
 
     def _attempt(
         self, start: Round, region: Region | None, number: int, index: int
     ) -> Job[tuple[Round, Attempt]]:
         """The best of `start` and its candidates, and the record of that choice."""
-        state, request, photo, scene = self.state, self.state.request, start.image, start.scene
+        state, request, photo, scene = self.state, self.state.request, start.picture, start.scene
         assert photo is not None and scene is not None
         box = region.box if region else self.broken.getbbox() if self.broken else None
         assert box is not None
@@ -74,14 +74,15 @@ class Resampling:
             painted = yield from self.sample(before, opacity > 0, seeds, f"round {number}")
         flags = state.flags(painted)
         if region is None and self.broken is not None:
-            images = [crop.fill(each, self.broken) for each in painted]
+            seam = crop.seam(self.broken)
+            images = [crop.paste(each, seam) for each in painted]
         else:
             images = [crop.blend(each, opacity * _changed(before, each)) for each in painted]
         shown = [image for image, flagged in zip(images, flags, strict=True) if not flagged]
         analysed = iter((yield from state.analyze(shown)) if shown else ())
         proposals = [Round(None) if flagged else next(analysed) for flagged in flags]
 
-        crops = [each.image and crop.extract(each.image) for each in proposals]
+        crops = [crop.extract(each.picture) if each.picture else None for each in proposals]
         changes = [_change(before, each, opacity) if each else 0.0 for each in crops]
         winner, verdicts = judge(start, proposals, changes, region, priced=state.score is None)
         candidates = map(Candidate, seeds, crops, (each.score for each in proposals), verdicts)

@@ -56,7 +56,7 @@ def bone_length(person: Instance) -> float:
     """The scale of a body, in pixels. Its area stands in where the limbs are foreshortened or lost."""
     joints = np.asarray(person.joints)
     lengths = [math.dist(joints[a, :2], joints[b, :2]) for a, b in BONES]
-    return max(float(np.median(lengths)), 0.4 * math.sqrt(np.count_nonzero(person.mask)), 1.0)
+    return max(float(np.median(lengths)), 0.4 * math.sqrt(person.area), 1.0)
 
 
 def score_with_hands(scene: Scene) -> float:
@@ -105,15 +105,15 @@ def find(scene: Scene, *, faces: bool = False, min_confidence: float | None = No
 def _hidden(person: Instance, scene: Scene) -> Iterator[int]:
     """The joints that are beyond the frame, or behind something else."""
     yield from _out_of_frame(person, scene.weak_band[1])
-    height, width = person.mask.shape
+    height, width = person.shape
     for index, (x, y, _) in enumerate(np.asarray(person.joints)):
         pixel = min(max(round(y), 0), height - 1), min(max(round(x), 0), width - 1)
-        if not person.mask[pixel] and any(other.mask[pixel] for other in scene.instances):
+        if not person.covers(*pixel) and any(other.covers(*pixel) for other in scene.instances):
             yield index
 
 
 def _out_of_frame(person: Instance, sound: float) -> Iterator[int]:
-    height, width = person.mask.shape
+    height, width = person.shape
     bone = bone_length(person)
     for index, (x, y, _) in enumerate(np.asarray(person.joints)):
         if min(x, y, width - 1 - x, height - 1 - y) < 0.1 * bone:

@@ -19,6 +19,20 @@ class Instance:
     joints: NDArray[np.floating] | None = None  # [17, 3]: x, y, confidence; None leaves it to the pose model
     hands: NDArray[np.floating] | None = None  # a person's [0 to 2, 21, 3]; None likewise
 
+    # These answer without `mask`, which for a large photo is made each time that it is read.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The image's (H, W)."""
+        return self.mask.shape[0], self.mask.shape[1]
+
+    @property
+    def area(self) -> float:
+        return int(np.count_nonzero(self.mask))
+
+    def covers(self, row: int, column: int) -> bool:
+        return bool(self.mask[row, column])
+
 
 class Detector(Protocol):
     def __call__(self, images: Tensor) -> list[list[Instance]]:

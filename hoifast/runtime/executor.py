@@ -15,13 +15,14 @@ import torch
 from hoifast.methods.job import DetectScenes, Job, Operation, Postprocess, SampleTogether, StepOnce
 from hoifast.methods.null_text import NullTextState, tune
 from hoifast.perception.perceiver import Perceiver
-from hoifast.runtime.failures import detached, explained
+from hoifast.runtime.failures import GuardedFuture, detached, explained
 from hoifast.sampling.state import SamplingState
 from hoifast.sampling.step import advance
 from hoifast_engines.engine import Engine
 from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
 
 T = TypeVar("T")
+DETECTION_PIXELS = 32 * 512 * 512  # in one call of the detector
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class JobHandle(Generic[T]):
     job: Job[T]
     progress: OnProgress | None = None
     index: int = 0
-    future: Future[T] = field(default_factory=Future)
+    future: Future[T] = field(default_factory=GuardedFuture)
     operation: Operation | None = None  # what it waits for; None before it starts
     returned: bool = False  # its job has, though a `Postprocess` may still be at work
 
@@ -99,9 +100,13 @@ def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle
 
     def detect(detections: list[DetectScenes]) -> Sequence[object]:
         requests = [each.request for each in detections for _ in each.pictures]
-        pictures = torch.cat([each.pictures for each in detections])
-        scenes = iter(
-            perceiver.detect_scenes(pictures, [r.prompt for r in requests], [r.guidance for r in requests])
+        pictures = [picture for each in detections for picture in each.pictures]
+        prompts, guidances = [each.prompt for each in requests], [each.guidance for each in requests]
+        count = max(1, DETECTION_PIXELS // pictures[0][0].numel())
+        scenes = (
+            scene
+            for part in (slice(first, first + count) for first in range(0, len(pictures), count))
+            for scene in perceiver.detect_scenes(torch.stack(pictures[part]), prompts[part], guidances[part])
         )
         return [list(islice(scenes, len(each.pictures))) for each in detections]
 
@@ -150,7 +155,7 @@ def _answered(
     """If a batch fails, as when memory runs out, its halves are tried. Only a job that fails alone ends."""
     try:
         return list(zip(group, serve([handle.operation for handle in group]), strict=True))
-    except Exception as error:
+    except BaseException as error:  # a caller's detector may raise anything
         if len(group) == 1:
             group[0].fail(error)
             return []

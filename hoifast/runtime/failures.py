@@ -1,13 +1,33 @@
 """Turns what the engines and torch raise into the failures that hoifast explains."""
 
+import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
 from hoifast.errors import HoifastError, InputError, Option, OutOfMemory
 from hoifast_engines.errors import EngineError, UnsupportedArchitecture
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class GuardedFuture(Future[T]):
+    """A plain future logs a callback's `Exception`, but lets `SystemExit` end the thread that settles it."""
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        def guarded(future: Future[T]) -> None:
+            try:
+                fn(future)
+            except BaseException:
+                log.exception("A future's callback failed.")
+
+        super().add_done_callback(fn if self.done() else guarded)  # if it is done, the caller runs it
 
 
 def explained(error: BaseException) -> BaseException:

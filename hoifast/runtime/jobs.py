@@ -7,10 +7,11 @@ from typing import Any
 
 from PIL import Image
 
-from hoifast.errors import InputError, Option
+from hoifast.errors import InputError, NotFinite, Option
+from hoifast.imaging.composite import Composite
 from hoifast.imaging.edit import Edit
 from hoifast.imaging.masks import draw_boxes, read_mask
-from hoifast.imaging.reading import ImageSource, flatten, read_image, read_photo
+from hoifast.imaging.reading import ImageSource, read_photo
 from hoifast.imaging.recipe import stored_prompts
 from hoifast.methods import iir
 from hoifast.methods.gecho import Canvas, Inpainting
@@ -81,12 +82,11 @@ def refine(
         request = request.replace(prompt=stored[0], negative_prompt=request.negative_prompt or stored[1])
         has_prompt = True
     broken = _broken_part(photo, request, mask)
-    photo = flatten(photo)
     loaded = models.for_task("generate")
     loaded.check_warmed(loaded.photo_sizes[0])
     state = RepairState(loaded.model, request, loaded.photo_safety(), score)
     models.load_perception(request.guidance.parts if request.rounds else ())
-    steps = iir.refine(state, photo, loaded.photo_sizes, broken, has_prompt=has_prompt)
+    steps = iir.refine(state, Composite(photo), loaded.photo_sizes, broken, has_prompt=has_prompt)
     return JobGroup(loaded.engine, [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
 
 
@@ -110,7 +110,7 @@ def _broken_part(photo: Image.Image, request: Request, mask: ImageSource | None)
 
 
 def analyze(models: ModelRegistry, image: ImageSource, request: Request) -> JobGroup:
-    photo, loaded = read_image(image), models.primary
+    photo, loaded = Composite(read_photo(image)), models.primary
     models.load_perception(request.guidance.parts)
 
     def job() -> Job[Analysis]:
@@ -146,7 +146,11 @@ def inpaint(
 def _with_result(loaded: LoadedModel, task: TaskName, state: JobState, steps: Job[None]) -> Job[Any]:
     """Takes `steps`, which fill `state`, and gives the `Result`."""
     began = time.perf_counter()
-    yield from steps
+    try:
+        yield from steps
+    except NotFinite as error:
+        which = f"the image of {state.request.prompt[:100]!r} with seed {state.request.seed}"
+        raise NotFinite(f"{which} failed: ", error.message) from None
 
     def result() -> Result:
         if state.finish is not None:

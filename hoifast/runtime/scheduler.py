@@ -5,14 +5,13 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from hoifast.errors import DeadlineExceeded, HoifastError, InputError, Option, PipelineClosed
+from hoifast.errors import DeadlineExceeded, HoifastError, InputError, NotFinite, Option, PipelineClosed
 from hoifast.methods.job import Job
 from hoifast.perception.perceiver import Perceiver
 from hoifast.runtime import openmp
@@ -22,6 +21,7 @@ from hoifast_engines.engine import Engine
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+OnError = Callable[[NotFinite], object]
 
 
 @dataclass(frozen=True)
@@ -97,15 +97,16 @@ class Scheduler:
         size: int,
         progress: OnProgress | None = None,
         timeout: float | None = None,
+        on_error: OnError | None = None,
     ) -> Iterator[T]:
-        """Yields what the `count` jobs return, in their order. `progress` runs in the caller's thread."""
+        """Yields what the `count` jobs return, in their order. The callbacks run in the caller's thread."""
         if threading.current_thread() is self._thread:
             raise HoifastError("a score, detector or progress function cannot wait for its own pipeline")
         events: SimpleQueue[Progress | None] = SimpleQueue()
         futures: dict[int, Future[T]] = {}
 
         def hold_if_ahead() -> None:
-            # The whole line stops, not only its newcomers, so its batches do not depend on the caller's pace.
+            # The whole group stops, not only its newcomers, so batches do not depend on the caller's pace.
             with self._changed:
                 done = [future.done() for future in futures.values()]
                 group.held = any(done[:1]) and sum(done) > size
@@ -129,7 +130,10 @@ class Scheduler:
                 with self._changed:
                     outcome = futures.pop(index)
                 hold_if_ahead()
-                yield outcome.result()
+                if on_error is not None and isinstance(error := outcome.exception(), NotFinite):
+                    on_error(error)
+                else:
+                    yield outcome.result()
         finally:
             with self._changed:
                 for abandoned in group.unfinished():
@@ -178,8 +182,7 @@ class Scheduler:
                 self._fault = f"the pipeline has failed with {error!r}: restart the process"
                 groups, self._groups = self._groups, []
             for handle in [handle for group in groups for handle in group.unfinished()]:
-                with suppress(BaseException):  # whatever a future's callback does, the others are failed too
-                    handle.fail(HoifastError(self._fault))
+                handle.fail(HoifastError(self._fault))
 
     def _step(self) -> bool:
         """One step of the batch. No job outlives this frame, so an idle thread holds no model."""

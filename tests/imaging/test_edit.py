@@ -21,6 +21,8 @@ def test_inverting_swaps_the_parts_and_chooses_the_strokes_of_a_transparent_laye
     assert edit(MASK, invert_mask=True).hole.tobytes() == ImageOps.invert(MASK).tobytes()
     strokes = Image.merge("LA", (MASK, MASK))
     assert edit(strokes, invert_mask=True).hole.tobytes() == MASK.tobytes()
+    assert edit(strokes, strokes, mask_area="opaque").object_mask.tobytes() == MASK.tobytes()
+    assert edit(strokes, mask_area="transparent").hole.tobytes() == ImageOps.invert(MASK).tobytes()
     with pytest.raises(InputError, match="two ways"):
         edit(strokes)
 

@@ -1,14 +1,21 @@
+import io
 import json
 from pathlib import Path
 
 import pytest
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
-from hoifast import InputError, read_settings
+from hoifast import InputError, Pipeline, read_history, read_settings
+from hoifast.imaging.recipe import parse_a1111, read_recipe
 from tests.support.pipelines import PROMPT
+from tests.support.recipes import A1111, GRAPH, as_png
 
 STORED = Path(__file__).parents[1] / "formats"
+
+
+@pytest.fixture(scope="module")
+def mini():
+    return Pipeline.load("mini", device="cpu", engine="torch")
 
 
 def test_the_settings_make_the_image_again(pipe, tmp_path):
@@ -48,13 +55,53 @@ def test_version_1_asks_for_no_approximation():
     assert (request.fast, request.guidance.merge_degraded, request.guidance.guided_share) == (False, False, 1)
 
 
-def test_pictures_with_no_settings_or_newer_ones_say_so(tmp_path):
-    image, newer = Image.new("RGB", (1, 1)), PngInfo()
-    newer.add_text("hoifast", '{"version": 999}')
-    for info, says in (None, "no hoifast settings"), (newer, "upgrade hoifast"):
-        image.save(tmp_path / "image.png", pnginfo=info)
+def test_pictures_with_no_settings_or_newer_or_damaged_ones_say_so():
+    image, sound = Image.new("RGB", (1, 1)), Image.open(STORED / "settings-2.png").text["hoifast"]
+    damaged = [sound[:-9], sound.replace("origin", "x"), sound.replace("seed", "x"), "[]", "7", "[" * 100_000]
+    for source, says in [
+        (as_png(image), "no hoifast settings"),
+        (as_png(image, hoifast='{"version": 999}'), "upgrade hoifast"),
+        *((as_png(image, hoifast=text), "settings in the image are damaged") for text in damaged),
+        (STORED / "missing.png", "No such file"),
+    ]:
         with pytest.raises(InputError, match=says):
-            read_settings(tmp_path / "image.png")
+            read_settings(source)
+
+
+def test_edits_add_their_settings_to_the_recipe_that_made_a_picture(mini):
+    made = mini.generate(PROMPT, seed=1, steps=1, rounds=0)
+    painted = mini.inpaint(made.to_png(), "a person holding a cup", box=(9, 9, 50, 50), steps=1)
+    refined = mini.refine(painted.to_png(), rounds=0)
+    assert refined.request.prompt == "a person holding a cup"
+    history = read_history(final := refined.to_png())
+    assert [each.origin.task for each in history] == ["generate", "inpaint", "refine"]
+    assert [each.request.seed for each in history] == [made.seed, painted.seed, refined.seed]
+    assert read_settings(final) == history[-1]
+    assert read_recipe(final).prompt == PROMPT
+    assert read_recipe(final).fields.items() > read_recipe(made.to_png()).fields.items()
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        {"parameters": A1111},
+        {"prompt": json.dumps(GRAPH), "workflow": '{"nodes": ["馬"]}'},
+        {"parameters": '{"prompt": "a horse"}', "fooocus_scheme": "fooocus", "hoifast": "{"},
+    ],
+    ids=["A1111", "ComfyUI", "Fooocus, and damaged settings"],
+)
+def test_another_programs_recipe_outlives_a_repair(mini, chunks):
+    source = as_png(Image.new("RGB", (128, 128)), Comment="taken at home", **chunks)
+    refined = mini.refine(source, "a person", box=(9, 9, 50, 50), steps=1, candidates=1)
+    text = Image.open(io.BytesIO(refined.to_png(round=-1))).text
+    assert json.loads(text.pop("hoifast"))["request"]["prompt"] == "a person"
+    if chunks.get("parameters") == A1111:
+        before, after = parse_a1111(A1111), parse_a1111(text["parameters"])
+        assert parse_a1111(after.fields.pop("HOI refine")).prompt == "a person"
+        assert (after, text.keys()) == (before, {"parameters"})
+        assert text["parameters"].endswith("\nTemplate: a __person__")
+    else:
+        assert text == {name.replace("hoifast", "hoifast-0"): value for name, value in chunks.items()}
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(pipe, tmp_path, monkeypatch):

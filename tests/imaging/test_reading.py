@@ -92,7 +92,7 @@ def test_any_orientation_mode_and_format_equals_its_upright_twin(
         (exif := Image.Exif())[0x0112] = orientation
         in_mode(store(rgba), mode)[0].save(path, kind, exif=exif, **options)
         with path.open("rb") as file, Image.open(path) as opened:
-            for source in path, file, path.read_bytes(), opened:
+            for source in path, file, path.read_bytes(), opened, read_photo(path):
                 photo = read_photo(source)
                 assert (photo.mode, photo.size) == ("RGBA" if mode.endswith("A") else "RGB", (width, height))
                 assert np.abs(np.asarray(photo.convert("RGBA"), int) - twin).max() <= loss
@@ -201,7 +201,8 @@ def test_the_colour_profile_stays_and_the_location_goes(tmp_path):
     profile, exif = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), Image.Exif()
     exif.get_ifd(0x8825)[2] = (51.0, 30.0, 0.0)
     COLOUR.save(tmp_path / "phone.jpg", icc_profile=profile, exif=exif)
-    assert read_image(tmp_path / "phone.jpg").info == {"icc_profile": profile}
+    photo = read_image(tmp_path / "phone.jpg")
+    assert (photo.info, len(photo.getexif())) == ({"icc_profile": profile}, 0)
 
 
 def test_what_cannot_be_read_is_named(tmp_path):

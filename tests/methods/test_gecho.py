@@ -144,7 +144,7 @@ def test_the_seam_goes_inward_and_leaves_a_core(size, corners):
     low = np.floor(np.multiply(corners[:2], size)).astype(int)
     box = *map(int, low), *map(int, low + 1 + corners[2:] * (size - low - 1))
     crop = Crop(Image.new("RGB", size), box, working_sizes(512, 8))
-    filled = crop.fill(Image.new("RGB", crop.size, "white"), drawn(box, size))
+    filled = crop.paste(Image.new("RGB", crop.size, "white"), crop.seam(drawn(box, size))).render()
     assert (filled.size, filled.getbbox(), np.asarray(filled).max()) == (size, box, 255)
     assert crop.extract_mask(drawn(box, size)).any()
 

@@ -112,7 +112,9 @@ def test_a_frame_holds_its_subjects_and_maps_points_to_their_pixels(size, corner
 def test_a_small_subject_gets_a_crop_and_a_seam_that_fades():
     crop = Crop(Image.new("RGB", (2000, 1000)), (900, 400, 1000, 600), working_sizes(512, 8))
     assert (crop.box, crop.size) == ((694, 244, 1206, 756), (512, 512))
-    row = np.asarray(crop.lay_back(Image.new("RGB", crop.size, "white"), np.ones((64, 64), bool)))[500, :, 0]
+    row = np.asarray(crop.lay_back(Image.new("RGB", crop.size, "white"), np.ones((64, 64), bool)).render())[
+        500, :, 0
+    ]
     assert (row[:695].max(), row[950]) == (0, 255)
     assert np.abs(np.diff(row.astype(int))).max() <= 32
 
