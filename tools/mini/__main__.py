@@ -1,4 +1,4 @@
-"""python -m tools.mini render | train | export | study | probe | audit | rounds | ablation | shortcuts"""
+"""python -m tools.mini COMMAND: renders the scenes of the bundled model, trains it, and measures it."""
 
 import time
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from tools.mini.study import load_pipeline, measure, report
 from tools.mini.train.export import export
 from tools.mini.train.loop import Paused, Run
 from tools.mini.train.stages import STAGES
+from tools.mini.verbs import verbs
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(0, min_open=True)
@@ -115,6 +116,7 @@ _study(
     "ablation", 200, ablation, "Measures what the ControlNet, the LoRA and each placement do in inpainting."
 )
 _study("shortcuts", 96, shortcuts, "Measures what each candidate for --fast saves and costs.")
+_study("verbs", 120, verbs, "Measures how often the interaction scorer passes right and wrong verbs.")
 
 
 @main.command("audit")

@@ -18,6 +18,7 @@ from tools.mini.train.segmenter import SegmenterNet
 from tools.mini.train.spoilt import LABELS
 from tools.mini.train.text import build_tokenizer
 from tools.mini.train.vae import build_vae
+from tools.mini.train.verbs import SIDE, THRESHOLD, VERBS, VerbNet
 
 
 def _save_pipeline(run: Run, kind: type[DiffusionPipeline], denoiser: Denoiser, folder: Path) -> None:
@@ -63,8 +64,13 @@ def _save_onnx(
     onnx.save(graph, path)
 
 
+def save_scorer(run: Run, path: Path) -> None:
+    metadata = {"verbs": json.dumps(VERBS), "threshold": str(THRESHOLD)}
+    _save_onnx(run.trained("verbs", VerbNet()), (SIDE, SIDE), ["crop", "logits"], path, metadata)
+
+
 def export(run: Run, folder: Path) -> None:
-    """Puts `generate/`, `inpaint/`, `pose.onnx` and `segmenter.onnx` in `folder`, once all are written."""
+    """Puts `generate/`, `inpaint/` and the three ONNX files in `folder`, once all are written."""
     staging = folder / ".partial"
     shutil.rmtree(staging, ignore_errors=True)
     _save_pipeline(run, StableDiffusionPipeline, run.trained("generate", Denoiser()), staging / "generate")
@@ -75,6 +81,7 @@ def export(run: Run, folder: Path) -> None:
     _save_onnx(pose, INPUT_SIZE, ["input", "simcc_x", "simcc_y"], staging / "pose.onnx", {})
     labels = {"labels": json.dumps(LABELS)}
     _save_onnx(segmenter, (SIZE, SIZE), ["image", "logits"], staging / "segmenter.onnx", labels)
+    save_scorer(run, staging / "verbs.onnx")
     for source in [path for path in staging.rglob("*") if path.is_file()]:
         target = folder / source.relative_to(staging)
         target.parent.mkdir(parents=True, exist_ok=True)
