@@ -35,16 +35,16 @@ __global__ void find_peaks(const AttentionMasks job) {
   }
 }
 
-// One thread a latent cell: it evaluates its pixel once and writes that cell of every step's mask.
+// One thread a latent pixel: it evaluates the map there once and writes it into every step's mask.
 __global__ void write_masks(const AttentionMasks job) {
-  const int columns = job.width / job.factor, cells = job.height / job.factor * columns;
-  const int map = blockIdx.y, cell = blockIdx.x * kThreads + threadIdx.x;
-  if (cell >= cells) return;
+  const int columns = job.width / job.factor, latent_pixels = job.height / job.factor * columns;
+  const int map = blockIdx.y, index = blockIdx.x * kThreads + threadIdx.x;
+  if (index >= latent_pixels) return;
   const float peak = job.peaks[map];
-  const float value = map_at(job, map, cell % columns * job.factor, cell / columns * job.factor) / peak;
+  const float value = map_at(job, map, index % columns * job.factor, index / columns * job.factor) / peak;
   for (int step = 0; step < job.steps; ++step) {
     const std::int64_t mask = std::int64_t{map} * job.steps + step;
-    job.masks[mask * cells + cell] = peak > 0.0f && value > job.thresholds[mask];
+    job.masks[mask * latent_pixels + index] = peak > 0.0f && value > job.thresholds[mask];
   }
 }
 

@@ -53,20 +53,17 @@ class GraphSpec:
         return f"{self.name} at {width * self.pixels}x{height * self.pixels}"
 
 
-def cache_key(
-    engine: str, weights: Weights, dtype: torch.dtype, device: torch.device, **more: Any
-) -> CacheKey:
-    """All that decides what an engine computes. If any of it changes, the engine is made and proven anew."""
+def device_key(engine: str, device: torch.device, **more: Any) -> CacheKey:
+    """For what holds on this hardware and software, whatever the model."""
     hardware, cuda = platform.machine(), None
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
         cuda = torch.cuda.get_device_capability(device), torch.version.cuda, torch.backends.cudnn.version()
-    return {
-        "engine": engine,
-        "weights": weights.digest,
-        "dtype": str(dtype).removeprefix("torch."),
-        "device": hardware,
-        "cuda": cuda,
-        "software": software(),
-        **more,
-    }
+    return {"engine": engine, "device": hardware, "cuda": cuda, "software": software(), **more}
+
+
+def cache_key(
+    engine: str, weights: Weights, dtype: torch.dtype, device: torch.device, **more: Any
+) -> CacheKey:
+    """All that decides what an engine computes. If any of it changes, it is built and verified anew."""
+    return device_key(engine, device, weights=weights.digest, dtype=str(dtype).removeprefix("torch."), **more)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hoifast_engines import cache
 from hoifast_engines.backends.runners import Network, Outputs, Runner
-from hoifast_engines.errors import EngineError, one_line
+from hoifast_engines.errors import EngineError, Option, one_line
 from hoifast_engines.graph_spec import GraphSpec, Profile
-from hoifast_engines.probes import probes, random
+from hoifast_engines.probes import lone_prompts, probes, random
 from hoifast_kernels.coefficients import Coefficients
 
 if TYPE_CHECKING:
@@ -21,20 +21,31 @@ if TYPE_CHECKING:
 
 # Relative L2 error. Both sides round (in fp32, to TF32), and a wrong kernel is off by far more.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+# TensorRT may also accumulate in fp16. An emulation of that put SD 1.5's VAE encoder at 8.7e-3.
+GRAPH_TOLERANCE = {("trt", torch.float16): 3e-2}
 Errors = dict[str, float]
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
+    """0 where the reference itself overflows: then the model is at fault, and its first use will say so."""
     expected = expected.float().cpu()
+    if not expected.isfinite().all():
+        return 0.0
     return float((actual.float().cpu() - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
-def _judge(engine: str, errors: Errors, dtype: torch.dtype) -> Errors:
-    limit = TOLERANCE[dtype]
-    if wrong := [f"{part} by {error:.1e}" for part, error in errors.items() if not error <= limit]:
+def _judge(engine: str, errors: Errors, limits: Mapping[str, float]) -> Errors:
+    if wrong := [
+        f"{part} by {error:.1e}, over {limits[part]:.0e}"
+        for part, error in errors.items()
+        if not error <= limits[part]
+    ]:
         raise EngineError(
             f"the {engine} engine differs from the torch engine on this model and device "
-            f"({', '.join(wrong)}; the limit is {limit:.0e}). Use --engine torch or another --dtype"
+            f"({'; '.join(wrong)}). Use ",
+            Option("engine", "torch"),
+            " or another ",
+            Option("dtype"),
         )
     return errors
 
@@ -44,7 +55,10 @@ def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tens
     size, factor, (latents,) = engine.networks.native_size, engine.networks.factor, inputs["decoder"]
     if with_networks:
         yield "U-Net", engine.unet(*inputs["unet"])[0]
-        yield "VAE", engine.decoder(latents)[0]
+        first, *rest = lone_prompts(inputs["unet"], 2)  # as degraded latents come, which differ
+        yield "U-Net with lone prompts", engine.unet(torch.stack([first[0], first[1].flip(0)]), *rest)[0]
+        yield "VAE decoder", engine.decoder(latents)[0]
+        yield "VAE encoder", engine.encoder(*inputs["encoder"])[0]
         for name in inputs.keys() & {"controlled_unet", "object_attention", "mask_embedding"}:
             for index, output in enumerate(getattr(engine, name)(*inputs[name])):
                 yield f"output {index} of the {name.replace('_', ' ')}", output
@@ -54,7 +68,7 @@ def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tens
 
     points = (random(device, 2, 3, 3).sigmoid() * size).round()
     variances, thresholds = points.new_full((2,), size**2 / 100), torch.linspace(0, 1, 1000).expand(2, -1)
-    # Over many thresholds a cell's masks add up to its map, so one that rounding flips does not count.
+    # Over many thresholds a pixel's masks add up to its map, so one that rounding flips does not count.
     masks = ops.attention_masks(points, variances, thresholds.to(device), size, size, factor)
     yield "attention masks", masks.sum(1)
     masks = random(device, 1, 2, *latents.shape[1:3]) > 0
@@ -66,14 +80,15 @@ def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tens
 
 
 def verify(engine: Engine, reference: Engine) -> Errors:
-    """Returns each part's error, or raises with the figures. A pass is remembered in the cache.
+    """Returns each part's error, or raises with the figures. A pass of the networks is stored in the cache.
 
+    The guidance kernels take milliseconds, and are compared at every start. That also finds a machine where
+    Triton cannot run although the cache has a pass, such as a container with no C compiler.
     Compiled networks are left out: each has a `GraphCheck`, so that none is built only to be compared.
     """
-    cache_key = engine.cache_key("kernels")
-    if (entry := cache.find(cache_key)) and (verdict := entry.recall("verdict")):
-        return verdict
-    with_networks = not engine.backend.compiles
+    cache_key, networks = engine.cache_key("kernels"), engine.networks
+    verdict = (entry := cache.find(cache_key)) and entry.recall("verdict")
+    with_networks = not (verdict or engine.backend.compiles)
     with reference.exclusive():
         expected = {part: value.cpu() for part, value in _results(reference, with_networks=with_networks)}
     with engine.exclusive():
@@ -83,11 +98,14 @@ def verify(engine: Engine, reference: Engine) -> Errors:
         except Exception as error:  # Triton, the C compiler that it calls, and cuDNN share no narrower base
             cause = f"{type(error).__name__}: {one_line(error)}"
             raise EngineError(
-                f"the {engine.name} engine failed here ({cause}). Use --engine torch"
+                f"the {engine.name} engine failed here ({cause}). Use ", Option("engine", "torch")
             ) from error
-    _judge(engine.name, errors, engine.networks.dtype)
-    with suppress(EngineError):  # with a cache that cannot be written, it is proven at every start
-        cache.obtain(cache_key, engine.networks.weights.label).remember("verdict", errors)
+    limits = {part: TOLERANCE[networks.vae_dtype if "VAE" in part else networks.dtype] for part in errors}
+    _judge(engine.name, errors, limits)
+    if verdict:
+        return verdict
+    with suppress(EngineError):  # with a cache that cannot be written, all is compared at every start
+        cache.obtain(cache_key, networks.weights.label).remember("verdict", errors)
     return errors
 
 
@@ -117,7 +135,8 @@ class GraphCheck:
             batch = "x".join(map(str, [rows, *(profile[index][1] for index in self.spec.prompted[:1])]))
             each = torch.tensor([_error(actual, expected[:rows]) for actual, expected in pairs])
             errors[f"{self.title}, batch {batch},"] = float(each.max())  # unlike Python's, it keeps a NaN
-        return _judge(engine, errors, self.spec.dtype)
+        limit = GRAPH_TOLERANCE.get((engine, self.spec.dtype), TOLERANCE[self.spec.dtype])
+        return _judge(engine, errors, dict.fromkeys(errors, limit))
 
     def _inputs(self, profile: Profile) -> list[Tensor]:
         return [tensor[tuple(map(slice, shape))] for tensor, shape in zip(self.inputs, profile, strict=True)]

@@ -1,4 +1,4 @@
-"""residual + x·Wᵀ in one product. The caller gives `residual` up: it may be overwritten."""
+"""residual + x·Wᵀ in one matmul. The caller gives `residual` up: it may be overwritten."""
 
 import torch
 from torch import Tensor

@@ -1,18 +1,16 @@
-"""Multi-head attention on [B, tokens, heads · size] tensors, which may be strided views of one product."""
+"""Multi-head attention on [B, tokens, heads · size] tensors, which may be strided views of one matmul."""
 
 import threading
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# cuDNN's kernel is the fastest at head size 40. The others take what it refuses, such as the VAE's 512.
-_PREFERENCE = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+from hoifast_kernels.language import Candidates
+
+# Each takes what the one before it refuses, such as the VAE's head size of 512.
+_PRECOMPILED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _preference_lock = threading.Lock()  # torch's preference is process-wide: restore it in order
 
 
@@ -25,6 +23,12 @@ def reference(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
 
 
-def fused(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    with _preference_lock, sdpa_kernel(_PREFERENCE, set_priority=True):
+def fused(query: Tensor, key: Tensor, value: Tensor, heads: int, *, cudnn: bool = False) -> Tensor:
+    """FlashAttention. cuDNN's kernel can be faster, but each process compiles it for each shape."""
+    preference = [SDPBackend.CUDNN_ATTENTION] * cudnn + _PRECOMPILED
+    with _preference_lock, sdpa_kernel(preference, set_priority=True):
         return reference(query, key, value, heads)
+
+
+def candidates(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Candidates:
+    return {"cuDNN": partial(fused, cudnn=True)} if query.element_size() == 2 else {}

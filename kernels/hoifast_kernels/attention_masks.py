@@ -23,8 +23,8 @@ def reference(
     across = torch.exp(falloff * (torch.arange(width, device=points.device) - x) ** 2)
     down = torch.exp(falloff * (torch.arange(height, device=points.device) - y) ** 2)
     maps = (weight * down).mT @ across  # a Gaussian is the product of its two axes
-    cells = maps[:, ::factor, ::factor] / maps.amax((1, 2), keepdim=True)  # an empty map is NaN: no mask
-    return cells[:, None] > thresholds[..., None, None]
+    sampled = maps[:, ::factor, ::factor] / maps.amax((1, 2), keepdim=True)  # an empty map is NaN: no mask
+    return sampled[:, None] > thresholds[..., None, None]
 
 
 def fused(

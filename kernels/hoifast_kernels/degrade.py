@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hoifast_kernels import coefficients
-from hoifast_kernels.language import cdiv, jit, power_of_two, tl
+from hoifast_kernels.language import cdiv, jit, tl
 
-BLOCK = 64
+BLOCK, TAPS = 64, 16
 
 
 def reference(
@@ -69,10 +69,10 @@ def _degrade(
     height: tl.int32,
     width: tl.int32,
     C: tl.constexpr,
-    RADIUS: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Each image's radius is read from the table, so a new blur size compiles nothing."""
     image, size = tl.program_id(1), height * width * C
     c = coefficients.load(table, image)
     latents += image * size
@@ -81,15 +81,19 @@ def _degrade(
     index = tl.minimum(wanted, size - 1)  # lanes past the end read the last element and store nothing
     y, x, channel = index // (width * C), index // C % width, index % C
 
-    offsets = tl.arange(0, TAPS) - RADIUS
-    taps = _tap(offsets, c)
-    columns = _mirror(x[:, None] + offsets[None, :], width) * C + channel[:, None]
-    window = tl.zeros([BLOCK, TAPS], tl.float32)
-    for dy in tl.static_range(-RADIUS, RADIUS + 1):
-        row = _mirror(y + dy, height)[:, None] * width * C
-        window += _tap(dy, c) * _scaled_clean(latents, outputs, row + columns, c)
-    total = tl.sum(taps)
-    change = tl.sum(window * taps[None, :], 1) / (total * total) - _scaled_clean(latents, outputs, index, c)
+    radius = c.blur_radius.to(tl.int32)
+    blurred, total = tl.zeros([BLOCK], tl.float32), tl.zeros([TAPS], tl.float32)
+    for dx in range(-radius, radius + 1, TAPS):
+        offsets = dx + tl.arange(0, TAPS)
+        columns = _mirror(x[:, None] + offsets[None, :], width) * C + channel[:, None]
+        window = tl.zeros([BLOCK, TAPS], tl.float32)
+        for dy in range(-radius, radius + 1):
+            row = _mirror(y + dy, height)[:, None] * width * C
+            window += _tap(dy, c) * _scaled_clean(latents, outputs, row + columns, c)
+        taps = _tap(offsets, c)
+        blurred += tl.sum(window * taps[None, :], 1)
+        total += taps
+    change = blurred / (tl.sum(total) * tl.sum(total)) - _scaled_clean(latents, outputs, index, c)
 
     latent = tl.load(latents + index)
     for k in tl.static_range(2):
@@ -108,8 +112,7 @@ def fused(latents: Tensor, outputs: Tensor, masks: Tensor, table: Tensor, radius
         height,
         width,
         C=channels,
-        RADIUS=radius,
-        TAPS=power_of_two(2 * radius + 1),
+        TAPS=TAPS,
         BLOCK=BLOCK,
     )
     return out

@@ -1,20 +1,34 @@
-"""value · GELU(gate), where [value, gate] = x·Wᵀ + b, as the epilogue of the product. GELU is exact."""
+"""value · GELU(gate), where [value, gate] = x·Wᵀ + b, as the epilogue of the matmul. GELU is exact."""
 
 from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hoifast_kernels.language import cdiv, jit, tl
+from hoifast_kernels import hardware
+from hoifast_kernels.language import Candidates, cdiv, jit, tl
 
-BLOCK_M, BLOCK_N = 128, 64
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """[..., K] to [..., N], with `weight` [2N, K]."""
+DEFAULT_TILES = Tiles(128, 64, 8, 3)
+OTHER_TILES = Tiles(64, 64, 4, 4), Tiles(128, 64, 4, 3), Tiles(128, 128, 8, 3)
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor, appended: Tensor | None = None) -> Tensor:
+    """[..., K] to [..., N], with `weight` [2N, K]. `appended` [..., K] adds its K columns to the result."""
     value, gate = F.linear(x, weight, bias).chunk(2, -1)
-    return value * F.gelu(gate)
+    gated = value * F.gelu(gate)
+    return gated if appended is None else torch.cat([gated, appended], -1)
 
 
 @jit
@@ -43,6 +57,7 @@ def _geglu(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    appended: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     N: tl.constexpr,
@@ -67,35 +82,45 @@ def _geglu(
     value += tl.load(bias + n, n < N, 0.0).to(tl.float32)
     gate += tl.load(bias + N + n, n < N, 0.0).to(tl.float32)
     y = value * gate * 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
-    tl.store(out + m * N + n, y, (m < rows) & (n < N))
+    if appended is None:
+        tl.store(out + m * N + n, y, (m < rows) & (n < N))
+    else:
+        tl.store(out + m * (N + K) + n, y, (m < rows) & (n < N))
+        for start in range(n0, K, across * BLOCK_N):
+            k = start + tl.arange(0, BLOCK_N)[None, :]
+            inside = (m < rows) & (k < K)
+            tl.store(out + m * (N + K) + N + k, tl.load(appended + m * K + k, inside), inside)
 
 
-def has_tma(device: torch.device) -> bool:
-    """Hopper and later have the tensor memory accelerator. Ampere and Ada load through pointers."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-def fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def fused(
+    x: Tensor, weight: Tensor, bias: Tensor, appended: Tensor | None = None, *, tiles: Tiles = DEFAULT_TILES
+) -> Tensor:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     n, k = len(weight) // 2, weight.shape[1]
     rows = x.reshape(-1, k).contiguous()
-    out = x.new_empty(*x.shape[:-1], n)
+    out = x.new_empty(*x.shape[:-1], n if appended is None else n + k)
     block_k = 128 // x.element_size()
-    tma = has_tma(x.device) and k * x.element_size() % 16 == 0
-    _geglu[(cdiv(len(rows), BLOCK_M) * cdiv(n, BLOCK_N),)](
-        TensorDescriptor.from_tensor(rows, [BLOCK_M, block_k]) if tma else rows,
-        TensorDescriptor.from_tensor(weight, [BLOCK_N, block_k]) if tma else weight,
+    tma = hardware.has_tma(x.device) and k * x.element_size() % 16 == 0
+    _geglu[(cdiv(len(rows), tiles.rows) * cdiv(n, tiles.columns),)](
+        TensorDescriptor.from_tensor(rows, [tiles.rows, block_k]) if tma else rows,
+        TensorDescriptor.from_tensor(weight, [tiles.columns, block_k]) if tma else weight,
         bias,
+        None if appended is None else appended.contiguous(),
         out,
         len(rows),
         N=n,
         K=k,
-        BLOCK_M=BLOCK_M,
-        BLOCK_N=BLOCK_N,
+        BLOCK_M=tiles.rows,
+        BLOCK_N=tiles.columns,
         BLOCK_K=block_k,
         TMA=tma,
-        num_warps=8,
-        num_stages=3,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
     )
     return out
+
+
+def candidates(x: Tensor, *_: object) -> Candidates:
+    tiled = OTHER_TILES if x.element_size() == 2 else ()  # fp32 has no tensor cores here, and would spill
+    return {"cuBLAS": reference, **{str(tiles): partial(fused, tiles=tiles) for tiles in tiled}}

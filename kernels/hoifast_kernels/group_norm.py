@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hoifast_kernels.language import cdiv, jit, power_of_two, tl
+from hoifast_kernels.language import Candidates, cdiv, jit, power_of_two, tl
 
-ONE_LAUNCH_PIXELS = 32 * 32
+
+class Tiles(NamedTuple):
+    launches: int  # one, with a program for each group; or two: partial sums, then apply
+    elements: int
+    warps: int
+
+
+SMALL_MAP_TILES, LARGE_MAP_TILES = Tiles(1, 8192, 16), Tiles(2, 4096, 8)
+TILES = SMALL_MAP_TILES, Tiles(1, 2048, 4), LARGE_MAP_TILES, Tiles(2, 1024, 4)
 
 
 def reference(
@@ -51,7 +62,7 @@ def _group_norm(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    partial: tl.tensor,  # [B, chunks, GROUPS, 2]: sums and sums of squares
+    moments: tl.tensor,  # [B, chunks, GROUPS, 2]: sums and sums of squares
     pixels: tl.int32,
     shift_stride: tl.int32,
     eps: tl.float32,
@@ -90,7 +101,7 @@ def _group_norm(
         total, total_squares = tl.sum(tl.sum(sums, 0), 1), tl.sum(tl.sum(squares, 0), 1)
     else:
         part = tl.arange(0, BLOCK_CHUNKS)[:, None]
-        parts = partial + ((image * chunks + part) * GROUPS + group[None, :]) * 2
+        parts = moments + ((image * chunks + part) * GROUPS + group[None, :]) * 2
         total = tl.sum(tl.load(parts, part < chunks, 0.0), 0)
         total_squares = tl.sum(tl.load(parts + 1, part < chunks, 0.0), 0)
 
@@ -107,9 +118,13 @@ def _group_norm(
                 y *= tl.sigmoid(y)
             tl.store(out + (start + rows) * (C1 + C2) + channel, y, inside)
     else:
-        own = partial + ((image * chunks + chunk) * GROUPS + group) * 2
+        own = moments + ((image * chunks + chunk) * GROUPS + group) * 2
         tl.store(own, total)
         tl.store(own + 1, total_squares)
+
+
+def _default_tiles(pixels: int) -> Tiles:
+    return SMALL_MAP_TILES if pixels <= 32 * 32 else LARGE_MAP_TILES
 
 
 def fused(
@@ -121,25 +136,25 @@ def fused(
     groups: int,
     eps: float,
     silu: bool,
+    *,
+    tiles: Tiles | None = None,
 ) -> Tensor:
-    """Small maps take one launch, a program a group. Large ones take two: partial sums, then apply.
-
-    There are no atomics and the chunks do not depend on the batch, so results repeat exactly.
-    """
+    """There are no atomics, so results repeat exactly."""
     batch, height, width, c1 = x.shape
     c2 = 0 if skip is None else skip.shape[-1]
     pixels, block_width = height * width, power_of_two((c1 + c2) // groups)
-    if pixels <= ONE_LAUNCH_PIXELS:
+    tiles = tiles or _default_tiles(pixels)
+    if tiles.launches == 1:
         phases, block_groups, chunk_pixels = [(True, True)], 1, max(64, power_of_two(pixels))
-        block_pixels, warps = min(8192 // block_width, chunk_pixels), 16
+        block_pixels = min(cdiv(tiles.elements, block_width), chunk_pixels)
     else:
         # Neighbouring groups share a program, so that it reads whole memory sectors.
         phases, block_groups = [(True, False), (False, True)], min(groups & -groups, cdiv(128, block_width))
-        block_pixels, warps = 4096 // (block_groups * block_width), 8
-        chunk_pixels = max(128, block_pixels, power_of_two(cdiv(pixels, 256)))
+        block_pixels = cdiv(tiles.elements, block_groups * block_width)
+        chunk_pixels = max(tiles.elements // 32, block_pixels, power_of_two(cdiv(pixels, 256)))
     chunks = cdiv(pixels, chunk_pixels)
     out = x.new_empty(batch, height, width, c1 + c2)
-    partial = x.new_empty(batch, chunks, groups, 2, dtype=torch.float32)
+    moments = x.new_empty(batch, chunks, groups, 2, dtype=torch.float32)
     for summing, applying in phases:
         _group_norm[groups // block_groups, chunks, batch](
             x.contiguous(),
@@ -148,7 +163,7 @@ def fused(
             weight,
             bias,
             out,
-            partial,
+            moments,
             pixels,
             shift.stride(0) if len(shift) > 1 else 0,
             eps,
@@ -163,6 +178,12 @@ def fused(
             BLOCK_GROUPS=block_groups,
             BLOCK_WIDTH=block_width,
             BLOCK_CHUNKS=1 if summing else power_of_two(chunks),
-            num_warps=warps,
+            num_warps=tiles.warps,
         )
     return out
+
+
+def candidates(x: Tensor, *_: object) -> Candidates:
+    pixels = x.shape[1] * x.shape[2]
+    fitting = (tiles for tiles in TILES if (pixels <= 64 * 64 if tiles.launches == 1 else pixels > 16 * 16))
+    return {str(tiles): partial(fused, tiles=tiles) for tiles in fitting if tiles != _default_tiles(pixels)}

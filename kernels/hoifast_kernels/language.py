@@ -4,6 +4,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+Candidates = dict[str, Callable[..., Any]]  # by name
+
 HAS_TRITON = find_spec("triton") is not None
 
 if HAS_TRITON:

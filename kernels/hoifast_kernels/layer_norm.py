@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hoifast_kernels.language import cdiv, jit, power_of_two, tl
+from hoifast_kernels.language import Candidates, cdiv, jit, power_of_two, tl
+
+
+class Tiles(NamedTuple):
+    elements: int
+    warps: int
+
+
+DEFAULT_TILES, OTHER_TILES = Tiles(2048, 4), (Tiles(1024, 2), Tiles(8192, 8))
 
 
 def reference(x: Tensor, shift: Tensor, eps: float) -> Tensor:
@@ -35,13 +46,17 @@ def _layer_norm(
     tl.store(out + row * C + channel, y, inside)
 
 
-def fused(x: Tensor, shift: Tensor, eps: float) -> Tensor:
+def fused(x: Tensor, shift: Tensor, eps: float, *, tiles: Tiles = DEFAULT_TILES) -> Tensor:
     x = x.contiguous()
     out = torch.empty_like(x)
     channels = x.shape[-1]
     rows, block_c = x.numel() // channels, power_of_two(channels)
-    block_rows = cdiv(2048, block_c)
+    block_rows = cdiv(tiles.elements, block_c)
     _layer_norm[(cdiv(rows, block_rows),)](
-        x, shift, out, rows, eps, C=channels, BLOCK_ROWS=block_rows, BLOCK_C=block_c
+        x, shift, out, rows, eps, C=channels, BLOCK_ROWS=block_rows, BLOCK_C=block_c, num_warps=tiles.warps
     )
     return out
+
+
+def candidates(x: Tensor, shift: Tensor, eps: float) -> Candidates:
+    return {str(tiles): partial(fused, tiles=tiles) for tiles in OTHER_TILES}

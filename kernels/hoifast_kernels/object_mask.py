@@ -1,6 +1,6 @@
 """GeCHO's object mask from attention maps: average, smooth, threshold, upsample and intersect, in one launch.
 
-A cell is over the interpolated 0.9 quantile exactly if it is over the sorted value just below that, so the
+A value is over the interpolated 0.9 quantile exactly if it is over the sorted value just below that, so the
 threshold is one order statistic.
 """
 
@@ -16,9 +16,9 @@ SIDE, CENTRE = 0.3263, 0.3474  # the separable 3×3 smoothing, which has reflect
 BLOCK = 2048
 
 
-def _rank(cells: int) -> int:
-    """How many sorted cells come before the threshold."""
-    return 9 * (cells - 1) // 10
+def _rank(positions: int) -> int:
+    """How many sorted positions come before the threshold."""
+    return 9 * (positions - 1) // 10
 
 
 def reference(
@@ -49,16 +49,16 @@ def _object_mask(
     LAYERS: tl.constexpr,
     SIDE: tl.constexpr,
     CENTRE: tl.constexpr,
-    CELLS: tl.constexpr,
+    POSITIONS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Every program finds its image's threshold for itself, and then writes one stretch of pixels."""
-    image, cell = tl.program_id(1), tl.arange(0, CELLS)
-    inside = cell < h * w
-    summed = tl.zeros([CELLS], tl.float32)  # the threshold scales with it, so it is not divided
+    image, position = tl.program_id(1), tl.arange(0, POSITIONS)
+    inside = position < h * w
+    summed = tl.zeros([POSITIONS], tl.float32)  # the threshold scales with it, so it is not divided
     for layer in tl.static_range(LAYERS):
-        summed += tl.load(maps + (image * LAYERS + layer) * h * w + cell, inside, 0.0)
-    y, x = tl.where(inside, cell // w, 0), cell % w
+        summed += tl.load(maps + (image * LAYERS + layer) * h * w + position, inside, 0.0)
+    y, x = tl.where(inside, position // w, 0), position % w
     above, below = tl.abs(y - 1) * w + x, (h - 1 - tl.abs(h - 2 - y)) * w + x
     summed = CENTRE * summed + SIDE * (tl.gather(summed, above, 0) + tl.gather(summed, below, 0))
     left, right = y * w + tl.abs(x - 1), y * w + w - 1 - tl.abs(w - 2 - x)
@@ -92,7 +92,7 @@ def fused(maps: Tensor, holes: Tensor) -> Tensor:
         LAYERS=layers,
         SIDE=SIDE,
         CENTRE=CENTRE,
-        CELLS=power_of_two(h * w),
+        POSITIONS=power_of_two(h * w),
         BLOCK=BLOCK,
         num_warps=8,
     )

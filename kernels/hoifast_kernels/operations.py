@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -56,10 +57,15 @@ class Operations:
     object_mask: Callable[..., Tensor]
 
 
+def _name(module: ModuleType) -> str:
+    return module.__name__.rpartition(".")[2]
+
+
 def _gather(kind: str) -> Operations:
-    return Operations(**{module.__name__.rpartition(".")[2]: getattr(module, kind) for module in _MODULES})
+    return Operations(**{_name(module): getattr(module, kind) for module in _MODULES})
 
 
+TUNABLE = {_name(module): module for module in _MODULES if hasattr(module, "candidates")}
 REFERENCE = _gather("reference")
 
 

@@ -1,6 +1,6 @@
-"""The share of each cell's cross-attention that goes to chosen tokens. No attention matrix is stored.
+"""The share of each position's cross-attention that goes to chosen tokens. No attention matrix is stored.
 
-out[cell] = mean over heads of Σ_token chosen[token] · softmax(q·k / √d)[token]
+out[position] = mean over heads of Σ_token chosen[token] · softmax(q·k / √d)[token]
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ BLOCK, BLOCK_D = 32, 32
 
 
 def reference(
-    query: Tensor,  # [B, cells, heads · d], perhaps a strided view, like `key`
+    query: Tensor,  # [B, positions, heads · d], perhaps a strided view, like `key`
     key: Tensor,  # [B, tokens, heads · d]
     chosen: Tensor,  # [B, tokens], fp32
     heads: int,
-) -> Tensor:  # [B, cells], fp32
+) -> Tensor:  # [B, positions], fp32
     """It is attention itself, with `chosen` for values."""
     values = chosen[..., None].expand(key.shape).contiguous()
     return attention.reference(query.float(), key.float(), values, heads).mean(-1)
@@ -32,10 +32,10 @@ def _token_attention(
     chosen: tl.tensor,
     out: tl.tensor,
     query_image: tl.int64,
-    query_cell: tl.int32,
+    query_position: tl.int32,
     key_image: tl.int64,
     key_token: tl.int32,
-    cells: tl.int32,
+    positions: tl.int32,
     TOKENS: tl.constexpr,
     HEADS: tl.constexpr,
     D: tl.constexpr,
@@ -44,8 +44,8 @@ def _token_attention(
     BLOCK_D: tl.constexpr,
 ) -> None:
     image = tl.program_id(1).to(tl.int64)
-    cell, token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_TOKENS)
-    query += image * query_image + cell[:, None] * query_cell
+    position, token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_TOKENS)
+    query += image * query_image + position[:, None] * query_position
     key += image * key_image + token[:, None] * key_token
     weight = tl.load(chosen + image * TOKENS + token, token < TOKENS, 0.0)
     total = tl.zeros([BLOCK], tl.float32)
@@ -53,26 +53,26 @@ def _token_attention(
         logits = tl.zeros([BLOCK, BLOCK_TOKENS], tl.float32)
         for d0 in range(0, D, BLOCK_D):
             d = d0 + tl.arange(0, BLOCK_D)[None, :]
-            q = tl.load(query + head * D + d, (cell[:, None] < cells) & (d < D), 0.0)
+            q = tl.load(query + head * D + d, (position[:, None] < positions) & (d < D), 0.0)
             k = tl.load(key + head * D + d, (token[:, None] < TOKENS) & (d < D), 0.0)
             logits = tl.dot(q, tl.trans(k), logits, input_precision="ieee")
         logits = tl.where(token[None, :] < TOKENS, logits * D**-0.5, float("-inf"))
         odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         total += tl.sum(odds * weight[None, :], 1) / tl.sum(odds, 1)
-    tl.store(out + image * cells + cell, total / HEADS, cell < cells)
+    tl.store(out + image * positions + position, total / HEADS, position < positions)
 
 
 def fused(query: Tensor, key: Tensor, chosen: Tensor, heads: int) -> Tensor:
-    batch, cells, width = query.shape
-    out = chosen.new_empty(batch, cells)
-    _token_attention[cdiv(cells, BLOCK), batch](
+    batch, positions, width = query.shape
+    out = chosen.new_empty(batch, positions)
+    _token_attention[cdiv(positions, BLOCK), batch](
         query,
         key,
         chosen.contiguous(),
         out,
         *query.stride()[:2],
         *key.stride()[:2],
-        cells,
+        positions,
         TOKENS=key.shape[1],
         HEADS=heads,
         D=width // heads,

@@ -19,7 +19,7 @@ CUDA = torch.device("cuda:0")
     ("options", "message"),
     [
         ({"engine": "trt"}, r"needs an NVIDIA GPU.*pip install 'hoifast\[trt\]'"),
-        ({"engine": "triton"}, "needs an NVIDIA GPU.*--engine torch"),
+        ({"engine": "triton"}, "needs an NVIDIA GPU.*engine=.torch."),
         ({"engine": "onnx", "dtype": "bf16"}, "--dtype fp32 or fp16"),
     ],
 )

@@ -26,7 +26,7 @@ def anywhere(monkeypatch, tmp_path):
     monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path))  # so that no earlier verdict stands in
     if DEVICE.type == "cpu":
         monkeypatch.setattr(pytorch, "triton_obstacle", lambda device: None)
-        monkeypatch.setattr(pytorch, "GraphRecorder", lambda: lambda plan: plan)
+        monkeypatch.setattr(pytorch, "GraphRecorder", lambda *_: lambda plan: plan)
     elif obstacle := pytorch.triton_obstacle(DEVICE):
         pytest.skip(obstacle)
 
@@ -41,11 +41,11 @@ def assert_close(results, expected, decibels):
             assert psnr(entry.image, twin.image) > decibels
 
 
-def test_it_proves_itself_and_gives_the_torch_engines_images(tiny_folder, pipe):
+def test_it_passes_its_comparison_and_gives_the_torch_engines_images(small_folder):
     request = Request(PROMPT, seed=0, steps=1, rounds=1, width=16, height=24, method="blur")
-    result = on_triton(tiny_folder, dtype="fp32").generate(request)
+    result = on_triton(small_folder, dtype="fp32").generate(request)
     assert (result.engine, len(result.rounds)) == ("triton", 2)
-    assert_close([result], [pipe.generate(request)], 60)
+    assert_close([result], [load(small_folder).generate(request)], 60)
 
 
 def test_a_kernel_that_cannot_be_compiled_is_one_line(tiny_folder, monkeypatch):
@@ -53,7 +53,7 @@ def test_a_kernel_that_cannot_be_compiled_is_one_line(tiny_folder, monkeypatch):
         raise RuntimeError("Failed to find C compiler.\nPlease specify one")
 
     monkeypatch.setattr(operations, "fused", lambda device: replace(operations.REFERENCE, group_norm=fail))
-    with pytest.raises(HoifastError, match=r"triton engine failed here .*C compiler. Please.*--engine torch"):
+    with pytest.raises(HoifastError, match=r"triton engine failed here .*C compiler. Please.*engine=.torch."):
         on_triton(tiny_folder)
 
 

@@ -1,6 +1,7 @@
 """The first-use comparison, and the choices that follow from it."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -23,21 +24,22 @@ def networks(stock, tmp_path):
     return networks_of(stock, weights_in(tmp_path / "model", b"weights"))
 
 
-def proven(networks, backend):
+def verified(networks, backend):
     return verify(Engine(networks, backend), Engine(networks, TorchBackend()))
 
 
 def test_a_close_engine_passes_with_its_figures(networks):
-    errors = proven(networks, Skewed(1.001))
-    assert [errors["U-Net"], errors["VAE"]] == pytest.approx([1e-3, 1e-3], rel=0.01)
+    errors = verified(networks, Skewed(1.001))
+    parts = "U-Net", "U-Net with lone prompts", "VAE decoder", "VAE encoder"
+    assert [errors[part] for part in parts] == pytest.approx([1e-3] * 4, rel=0.01)
     assert errors["guided update"] == 0
 
 
 @pytest.mark.parametrize(("factor", "figure"), [(1.02, "2.0e-02"), (math.nan, "nan")])
 def test_a_wrong_engine_is_refused_every_time_with_the_figures(networks, factor, figure):
     for _ in range(2):
-        with pytest.raises(EngineError, match=f"U-Net by {figure}, VAE by {figure}; the limit is 5e-03"):
-            proven(networks, Skewed(factor))
+        with pytest.raises(EngineError, match=f"U-Net by {figure}, over 5e-03;.* VAE encoder by {figure}"):
+            verified(networks, Skewed(factor))
 
 
 @pytest.mark.parametrize(
@@ -47,23 +49,55 @@ def test_a_wrong_guidance_kernel_is_refused(networks, name, part):
     backend = Skewed()
     backend.ops = replace(REFERENCE, **{name: lambda *inputs: getattr(REFERENCE, name)(*inputs).flip(2)})
     with pytest.raises(EngineError, match=rf"\({part} by"):
-        proven(networks, backend)
+        verified(networks, backend)
 
 
 @pytest.mark.parametrize("change", [None, "weights", "dtype", "code", "triton", "hardware"])
 def test_a_verdict_holds_until_something_changes(stock, networks, tmp_path, monkeypatch, change):
-    proven(networks, Skewed())
+    verified(networks, Skewed())
     weights = weights_in(tmp_path / "model", b"WEIGHTS" if change == "weights" else None)
     if change in ("code", "triton"):
         monkeypatch.setitem(graph_spec.software(), change, "another")
     if change == "hardware":
         monkeypatch.setattr(graph_spec.platform, "machine", lambda: "another")
     backend = Skewed()
-    proven(networks_of(stock, weights, torch.float16 if change == "dtype" else torch.float32), backend)
+    verified(networks_of(stock, weights, torch.float16 if change == "dtype" else torch.float32), backend)
     assert bool(backend.calls) == (change is not None)
 
 
-def test_each_gpu_has_its_own_facts(monkeypatch):
+def test_auto_gives_way_where_triton_cannot_compile_although_a_pass_is_stored(networks):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    verified(networks, Skewed())
+    backend, notes = Skewed(), []
+    backend.ops = replace(REFERENCE, degrade=fail)
+    assert selection.prepare(networks, backend, named=False, warn=notes.append).name == "torch"
+    assert "C compiler" in notes[0]
+
+
+def test_no_engine_is_blamed_for_a_network_that_overflows_on_torch_too(networks):
+    networks.decoder.bias.fill_(math.inf)
+    assert verified(networks, Skewed(1.001))["U-Net"] > 0
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype", "factor", "passes"),
+    [
+        ("trt", torch.float16, 1.02, True),
+        ("trt", torch.float16, 1.05, False),
+        ("trt", torch.float32, 1.02, False),
+        ("onnx", torch.float16, 1.02, False),
+    ],
+)
+def test_only_tensorrt_in_fp16_gets_room_for_accumulating_in_fp16(engine, dtype, factor, passes):
+    network = Mixer()
+    check = GraphCheck(network, mixer_usage(Weights(), dtype=dtype), [rows[0] for rows in mixer_inputs(1, 1)])
+    with nullcontext() if passes else pytest.raises(EngineError, match="differs"):
+        assert check.check(lambda *inputs: [factor * output for output in network(*inputs)], engine)
+
+
+def test_each_model_of_gpu_has_its_own_cache_key(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: ["H100", "A100", "H100"][device.index])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     weights = Weights()
@@ -73,9 +107,9 @@ def test_each_gpu_has_its_own_facts(monkeypatch):
     assert first == twin != other
 
 
-def test_a_cache_that_cannot_be_written_does_not_stop_a_proof(networks, tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_does_not_stop_the_comparison(networks, tmp_path, monkeypatch):
     monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path / "model"))  # a file
-    assert proven(networks, Skewed())["U-Net"] == 0
+    assert verified(networks, Skewed())["U-Net"] == 0
 
 
 def test_a_named_engine_fails_where_auto_gives_way(networks):
@@ -99,8 +133,8 @@ def test_a_named_engine_fails_where_auto_gives_way(networks):
 )
 def test_a_graph_is_compared_in_every_profile(fault, wrong):
     network = Mixer()
-    proof = GraphCheck(network, mixer_usage(Weights()), [rows[0] for rows in mixer_inputs(1, 1)])
-    assert len(proof.check(network, "trt")) == 6
+    comparison = GraphCheck(network, mixer_usage(Weights()), [rows[0] for rows in mixer_inputs(1, 1)])
+    assert len(comparison.check(network, "trt")) == 6
     with pytest.raises(EngineError) as refusal:
-        proof.check(lambda *inputs: fault(*network(*inputs)), "trt")
+        comparison.check(lambda *inputs: fault(*network(*inputs)), "trt")
     assert [part[:3] for part in str(refusal.value).split("batch ")[1:]] == wrong

@@ -2,7 +2,8 @@
 
 The real launchers run on tensors with no storage, against a driver that only names its target. So the block
 sizes and specialisations are those of a real launch. It prints one line of JSON a kernel. `--networks`
-compiles every launch of Stable Diffusion 1.5's U-Net and VAE instead of a sample.
+compiles every launch of Stable Diffusion 1.5's U-Net and VAE instead of a sample, and `--candidates` the
+tuner's candidates.
 """
 
 import json
@@ -18,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from hoifast_kernels import geglu, operations
+from hoifast_kernels import convolution, geglu, group_norm, hardware, layer_norm, operations
 from hoifast_kernels.coefficients import Coefficients
 
 META = torch.device("meta")
@@ -28,6 +29,24 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
+def convolution_inputs(batch, side, channels):
+    weight = empty(channels, channels, 3, 3, dtype=torch.float16).to(memory_format=torch.channels_last)
+    return empty(batch, side, side, channels, dtype=torch.float16), weight, 1, 1
+
+
+def launch_candidates(ops):
+    x, vector = empty(2, 32, 32, 640, dtype=torch.float16), empty(640)
+    for module, arguments in (
+        (group_norm, (x, None, vector[None], vector, vector, 32, 1e-5, True)),
+        (layer_norm, (x, vector, 1e-5)),
+        (geglu, (x, empty(5120, 640, dtype=x.dtype), empty(5120, dtype=x.dtype), x)),
+        (convolution, convolution_inputs(2, 32, 640)),
+        (convolution, convolution_inputs(1, 8, 1280)),
+    ):
+        for candidate in module.candidates(*arguments).values():
+            candidate(*arguments)
+
+
 def launch_sample(ops):
     half = {"dtype": torch.float16}
     for side, c1, c2 in (64, 640, 320), (32, 1280, 640), (8, 1280, 0), (512, 128, 0):
@@ -35,15 +54,18 @@ def launch_sample(ops):
         vectors = empty(2, c1 + c2), empty(c1 + c2), empty(c1 + c2)
         ops.group_norm(empty(2, side, side, c1, **half), skip, *vectors, 32, 1e-5, True)
     ops.layer_norm(empty(2, 4096, 320, **half), empty(320), 1e-5)
-    for dtype in torch.float16, torch.bfloat16:
-        ops.geglu(empty(2, 4096, 320, dtype=dtype), empty(2560, 320, dtype=dtype), empty(2560, dtype=dtype))
+    for dtype, merged in (torch.float16, True), (torch.bfloat16, False):
+        x = empty(2, 4096, 320, dtype=dtype)
+        ops.geglu(x, empty(2560, 320, dtype=dtype), empty(2560, dtype=dtype), x if merged else None)
+    convolution.split_k(*convolution_inputs(2, 8, 1280), tiles=convolution.TILES[0])
     ops.interleave(empty(2, 33, 33, 2560, **half))
     single, pair, table = empty(1, 64, 64, 4), empty(1, 2, 64, 64, 4), empty(1, len(Coefficients._fields))
-    ops.degrade(single, pair, empty(1, 2, 64, 64, dtype=torch.bool), table, 4)
+    for radius in 4, 15:
+        ops.degrade(single, pair, empty(1, 2, 64, 64, dtype=torch.bool), table, radius)
     ops.guided_update(single, pair, table)
     ops.guided_update(single, pair, table, pair, pair, single, single, single)
-    for cells, width, heads in (1024, 640, 10), (256, 1280, 8):
-        ops.token_attention(empty(1, cells, width, **half), empty(1, 77, width, **half), empty(1, 77), heads)
+    for pixels, width, heads in (1024, 640, 10), (256, 1280, 8):
+        ops.token_attention(empty(1, pixels, width, **half), empty(1, 77, width, **half), empty(1, 77), heads)
     for side in 16, 32:
         ops.object_mask(empty(1, 5, side, side), empty(1, 512, 512, dtype=torch.bool))
 
@@ -80,7 +102,8 @@ def compile_for(architecture, launch):
 
     with (
         patch.object(JITFunction, "run", compile_only),
-        patch.object(geglu, "has_tma", lambda _: architecture >= 90),
+        patch.object(hardware, "has_tma", lambda _: architecture >= 90),
+        patch.object(hardware, "multiprocessors", lambda _: 132),
     ):
         launch(operations.fused(META))
     return kernels.values()
@@ -106,8 +129,8 @@ def describe(kernel):
 
 
 if __name__ == "__main__":
+    launches = {"--networks": launch_networks, "--candidates": launch_candidates}
+    chosen = next((launch for flag, launch in launches.items() if flag in sys.argv), launch_sample)
     for architecture in map(int, filter(str.isdigit, sys.argv[1:])):
-        for kernel in compile_for(
-            architecture, launch_networks if "--networks" in sys.argv else launch_sample
-        ):
+        for kernel in compile_for(architecture, chosen):
             print(json.dumps({"architecture": architecture, **describe(kernel)}))

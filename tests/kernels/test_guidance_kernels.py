@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
@@ -19,6 +19,7 @@ def random_table(seed, radii):
     """Every row has its own numbers."""
     table = random(len(radii), len(Coefficients._fields), seed=seed).abs() + 0.3
     table[:, Coefficients._fields.index("blur_radius")] = torch.tensor(radii)
+    table[:, Coefficients._fields.index("blur_sigma")] += torch.tensor(radii, device=DEVICE) / 3
     return table, [Coefficients(*row) for row in table.tolist()]
 
 
@@ -34,6 +35,7 @@ def doubles(*tensors):
     width=st.integers(1, 11),
     radii=st.lists(st.integers(0, 5), min_size=1, max_size=2),
 )
+@example(seed=0, height=3, width=5, radii=[15, 1])  # more taps than the kernel reads at once
 def test_degrade(kind, seed, height, width, radii):
     batch = len(radii)
     latents, outputs = (

@@ -1,4 +1,4 @@
-"""Records a plan's launches once, so that a step costs the host one call."""
+"""Captures a plan's launches once, so that a step costs the host one call."""
 
 import gc
 import threading
@@ -23,23 +23,30 @@ def _undisturbed() -> Iterator[None]:
 
 
 class GraphRecorder:
-    """Its graphs share one memory pool, which is safe because a runner copies outputs before the next run."""
+    """Its graphs share one memory pool, which is safe because a runner copies outputs before the next run.
 
-    def __init__(self) -> None:
-        self.pool: tuple[int, int] | None = None
-        self.stream: torch.cuda.Stream | None = None
+    Nothing runs on its stream outside a capture, so that stream's cuBLAS workspace lies in the pool.
+    Elsewhere it would be freed, under the other graphs, when torch destroys one of them. torch deals out the
+    streams of each `priority` in rotation, so graphs that run side by side need different ones, and not 0.
+    """
+
+    def __init__(self, priority: int = -2) -> None:
+        self.priority = priority
+        self.last: tuple[torch.cuda.CUDAGraph, torch.cuda.Stream] | None = None  # a pool dies with its graphs
 
     def __call__(self, plan: Plan) -> Plan:
-        plan()  # compiles and autotunes, which may not happen during capture
-        # Nothing runs on this stream outside a capture, so its cuBLAS workspace lies in the graphs' pool.
-        # Elsewhere it would be freed, under the other graphs, when torch destroys one of them. The priority
-        # only keeps it apart from the streams that torch deals out to engines.
-        self.stream = self.stream or torch.cuda.Stream(priority=-1)
+        plan()  # compiles and tunes, which may not happen during capture
+        # A capture that fails may leave its pool and its stream unusable, so a retry starts with new ones.
+        last, self.last = self.last, None
+        pool, stream = (
+            (last[0].pool(), last[1]) if last else (None, torch.cuda.Stream(priority=self.priority))
+        )
         graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")  # type: ignore[arg-type]
-        with _undisturbed(), capture:
+        capture = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+        # torch leaves the capture's stream current if it fails. The outer context restores the caller's.
+        with _undisturbed(), torch.cuda.stream(torch.cuda.current_stream()), capture:
             outputs = plan()
-        self.pool = graph.pool()
+        self.last = graph, stream
 
         def replay() -> Outputs:
             graph.replay()

@@ -2,6 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -9,10 +11,11 @@ import torch
 from torch import nn
 
 from hoifast_engines.backends.cuda_graphs import GraphRecorder
-from hoifast_engines.backends.runners import Network, Runner, StaticRunner, eager
-from hoifast_engines.errors import EngineError
+from hoifast_engines.backends.runners import Network, Outputs, Plan, Runner, StaticRunner, eager
+from hoifast_engines.errors import EngineError, Option
 from hoifast_engines.graph_spec import GraphSpec
 from hoifast_engines.networks.vae import Decoder, Encoder
+from hoifast_engines.tuning import Tuner
 from hoifast_kernels import operations
 from hoifast_kernels.language import HAS_TRITON
 from hoifast_kernels.operations import Operations
@@ -23,6 +26,7 @@ class Backend(ABC):
     ops: Operations  # for the guidance between network calls
     compiles = False  # if so, its graphs hold the weights, and PyTorch's copy stays on the host
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    tuner: Tuner | None = None  # if its kernels have candidates
 
     @cached_property
     def closing(self) -> threading.Event:
@@ -31,6 +35,18 @@ class Backend(ABC):
 
     @abstractmethod
     def runner(self, network: nn.Module, spec: GraphSpec) -> Runner: ...
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """For work ahead of time, which no request waits for: kernels are tuned as they are called."""
+        if self.tuner is None or self.tuner.enabled:
+            yield
+            return
+        self.tuner.enabled = True
+        try:
+            yield
+        finally:
+            self.tuner.enabled = False
 
     def adopt(self, path: Path, network: Network, shape: tuple[int, ...], rows: int | None) -> Network:
         """May replace `network`, which runs the ONNX file `path` on fp32 [rows or any, *shape]."""
@@ -54,19 +70,42 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None if HAS_TRITON else "Triton is not installed"
 
 
+class TunedGraph:
+    """A plan's CUDA graph. One that was captured with untuned kernels is captured again when tuning is on."""
+
+    def __init__(self, plan: Plan, record: GraphRecorder, tuner: Tuner) -> None:
+        self.plan, self.record, self.tuner = plan, record, tuner
+        self.replay: Plan | None = None
+        self.untuned = False
+
+    def __call__(self) -> Outputs:
+        if self.replay is None or (self.untuned and self.tuner.enabled):
+            before = self.tuner.untuned_calls
+            self.replay = self.record(self.plan)
+            self.untuned = self.tuner.untuned_calls > before
+        return self.replay()
+
+
 class TritonBackend(Backend):
     name = "triton"
+    tuner: Tuner
     BUCKETS = (1, 2, 4, 8, 16)
     GRAPHS = 16
 
     def __init__(self, device: torch.device) -> None:
         if obstacle := triton_obstacle(device):
-            raise EngineError(f"the triton engine cannot run: {obstacle}. Use --engine torch")
-        self.ops = operations.fused(device)
+            raise EngineError(f"the triton engine cannot run: {obstacle}. Use ", Option("engine", "torch"))
+        self.tuner = Tuner(device)
+        self.ops = self.tuner.operations()
 
     def runner(self, network: nn.Module, spec: GraphSpec) -> Runner:
-        run = partial(network, ops=self.ops)
         if isinstance(network, Decoder | Encoder):
-            return eager(run)  # few and long kernels: a graph would only hold on to their large maps
-        record = GraphRecorder()
-        return StaticRunner(lambda buffers: record(partial(run, *buffers)), self.BUCKETS, self.GRAPHS)
+            # Few and long kernels: a graph would only hold on to their large maps.
+            return eager(partial(network, ops=self.ops))
+        return self.graphed(network, GraphRecorder())
+
+    def graphed(self, network: nn.Module, record: GraphRecorder) -> Runner:
+        run, tuner = partial(network, ops=self.ops), self.tuner
+        return StaticRunner(
+            lambda buffers: TunedGraph(partial(run, *buffers), record, tuner), self.BUCKETS, self.GRAPHS
+        )

@@ -51,9 +51,12 @@ class Branch(nn.Module):
 
 
 class Block(nn.Module):
-    """Self-attention, cross-attention and the feed-forward layer."""
+    """Self-attention, cross-attention and the feed-forward layer.
 
-    def __init__(self, to: Lowering, source: Any, carry: Tensor, text: Projections) -> None:
+    If `merged`, the caller applies the feed-forward layer's output weight, and gets [gated, h] for that.
+    """
+
+    def __init__(self, to: Lowering, source: Any, carry: Tensor, text: Projections, *, merged: bool) -> None:
         super().__init__()
         own, cross, (gate, _, output) = source.attn1, source.attn2, source.ff.net
         self.heads = own.heads
@@ -62,7 +65,9 @@ class Block(nn.Module):
         self.feed_forward = Branch(to, source.norm3, [gate.proj], output, self.cross_attn.carry)
         self.keys = text.add(to.matrix(cross.to_k), to.bias(cross.to_k))
         self.values = text.add(to.matrix(cross.to_v), to.bias(cross.to_v))
-        self.carry = self.feed_forward.carry
+        self.carry, self.merged = self.feed_forward.carry, merged
+        if merged:
+            del self.feed_forward.outer
 
     def forward(self, ops: Operations, h: Tensor, size: torch.Size, context: Tensor, taps: Taps) -> Tensor:
         """`h` [rows, H·W, C] is given up, and `size` is (H, W). The result has a row for each prompt."""
@@ -80,6 +85,8 @@ class Block(nn.Module):
         h = ops.add_linear(h, attended, self.cross_attn.outer)
 
         gate = self.feed_forward
+        if self.merged:
+            return ops.geglu(gate.normalised(ops, h), gate.weight, gate.bias, h)
         return ops.add_linear(h, ops.geglu(gate.normalised(ops, h), gate.weight, gate.bias), gate.outer)
 
 
@@ -87,12 +94,18 @@ class Transformer(nn.Module):
     def __init__(self, to: Lowering, source: Any, carry: Tensor, text: Projections) -> None:
         super().__init__()
         self.norm = GroupNorm(to, source.norm, carry, silu=False)
-        self.entry, self.exit = to.rounded(to.matrix(source.proj_in)), to.rounded(to.matrix(source.proj_out))
+        self.entry, weight = to.rounded(to.matrix(source.proj_in)), to.matrix(source.proj_out)
+        # proj_out(h + W·gated) = [proj_out·W, proj_out]·[gated, h]: one matmul for two. It saves a launch and
+        # no arithmetic, so a CPU would gain nothing but other rounding.
+        merged, last = to.device.type == "cuda", source.transformer_blocks[-1]
+        self.exit = to.rounded(
+            torch.cat([weight @ to.matrix(last.ff.net[-1]), weight], 1) if merged else weight
+        )
         self.blocks, inner = nn.ModuleList(), to.bias(source.proj_in)
         for each in source.transformer_blocks:
-            self.blocks.append(block := Block(to, each, inner, text))
+            self.blocks.append(block := Block(to, each, inner, text, merged=merged and each is last))
             inner = block.carry
-        self.carry = carry + to.matrix(source.proj_out) @ inner + to.bias(source.proj_out)
+        self.carry = carry + weight @ inner + to.bias(source.proj_out)
 
     def forward(self, ops: Operations, x: Tensor, context: Tensor, taps: Taps = UNTAPPED) -> Tensor:
         """`x` [rows, H, W, C] is given up. `context` [B, tokens, D] holds every block's keys and values."""
