@@ -202,6 +202,18 @@ class Pipeline:
         """`refine`, as a future."""
         return self._submit(self._refining(image, prompt, options), options)[0]
 
+    def submit_analyze(
+        self,
+        image: ImageSource,
+        prompt: str | Request = "",
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Future[Analysis]:
+        """`analyze`, as a future."""
+        group = jobs.analyze(self.models, image, Request.of(prompt, options))
+        return self._submit(group, {"timeout": timeout})[0]
+
     def submit_inpaint(
         self, image: ImageSource, prompt: str | InpaintRequest, **options: Unpack[InpaintCallOptions]
     ) -> Future[Result]:
