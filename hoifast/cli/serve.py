@@ -6,11 +6,12 @@ import logging
 import os
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import click
 
 from hoifast.cli import options as shared
+from hoifast.cli.environment import from_environment
 from hoifast.errors import InputError, needs_extra
 from hoifast.presets import PartName
 from hoifast.request import TaskName, checked_sizes
@@ -21,12 +22,15 @@ if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
 
 KEY_VARIABLE = "HOIFAST_API_KEY"
+PORT = 8000
 
 
 def _limit_options(command: Any) -> Any:
     for limit in reversed(fields(Limits)):
         name = f"--{limit.name.replace('_', '-')}"
-        command = click.option(name, default=limit.default, show_default=True, **limit.metadata)(command)
+        command = click.option(
+            name, default=limit.default, show_default=True, help=limit.metadata["description"]
+        )(command)
     return command
 
 
@@ -35,9 +39,16 @@ def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[s
     return checked_sizes(sizes)
 
 
+class _Port(click.IntRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Kubernetes sets HOIFAST_PORT=tcp://10.0.0.1:80 in every pod beside a Service named hoifast."""
+        return PORT if str(value).startswith("tcp://") else super().convert(value, param, ctx)
+
+
+@from_environment
 @click.command(short_help="Serve OpenAI's image API, and a page for people.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs an API key.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 is any.")
+@click.option("--port", type=_Port(0, 65535), default=PORT, show_default=True, help="0 is any.")
 @click.option("--api-key-file", metavar="FILE", help=f"Holds the key.  [default: the key in ${KEY_VARIABLE}]")
 @click.option(
     "--task",
@@ -61,6 +72,8 @@ def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[s
     multiple=True,
     help="Load this pose model too, so that requests may use it. Repeatable.",
 )
+@shared.choice("--log-format", Literal["text", "json"], "One line a request, on stderr.")
+@click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its log line.")
 @shared.batch_size_option
 @_limit_options
 @shared.model_options
@@ -68,8 +81,12 @@ def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[s
     "--inpaint-model", metavar="ID|DIR|FILE|mini", help="For edits.  [default: Stable Diffusion 2 inpainting]"
 )
 @shared.adapter_options
-def serve(host: str, port: int, api_key_file: str | None, **options: Any) -> None:
-    """Serve generation, edits and refinement over HTTP, until SIGTERM or Ctrl-C."""
+def serve(host: str, port: int, api_key_file: str | None, log_format: str, **options: Any) -> None:
+    """Serve generation, edits and refinement over HTTP, until SIGTERM or Ctrl-C.
+
+    Every option can also come from the environment: --max-queue is HOIFAST_MAX_QUEUE, and so on. Commas
+    separate the values of a repeatable one.
+    """
     needs_extra("serve", *MODULES)
     from hoifast.server.running import run
 
@@ -84,7 +101,7 @@ def serve(host: str, port: int, api_key_file: str | None, **options: Any) -> Non
         return Pipeline.load(**model)
 
     key = _read_key(api_key_file) if api_key_file is not None else os.environ.get(KEY_VARIABLE)
-    _log_to_stderr()
+    _log_to_stderr(log_format)
     run(load, host, port, key, limits, **options)
 
 
@@ -97,13 +114,18 @@ def _read_key(name: str) -> str:
         raise InputError(f"{name} is not UTF-8 text: save it as UTF-8") from None
 
 
-def _log_to_stderr() -> None:
+def _log_to_stderr(log_format: str) -> None:
     """With times and tracebacks, as a service's log is read later."""
     from hoifast.cli.console import LOGGERS
+    from hoifast.server.logs import JsonFormatter
 
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    levels = dict.fromkeys((*LOGGERS, "uvicorn.access"), logging.INFO) | {"uvicorn.error": logging.WARNING}
+    handler.setFormatter(
+        JsonFormatter()
+        if log_format == "json"
+        else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    )
+    levels = dict.fromkeys(LOGGERS, logging.INFO) | {"uvicorn.error": logging.WARNING}
     for name, level in levels.items():
         logger = logging.getLogger(name)
         logger.setLevel(level)

@@ -28,11 +28,13 @@ def create_app(
     sizes: Iterable[tuple[int, int]] = (),
     parts: Iterable[PartName] = ("body",),
     trust_callers: bool = False,
+    log_prompts: bool = False,
 ) -> FastAPI:
     """Warms `pipeline` up, and returns an ASGI app to run or to mount. The caller closes the pipeline.
 
     Without `api_key` only this machine is answered, unless `trust_callers` says that something in front
-    of the app checks them. `tasks` are by default all of the pipeline's.
+    of the app checks them. `tasks` are by default all of the pipeline's. Each request is logged to
+    the logger `hoifast.server`, with its prompt only if `log_prompts`.
     """
     needs_extra("serve", *MODULES)
     from hoifast.server.access import Access
@@ -41,4 +43,4 @@ def create_app(
 
     access, service = Access(api_key, trust_callers=trust_callers), Service(limits or Limits())
     service.open(pipeline, tasks, sizes, parts)
-    return build(service, access)
+    return build(service, access, log_prompts)

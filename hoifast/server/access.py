@@ -43,7 +43,7 @@ class Access:
     async def __call__(self, http: Request, bearer: Bearer) -> None:
         if self._key is not None:
             if not hmac.compare_digest(self._key.encode(), bearer.credentials.encode() if bearer else b""):
-                raise Refusal(401, "invalid_api_key", "send this server's key as `Authorization: Bearer KEY`")
+                raise Refusal("invalid_api_key", "send this server's key as `Authorization: Bearer KEY`")
         elif not self._trusts:
             _check_local(http)
 
@@ -52,12 +52,12 @@ def _check_local(http: Request) -> None:
     """Any site can make a browser post to a loopback port, or point its own name there to read answers."""
     host = http.headers.get("host", "")
     if not (http.client and is_loopback(http.client.host) and _names_loopback(host)):
-        raise Refusal(403, "not_local", "without an API key, only this machine is answered, as localhost")
+        raise Refusal("not_local", "without an API key, only this machine is answered, as localhost")
     origins = list(_forwarded_from(http.headers))
     if not all(map(_names_loopback, origins)) or ("via" in http.headers and not origins):
-        raise Refusal(403, "not_local", "without an API key, requests forwarded from elsewhere are refused")
+        raise Refusal("not_local", "without an API key, requests forwarded from elsewhere are refused")
     if http.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
-        raise Refusal(403, "foreign_origin", "without an API key, pages of other sites are not answered")
+        raise Refusal("foreign_origin", "without an API key, pages of other sites are not answered")
 
 
 def _forwarded_from(headers: Headers) -> Iterator[str]:

@@ -3,100 +3,186 @@
 import base64
 import io
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from PIL import Image
 from pydantic import BaseModel, Field
 
+from hoifast.errors import spelled
 from hoifast.imaging import png
 from hoifast.request import TaskName
 from hoifast.result import Result
-from hoifast.server.bodies import Body
+from hoifast.server.bodies import Body, GenerationBody
 from hoifast.server.errors import for_clients
 from hoifast.server.limits import Limits
+from hoifast.server.uploads import Region, Uploads
+
+Crop = tuple[int, int, int, int]
+Phase = Literal["starting", "ready", "draining", "stopping"]
+Points = list[list[float]]
+
+
+class Repair(BaseModel):
+    """A weak joint or hand that is better in the result."""
+
+    person: int = Field(description="Whose it is. The most clearly detected person is 0.")
+    part: str = Field(description="Its name, such as `left knee`.")
+    before: float = Field(description="The pose model's confidence in it, before the repair.")
+    after: float = Field(description="The same after the repair.")
+
+
+class Candidate(BaseModel):
+    """One repaint of a weak region."""
+
+    seed: int = Field(description="Its own seed, which follows from the request's.")
+    score: float | None = Field(description="The picture's score with it in place. null if it was flagged.")
+    verdict: str = Field(description="`chosen`, or why it lost.")
+
+
+class Attempt(BaseModel):
+    """The resampling of one region."""
+
+    parts: list[str] = Field(description="What was weak there. Empty if the request gave the region.")
+    crop: Crop = Field(description="The part of the picture that the model saw, as X1,Y1,X2,Y2.")
+    candidates: list[Candidate] = Field(description="The repaints that were tried.")
+
+
+class Round(BaseModel):
+    """The draft or the photo, or the picture after one round of repair."""
+
+    score: float | None = Field(description="The mean confidence of its joints. null if it was not scored.")
+    flagged: bool = Field(description="Whether the safety checker withheld it.")
+    joints: Points = Field(description="Each body joint's x, y and confidence, 17 for each person.")
+    part_joints: Points = Field(description="The same for hands and animals.")
+    contacts: Points = Field(
+        description="Pairs of rows, a joint and then a point on the object: x, y, distance."
+    )
+    attempts: list[Attempt] = Field(description="The regions that this round resampled.")
 
 
 class Picture(BaseModel):
-    """One image. It has neither `b64_json` nor `url` if the safety checker flagged it."""
+    """One image. Keys that do not apply are left out."""
 
-    b64_json: str | None = None
-    url: str | None = None
+    b64_json: str | None = Field(None, description="The file in base64, unless it is flagged or in `url`.")
+    url: str | None = Field(None, description="With `response_format` url: the file as a data: URL.")
     explanation: str | None = Field(None, description="With `explain`: a PNG in base64.")
-    index: int
-    model: str = Field(description="The checkpoint that made it. Edits have their own.")
-    size: str | None = None
+    draft: str | None = Field(None, description="With `draft`, if a repair changed it: a PNG in base64.")
+    index: int = Field(description="Its place among the request's images, from 0.")
+    model: str = Field(description="The checkpoint that made it.")
+    size: str | None = Field(None, description="WIDTHxHEIGHT.")
+    background: Literal["opaque", "transparent"] = Field(
+        "opaque", description="Whether any of it is transparent."
+    )
+    region: Region | None = Field(
+        None, description="What an edit repainted. `subject` is the detected person and object."
+    )
     # These come from `Result.to_json`. Its other keys, such as `model_path`, stay on the server.
-    seed: int
-    flagged: bool
-    engine: str
-    warnings: list[str]
-    timings: dict[str, float]
-    best_round: int | None = None
-    rounds: list[dict[str, Any]] | None = None
-    object: str | None = None
-    placement: str | None = None
-    crop: tuple[int, int, int, int] | None = None
+    summary: str = Field(description="What was repaired or repainted, in words, or `unchanged`.")
+    seed: int = Field(description="The seed that repeats it.")
+    flagged: bool = Field(description="Whether the safety checker withheld it.")
+    engine: str = Field(description="What ran the networks.")
+    warnings: list[str] = Field(description="What was ignored or skipped, and why.")
+    timings: dict[str, float] = Field(description="Seconds for each stage, and in `total`.")
+    changed: bool | None = Field(None, description="Whether a repair changed the draft or the photo.")
+    repairs: list[Repair] | None = Field(None, description="What is better in the result.")
+    best_round: int | None = Field(None, description="Which of `rounds` the image is.")
+    rounds: list[Round] | None = Field(None, description="The draft or the photo, and then each round.")
+    object: str | None = Field(None, description="The object that an edit placed.")
+    placement: str | None = Field(None, description="Which attention placed it.")
+    crop: Crop | None = Field(
+        None, description="The part of an edit's photo that the model saw, as X1,Y1,X2,Y2."
+    )
 
 
-class Rendering(BaseModel):
-    output_format: str
-    background: Literal["opaque"] = "opaque"
+class Images(BaseModel):
+    """The answer to a request that is not streamed."""
+
+    created: int = Field(description="The Unix time of the answer.")
+    model: str = Field(description="The checkpoint that made the images.")
+    size: str = Field(description="WIDTHxHEIGHT.")
+    output_format: str = Field(description="The format of the files.")
+    background: Literal["opaque", "transparent"] = Field(
+        description="Whether any of an image is transparent."
+    )
+    data: list[Picture] = Field(description="The images, in order.")
 
 
-class Images(Rendering):
-    created: int
-    model: str
-    size: str
-    data: list[Picture]
+class Completed(Picture):
+    """One image of a stream. Images come as they are done, always in `b64_json`, and flagged ones last."""
 
-
-class Completed(Picture, Rendering):
-    type: str
-    created_at: int
-    quality: Literal["auto"] = "auto"
+    type: str = Field(description="The event's name.")
+    created_at: int = Field(description="The Unix time of the event.")
+    output_format: str = Field(description="The format of the file.")
+    quality: Literal["auto"] = Field("auto", description="OpenAI's clients expect it.")
 
 
 class Step(BaseModel):
-    type: str
-    index: int
-    stage: str
-    step: int
-    steps: int
+    """A denoising step has ended. It is sent only with `progress`, because OpenAI has no such event."""
+
+    type: str = Field(description="The event's name.")
+    index: int = Field(description="Which of the request's images it belongs to.")
+    stage: str = Field(description="What is being sampled, such as `draft` or `round 1`.")
+    step: int = Field(description="How many of the stage's steps are done.")
+    steps: int = Field(description="How many it has.")
 
 
 class Model(BaseModel):
-    id: str
-    object: Literal["model"] = "model"
-    created: int
-    owned_by: str = "hoifast"
-    tasks: list[TaskName]
-    native_size: int
-    has_adapter: bool
-    engine: str
-    limits: Limits
+    """The served model."""
+
+    id: str = Field(description="Its name.")
+    object: Literal["model"] = Field("model", description="OpenAI's clients expect it.")
+    created: int = Field(description="The Unix time at which it was ready.")
+    owned_by: str = Field("hoifast", description="OpenAI's clients expect it.")
+    tasks: list[TaskName] = Field(description="What the server offers. `inpaint` is edits.")
+    native_size: int = Field(description="The side of the square that `auto` means.")
+    has_adapter: bool = Field(description="Whether edits have a ControlNet, which places `object`.")
+    engine: str = Field(description="What runs the networks.")
+    limits: Limits = Field(description="What a request may ask for.")
 
 
 class Models(BaseModel):
-    object: Literal["list"] = "list"
-    data: list[Model]
+    """The served model, as a list."""
+
+    object: Literal["list"] = Field("list", description="OpenAI's clients expect it.")
+    data: list[Model] = Field(description="The one model.")
 
 
-def picture(result: Result, index: int, body: Body) -> Picture:
-    """Encodes, so it does not belong on the event loop."""
-    result = replace(result, warnings=tuple(map(for_clients, result.warnings)))  # `explain` draws them too
-    told = Picture(index=index, model=result.origin.model, **result.to_json())
-    told.warnings += body.warnings
-    if result.image is None:
+class Status(BaseModel):
+    """A probe's answer."""
+
+    status: Phase = Field(description="What the server is doing.")
+
+
+def picture(
+    result: Result, index: int, body: Body, uploads: Uploads | None, withheld: frozenset[str]
+) -> Picture:
+    """Without the warnings in `withheld`. It encodes, so it does not belong on the event loop."""
+    warnings = tuple(spelled(each, for_clients) for each in result.warnings if each not in withheld)
+    result = replace(result, warnings=warnings)  # `explain` draws them too
+    told = Picture(index=index, model=result.origin.model, **result.to_json() | {"summary": result.summary})
+    if (image := result.image) is None:
         return told
-    told.size = "{}x{}".format(*result.image.size)
-    encoded = _base64(result.to_png() if body.output_format == "png" else _lossy(result.image, body))
+    if uploads and uploads.region:
+        told.region = uploads.region
+        told.summary = f"repainted {'all but ' * result.request.invert_mask}{uploads.region_name}"
+    told.warnings += body.warnings(image.size)
+    told.size = "{}x{}".format(*image.size)
+    told.background = "transparent" if image.mode == "RGBA" else "opaque"
+    encoded = _base64(result.to_png() if body.output_format == "png" else _lossy(image, body))
     if body.response_format == "url" and not body.stream:  # OpenAI's events have no `url`
         told.url = f"data:image/{body.output_format};base64,{encoded}"
     else:
         told.b64_json = encoded
     if body.explain:
         told.explanation = _base64(png.encode(result.explain()))
+    if isinstance(body, GenerationBody) and body.draft and result.changed:
+        told.draft = _base64(result.to_png(round=0))
     return told
+
+
+def as_json(answer: BaseModel) -> str:
+    """Without its own keys that are None. Those of the objects inside it stay."""
+    return answer.model_dump_json(exclude={name for name, value in answer if value is None})
 
 
 def _lossy(image: Image.Image, body: Body) -> bytes:

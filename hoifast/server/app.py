@@ -6,48 +6,42 @@ from typing import Annotated, Any
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from hoifast import __version__
-from hoifast.errors import HoifastError
 from hoifast.server.access import Access
-from hoifast.server.answers import Images, Model, Models
-from hoifast.server.bodies import Body, Edit, Generation, Refinement
-from hoifast.server.errors import ErrorBody, Refusal, respond
+from hoifast.server.answers import Model, Models, Status
+from hoifast.server.bodies import Body, EditBody, GenerationBody, RefinementBody
+from hoifast.server.errors import CODES, refusal_for
 from hoifast.server.exchange import Exchange
-from hoifast.server.metrics import Counting
+from hoifast.server.logs import Recording, record_of
 from hoifast.server.pages import page
 from hoifast.server.reading import JSON, MULTIPART, read_form, read_json
-from hoifast.server.replies import EVENTS, reply
+from hoifast.server.reference import FAILURES, add_events, described
+from hoifast.server.replies import Paced, reply
 from hoifast.server.service import Service
-
-FAILURES: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": ErrorBody, "description": "Refused. The message has the cause."},
-    "5XX": {"model": ErrorBody, "description": "Starting, draining, out of time, or failed."},
-}
+from hoifast.server.uploads import preview
 
 
-def build(service: Service, access: Access) -> FastAPI:
+def build(service: Service, access: Access, log_prompts: bool = False) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="hoifast", version=__version__, docs_url=None, redoc_url=None, responses=FAILURES)
-    for kind in Refusal, HoifastError, ClientDisconnect, HTTPException, Exception:
-        app.add_exception_handler(kind, respond)
     guarded = [Depends(access)]
 
-    async def place() -> AsyncIterator[Exchange]:
-        with Exchange(service) as exchange:  # FastAPI leaves this block when the whole answer has been sent
+    @app.exception_handler(HTTPException)
+    async def pass_on(_http: Request, error: HTTPException) -> Response:
+        raise refusal_for(error)  # `Recording` answers every failure
+
+    async def place(http: Request) -> AsyncIterator[Exchange]:
+        # FastAPI leaves this block when the whole answer has been sent.
+        with Exchange(service, record_of(http.scope)) as exchange:
             yield exchange
 
     Placed = Annotated[Exchange, Depends(place)]
 
-    def described(body: type[Body], media_type: str) -> dict[str, Any]:
-        """Bodies are read by the routes: FastAPI would read them before it checks the key and the queue."""
-        content = {media_type: {"schema": body.openapi_schema(service.limits.max_steps)}}
-        return {
-            "dependencies": guarded,
-            "responses": {200: {"model": Images, "content": {EVENTS: {}}, "description": "The images."}},
-            "openapi_extra": {"requestBody": {"required": True, "content": content}},
-        }
+    def images(name: str, body: type[Body], media_type: str) -> Any:
+        return app.post(
+            f"/v1/images/{name}", dependencies=guarded, **described(body, media_type, service.limits)
+        )
 
     async def work_on_photo(http: Request, exchange: Exchange, kind: type[Body]) -> Response:
         service.check_task(kind.task)
@@ -55,22 +49,33 @@ def build(service: Service, access: Access) -> FastAPI:
             await exchange.start(body := kind.parse(fields))
         return await reply(http, exchange, body)
 
-    @app.post("/v1/images/generations", **described(Generation, JSON))
+    @images("generations", GenerationBody, JSON)
     async def generate(http: Request, exchange: Placed) -> Response:
         """Makes pictures of the prompt, and repairs their weak joints and contacts."""
-        service.check_task(Generation.task)
-        await exchange.start(body := Generation.parse(await read_json(http)))
+        service.check_task(GenerationBody.task)
+        await exchange.start(body := GenerationBody.parse(await read_json(http)))
         return await reply(http, exchange, body)
 
-    @app.post("/v1/images/edits", **described(Edit, MULTIPART))
+    @images("edits", EditBody, MULTIPART)
     async def edit(http: Request, exchange: Placed) -> Response:
-        """Repaints a part of the image: the mask, the boxes, or else where the image is transparent."""
-        return await work_on_photo(http, exchange, Edit)
+        """Repaints the mask or the boxes.
 
-    @app.post("/v1/images/refinements", **described(Refinement, MULTIPART))
+        With neither, it repaints the image's transparent part, else the detected person and object, else all
+        of the image. The answer's `region` says which.
+        """
+        return await work_on_photo(http, exchange, EditBody)
+
+    @images("refinements", RefinementBody, MULTIPART)
     async def refine(http: Request, exchange: Placed) -> Response:
-        """Repairs the weak joints and contacts in the image, which the prompt describes."""
-        return await work_on_photo(http, exchange, Refinement)
+        """Repairs the weak joints and hands in the image, or what the mask or the boxes say is broken."""
+        return await work_on_photo(http, exchange, RefinementBody)
+
+    @app.post("/preview", dependencies=guarded, include_in_schema=False)
+    async def preview_for_page(http: Request, _place: Placed) -> Response:
+        async with read_form(http, service.limits.max_upload_mb) as fields:
+            image = EditBody.parse(fields | {"prompt": ""}).image
+            content = await service.off_loop(preview, image.file, service.limits.max_photo_pixels)
+        return Paced([content], media_type="image/png")
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Models:
@@ -86,15 +91,16 @@ def build(service: Service, access: Access) -> FastAPI:
         return service.model
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        """200 while the process answers."""
-        return {"status": service.state}
+    async def health() -> Status:
+        """For a liveness probe. It is 503 once the pipeline has failed, which only a restart mends."""
+        service.check_alive()
+        return Status(status=service.phase)
 
     @app.get("/ready")
-    async def ready() -> dict[str, str]:
-        """200 while work is taken: 503 until the warm-up is done, and while draining."""
+    async def ready() -> Status:
+        """For a readiness probe. It is 503 until the warm-up is done, while draining, and after a failure."""
         service.check_ready()
-        return {"status": service.state}
+        return Status(status=service.phase)
 
     @app.get("/metrics", dependencies=guarded, responses={200: {"content": {"text/plain": {}}}})
     async def metrics() -> Response:
@@ -107,7 +113,9 @@ def build(service: Service, access: Access) -> FastAPI:
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
-        return page("docs.html", api=app.openapi())
+        return page("docs.html", api=app.openapi(), codes=CODES)
 
-    app.add_middleware(Counting, metrics=service.metrics, routes=list(app.routes))
+    plain_document = app.openapi
+    app.openapi = lambda: add_events(plain_document())  # type: ignore[method-assign]
+    app.add_middleware(Recording, service.metrics, list(app.routes), log_prompts)
     return app

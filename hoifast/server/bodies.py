@@ -2,10 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -13,31 +11,27 @@ from PIL import Image
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 from starlette.datastructures import UploadFile
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.imaging.masks import read_mask, transparent_part
-from hoifast.imaging.reading import read_image, read_photo
-from hoifast.presets import Guidance
+from hoifast.imaging.reading import flatten, read_photo
 from hoifast.request import MAX_BOXES, InpaintRequest, Request, TaskName, refusal
 from hoifast.result import Result
 from hoifast.server.errors import Refusal
 from hoifast.server.reading import parse_json
+from hoifast.server.uploads import Uploads
 
 if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
 
 SIZE = r"^(auto|[0-9]{1,5}x[0-9]{1,5})$"
+# Chat clients send one of these with every edit, whatever the photo's size.
+OPENAI_SIZES = ("256x256", "512x512", "1024x1024", "1536x1024", "1024x1536", "1792x1024", "1024x1792")
 LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}
 HINTS = {  # programs written for OpenAI send them as a matter of course
     "quality": "use `steps` or `fast`",
     "style": "describe it in the prompt",
     "moderation": "the server's safety checker stays as it is",
 }
-
-
-@dataclass(frozen=True)
-class Decoded:
-    submit: Callable[..., list[Future[Result]]]  # takes `progress` and `timeout`
-    photo_pixels: int = 0
 
 
 def _one_file(value: Any) -> UploadFile:
@@ -67,27 +61,38 @@ class Body(BaseModel):
     task: ClassVar[TaskName]
     event: ClassVar[str]  # how the names of its streamed events begin
     request_type: ClassVar[type[Request | InpaintRequest]] = Request
+    left_out: ClassVar[tuple[str, ...]] = ("width", "height")  # of the fields of `request_type`
+    needs_prompt: ClassVar[bool] = True
 
-    model: str | None = Field(None, description="If given, the id in /v1/models, or `hoifast`.")
-    n: int = Field(1, ge=1, le=10, description="Image k uses seed + k.")
-    size: Size = Field("auto", description="WIDTHxHEIGHT. A photo keeps its own size.")
-    response_format: Literal["b64_json", "url"] = Field("b64_json", description="`url` gives a data: URL.")
-    output_format: Literal["png", "jpeg", "webp"] = "png"
+    model: str | None = Field(
+        None,
+        description="The id in /v1/models. `hoifast` and the names of OpenAI's image models mean it too.",
+    )
+    n: int = Field(1, ge=1, le=10, description="How many images to make. Image k uses `seed` + k.")
+    size: Size = Field("auto", description="WIDTHxHEIGHT in multiples of 8, or `auto` for the model's size.")
+    response_format: Literal["b64_json", "url"] = Field(
+        "b64_json", description="`url` gives a data: URL, because the server stores no image."
+    )
+    output_format: Literal["png", "jpeg", "webp"] = Field(
+        "png", description="Only a PNG carries the settings that made it."
+    )
     output_compression: int = Field(100, ge=0, le=100, description="The quality of JPEG and WebP.")
     stream: bool = Field(False, description="Answer with server-sent events.")
     progress: bool = Field(False, description="With `stream`, also send an event after each step.")
-    explain: bool = Field(False, description="Also return a picture of what was found and guided.")
+    explain: bool = Field(False, description="Also return a picture of what was found and done.")
     partial_images: int = Field(0, ge=0, le=3, description="Accepted. Only final images are sent.")
     quality: str = Field("auto", description="Ignored, with a warning. Use `steps` or `fast`.")
     style: str | None = Field(None, description="Ignored, with a warning. Put it in the prompt.")
-    background: Literal["auto", "opaque"] = "auto"
+    background: Literal["auto", "opaque"] = Field(
+        "auto", description="`auto` keeps a photo's transparency, and `opaque` puts white behind it."
+    )
     moderation: Literal["auto", "low"] = Field("auto", description="Ignored, with a warning.")
     user: str | None = Field(None, description="Ignored.")
     safety_identifier: str | None = Field(None, description="Ignored.")
 
     @classmethod
     def options(cls) -> list[str]:
-        return [name for name in cls.request_type.model_fields if name not in ("width", "height")]
+        return [name for name in cls.request_type.model_fields if name not in cls.left_out]
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -95,128 +100,166 @@ class Body(BaseModel):
         given = {name: value for name, value in fields.items() if value is not None}
         if unknown := [name for name in given if name not in (*cls.model_fields, *cls.options())]:
             name = unknown[0][:60]
-            raise Refusal(422, "unknown_parameter", f"there is no field {name!r}: see /docs", param=name)
-        if "prompt" not in given:
-            raise Refusal(422, "invalid_value", "prompt is needed", param="prompt")
+            raise Refusal("unknown_parameter", f"there is no field {name!r}: see /docs", param=name)
+        if cls.needs_prompt and "prompt" not in given:
+            raise InputError(Option("prompt"), " is needed")
         try:
             body = cls.model_validate(given)
         except ValidationError as error:
-            raise Refusal(
-                422, "invalid_value", str(refusal(error)), param=str(error.errors()[0]["loc"][0])
-            ) from None
+            raise refusal(error) from None
         if body.progress and not body.stream:
-            raise Refusal(
-                422, "invalid_value", "progress is sent as events: set stream too", param="progress"
-            )
+            raise InputError(Option("progress"), " is sent as events: set ", Option("stream"), " too")
         return body
 
     @classmethod
-    def openapi_schema(cls, max_steps: int) -> dict[str, Any]:
-        own, theirs = cls.model_json_schema(), cls.request_type.model_json_schema()["properties"]
-        options = {name: theirs[name] for name in cls.options()}
-        options["steps"]["maximum"] = min(options["steps"]["maximum"], max_steps)
-        if "guidance" in options:
-            options["guidance"] = Guidance.model_json_schema()
-        return {
-            "type": "object",
-            "properties": {"prompt": options["prompt"]} | own["properties"] | options,
-            "required": ["prompt", *own.get("required", [])],
-            "additionalProperties": False,
-        }
+    def request(cls, options: dict[str, Any]) -> Request | InpaintRequest:
+        """From its fields, as they were sent."""
+        return cls.request_type(**options)
+
+    @property
+    def sent(self) -> dict[str, Any]:
+        """The fields for the request."""
+        return dict(self.model_extra or {})
 
     @property
     def dimensions(self) -> tuple[int, int] | None:
         width, _, height = self.size.partition("x")
         return None if self.size == "auto" else (int(width), int(height))
 
-    @property
-    def warnings(self) -> list[str]:
-        return [
-            f"`{name}` has no effect here: {instead}."
-            for name, instead in HINTS.items()
-            if getattr(self, name) not in (None, "auto", "standard")
-        ]
-
     def requests(self) -> list[Any]:
-        first = self._request(dict(self.model_extra or {}))
+        """One for each image."""
+        first = self.request(self.sent)
         return [first, *(first.replace(seed=first.seed + k) for k in range(1, self.n))]
 
-    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
-        """With uploads it does not belong on the event loop."""
+    def warnings(self, image_size: tuple[int, int]) -> list[str]:
+        ignored = {
+            name: why for name, why in HINTS.items() if getattr(self, name) not in (None, "auto", "standard")
+        }
+        if self.dimensions not in (None, image_size):
+            ignored["size"] = "a photo keeps its own size"
+        return [f"`{name}` has no effect here: {why}." for name, why in ignored.items()]
+
+    def submit(
+        self, pipeline: "Pipeline", requests: list[Any], uploads: Any, **how: Any
+    ) -> list[Future[Result]]:
+        """`how` is `progress` and `timeout`."""
         raise NotImplementedError
 
-    def _request(self, options: dict[str, Any]) -> Request | InpaintRequest:
-        raise NotImplementedError
 
+class GenerationBody(Body):
+    task, event, left_out = "generate", "image_generation", ("width", "height", "boxes", "mask_area")
 
-class Generation(Body):
-    task, event = "generate", "image_generation"
+    draft: bool = Field(False, description="Also return the picture as it was before any repair.")
 
-    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
-        return Decoded(partial(pipeline.submit_many, requests))
+    @property
+    def sent(self) -> dict[str, Any]:
+        return super().sent | dict(zip(("width", "height"), self.dimensions or (), strict=False))
 
-    def _request(self, options: dict[str, Any]) -> Request:
-        width, height = self.dimensions or (None, None)
-        return Request(**options, width=width, height=height)
+    def submit(
+        self, pipeline: "Pipeline", requests: list[Any], uploads: None, **how: Any
+    ) -> list[Future[Result]]:
+        return pipeline.submit_many(requests, **how)
 
 
 class PhotoBody(Body):
-    image: File
+    """Its methods that take or give `Uploads` work on pixels, so they do not belong on the event loop."""
 
-    def _photo(self, max_pixels: int) -> Image.Image:
-        photo = read_image(self.image.file, max_pixels=max_pixels)
-        if self.dimensions not in (None, photo.size):
-            raise InputError(
-                f"the result has the image's size, {photo.width}x{photo.height}, not {self.size}: "
-                "leave size out, or resize the image"
-            )
-        if max(photo.size) > (longest := LONGEST_SIDES.get(self.output_format, math.inf)):
-            raise InputError(f"{self.output_format} holds at most {longest:,} pixels a side: ask for png")
-        return photo
+    image: File = Field(description="The photo, as one file.")
+    size: Size = Field(
+        "auto",
+        description="The result has the photo's size. One of OpenAI's sizes is ignored with a warning, "
+        "and any other is refused.",
+    )
 
-
-class Refinement(PhotoBody):
-    task, event = "refine", "image_refinement"
-
-    n: int = Field(1, ge=1, le=1, description="Refining draws no noise, so it has one result.")
-
-    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
-        photo = self._photo(max_pixels)
-        return Decoded(lambda **how: [pipeline.submit_refine(photo, *requests, **how)], math.prod(photo.size))
-
-    def _request(self, options: dict[str, Any]) -> Request:
+    @classmethod
+    def request(cls, options: dict[str, Any]) -> Request | InpaintRequest:
+        """A form holds only text."""
         if isinstance(options.get("guidance"), str):
             options["guidance"] = parse_json(options["guidance"], "guidance")
-        return Request(**options).for_refining()
-
-
-class Edit(PhotoBody):
-    task, event, request_type = "inpaint", "image_edit", InpaintRequest
-
-    mask: File | None = Field(None, description="Transparent repaints; white does if nothing is transparent.")
-    object_mask: File | None = Field(None, description="Where the object goes. It is read as `mask` is.")
-    input_fidelity: Literal["high", "low"] = Field("high", description="Unmasked pixels never change.")
-
-    def decode(self, pipeline: "Pipeline", requests: list[Any], max_pixels: int) -> Decoded:
-        photo, seeds = self._photo(max_pixels), [request.seed for request in requests]
-        mask, object_mask = (
-            each and read_mask(each.file, photo, name=name, strict=False, max_pixels=max_pixels)
-            for name, each in (("mask", self.mask), ("object_mask", self.object_mask))
-        )
-        if mask is None and not (self.model_extra or {}).get("boxes"):
-            mask = transparent_part(read_photo(self.image.file, max_pixels=max_pixels))
-            if mask is None:
-                raise InputError("nothing says where to paint: give a mask, boxes, or an image with a hole")
-        submit = partial(pipeline.submit_inpaint_seeds, photo, requests[0], seeds)
-        return Decoded(partial(submit, mask=mask, object_mask=object_mask), math.prod(photo.size))
-
-    def _request(self, options: dict[str, Any]) -> InpaintRequest:
         if "boxes" in options:
             corners = _numbers(options["boxes"])
             options["boxes"] = [corners[first : first + 4] for first in range(0, len(corners), 4)]
         if "object_box" in options:
             options["object_box"] = _numbers(options["object_box"])
-        return InpaintRequest(**options)
+        return super().request(options)
+
+    def read(self, request: Any, max_pixels: int) -> Uploads:
+        photo = read_photo(self.image.file, max_pixels=max_pixels)
+        if self.dimensions not in (None, photo.size) and self.size not in OPENAI_SIZES:
+            raise InputError(
+                f"the result has the image's size, {photo.width}x{photo.height}, not {self.size}: "
+                "leave size out, or resize the image",
+                field="size",
+            )
+        if max(photo.size) > (longest := LONGEST_SIDES.get(self.output_format, math.inf)):
+            message = f"{self.output_format} holds at most {longest:,} pixels a side: ask for png"
+            raise InputError(message, field="output_format")
+        uploads = self._with_masks(photo, request, max_pixels)
+        is_opaque = self.background == "opaque" or self.output_format == "jpeg"
+        return replace(uploads, photo=flatten(photo)) if is_opaque else uploads
+
+    def _with_masks(self, photo: Image.Image, request: Any, max_pixels: int) -> Uploads:
+        raise NotImplementedError
+
+
+class RefinementBody(PhotoBody):
+    task, event, needs_prompt = "refine", "image_refinement", False
+
+    n: int = Field(1, ge=1, le=1, description="A refinement has one result, the best of its `candidates`.")
+    mask: File | None = Field(None, description="What is broken, in white or as a transparent hole.")
+
+    @classmethod
+    def request(cls, options: dict[str, Any]) -> Request:
+        request = super().request({"prompt": ""} | options)
+        assert isinstance(request, Request)
+        return request.for_refining()
+
+    def _with_masks(self, photo: Image.Image, request: Request, max_pixels: int) -> Uploads:
+        if self.mask is None:
+            return Uploads(photo)
+        mask = read_mask(self.mask.file, photo, area=request.mask_area, max_pixels=max_pixels)
+        return Uploads(photo, {"mask": mask})
+
+    def submit(
+        self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any
+    ) -> list[Future[Result]]:
+        (request,) = requests
+        if "prompt" in self.sent:
+            return [pipeline.submit_refine(uploads.photo, request, **uploads.masks, **how)]
+        options = request.model_dump(exclude_unset=True, exclude={"prompt"}) | {"seed": request.seed}
+        return [pipeline.submit_refine(uploads.photo, **options, **uploads.masks, **how)]
+
+
+class EditBody(PhotoBody):
+    task, event, request_type = "inpaint", "image_edit", InpaintRequest
+
+    mask: File | None = Field(
+        None, description="What to repaint: its transparent part, as at OpenAI, or else its white part."
+    )
+    object_mask: File | None = Field(None, description="Where the object goes. It is read as `mask` is.")
+    input_fidelity: Literal["high", "low"] = Field(
+        "high", description="Ignored: unmasked pixels never change."
+    )
+
+    def _with_masks(self, photo: Image.Image, request: InpaintRequest, max_pixels: int) -> Uploads:
+        masks = {
+            name: read_mask(
+                given.file, photo, name=name, area=request.mask_area, strict=False, max_pixels=max_pixels
+            )
+            for name, given in (("mask", self.mask), ("object_mask", self.object_mask))
+            if given
+        }
+        if self.mask or request.boxes:
+            return Uploads(photo, masks, "mask" if self.mask else "boxes")
+        if (hole := transparent_part(photo)) is not None:
+            return Uploads(photo, masks | {"mask": hole}, "transparency")
+        return Uploads(photo, masks)
+
+    def submit(
+        self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any
+    ) -> list[Future[Result]]:
+        seeds = range(requests[0].seed, requests[0].seed + self.n)
+        return pipeline.submit_inpaint_seeds(uploads.photo, requests[0], seeds, **uploads.masks, **how)
 
 
 def _numbers(value: Any) -> list[str]:

@@ -1,19 +1,52 @@
-"""Every failure as OpenAI's error object, which says nothing of the server's files."""
+"""Every failure as OpenAI's error object.
+
+Of the library's messages, only those of `InputError` reach a client. The others, which may name the server's
+files, are answered with fixed words and go to the log.
+"""
 
 import json
-import logging
-import re
+from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from hoifast.errors import DeadlineExceeded, InputError, NotFinite
+from hoifast.errors import DeadlineExceeded, InputError, NotFinite, Option, OutOfMemory, spelled
+from hoifast.loading.spec import OPTIONS as SERVER_OPTIONS
 
-log = logging.getLogger(__name__)
 
-CLIENT_LEFT = 499  # nginx's status for it. No one receives it, but logs and metrics do.
+class Code(NamedTuple):
+    status: int
+    meaning: str
+
+
+CODES = {
+    "bad_request": Code(400, "The form cannot be parsed."),
+    "moderation_blocked": Code(400, "The safety checker flagged every image, so none is sent."),
+    "invalid_api_key": Code(401, "The key is missing or wrong."),
+    "not_local": Code(403, "The server has no key, and the request is not from its own machine."),
+    "foreign_origin": Code(403, "The server has no key, and another site's page sent the request."),
+    "not_found": Code(404, "There is no such endpoint."),
+    "model_not_found": Code(404, "`model` names neither the served model nor one of OpenAI's."),
+    "task_not_served": Code(404, "The server was started without this endpoint's task."),
+    "method_not_allowed": Code(405, "The endpoint takes another HTTP method."),
+    "upload_timeout": Code(408, "The body did not arrive in time."),
+    "body_too_large": Code(413, "The body is over the server's limit."),
+    "unsupported_media_type": Code(415, "The body should be JSON or a multipart form, as the endpoint says."),
+    "unknown_parameter": Code(422, "The endpoint has no such field."),
+    "invalid_value": Code(422, "A field or a file cannot be used, or is over one of the server's limits."),
+    "not_finite": Code(422, "Sampling gave NaN or infinity, as extreme scales make it do."),
+    "queue_full": Code(429, "The queue has no room. Try again after `Retry-After` seconds."),
+    "client_left": Code(499, "The client closed the connection. Only the log and the metrics show this."),
+    "internal_error": Code(500, "The server failed. Its log has the cause, under the `X-Request-ID`."),
+    "starting": Code(503, "The model is still loading."),
+    "draining": Code(503, "The server is finishing its accepted work before it stops."),
+    "stopping": Code(503, "The server stopped before the images were done."),
+    "failed": Code(503, "The pipeline can run nothing more, and the process must be restarted."),
+    "out_of_memory": Code(503, "The GPU had no room for the request, even alone."),
+    "timeout": Code(504, "The images were not done within the server's time limit."),
+}
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -21,73 +54,79 @@ HEADERS = {
     503: {"Retry-After": "5"},
     504: {"X-Should-Retry": "false"},  # the openai client would repeat the same work twice
 }
-# The library's messages name the command line's options. These are what a client has in their place.
-FIELDS = {
-    "--mask": "`mask`",
-    "--box": "`boxes`",
-    "--object": "`object`",
-    "--object-box": "`object_box`",
-    "--object-mask": "`object_mask`",
-    "--control-scale": "`control_scale`",
-    "--placement": "`placement`",
-    "--placement prompt": '`placement` "prompt"',
-    "give --adapter": "start the server with --adapter",
-}
-_OPTIONS = re.compile(rf"(?<!\S)({'|'.join(sorted(FIELDS, key=len, reverse=True))})(?![\w-])")
+FIELDS = {"width": "size", "height": "size", "box": "boxes"}  # where a client's name differs from Python's
 
 
 class Error(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
+    """What went wrong."""
+
+    message: str = Field(description="The cause and the remedy, in one line.")
+    type: str = Field(description="OpenAI's name for the kind of error.")
+    param: str | None = Field(description="The field at fault, if one is.")
+    code: str = Field(description="Which error it is, such as `queue_full`.")
 
 
 class ErrorBody(BaseModel):
-    error: Error
+    """The answer to a request that failed."""
+
+    error: Error = Field(description="OpenAI's error object.")
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, code: str, message: str, *, param: str | None = None) -> None:
+    """An error that is ready for a client. `cause` is for the log alone."""
+
+    def __init__(
+        self, code: str, message: str, *, param: str | None = None, cause: Exception | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, dict(HEADERS.get(status, {}))
-        kind = TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.error = {"message": message, "type": kind, "param": param, "code": code}
+        self.code, self.param, self.cause, self.status = code, param, cause, CODES[code].status
+        self.headers = dict(HEADERS.get(self.status, {}))
 
     def to_json(self) -> str:
         """In ASCII, because a message may quote a client's text that is not valid Unicode."""
-        return json.dumps({"error": self.error})
+        kind = TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return json.dumps(
+            {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        )
+
+    def response(self) -> Response:
+        return Response(self.to_json(), self.status, self.headers, "application/json")
 
 
-def for_clients(text: str) -> str:
-    """A message of the library, with fields for options, and without the folders that an engine may name."""
-    text = _OPTIONS.sub(lambda option: FIELDS[option[0]], text)
-    return re.sub(r"""(?<![\w/])(?:/[^\s/'"]+){2,}""", "[path]", text)
+def for_clients(option: Option) -> str:
+    """A client's spelling of an option that a message names."""
+    name = f"`{FIELDS.get(option.name, option.name)}`"
+    if option.name in SERVER_OPTIONS and option.name != "model":
+        name = f"the server's {name} setting"
+    return name if option.value is None else f"{name} {json.dumps(option.value, default=str)}"
 
 
 def refusal_for(error: Exception) -> Refusal:
     match error:
         case Refusal():
             return error
-        case InputError():
-            return Refusal(422, "invalid_value", for_clients(str(error)))
+        case InputError(field=field):
+            param = (
+                None
+                if field is None or field in set(SERVER_OPTIONS) - {"model"}
+                else FIELDS.get(field, field)
+            )
+            return Refusal("invalid_value", spelled(error.message, for_clients), param=param)
         case NotFinite():
-            log.warning("A request failed: %s", error)
-            return Refusal(422, "not_finite", "sampling gave NaN or infinity: use milder scales")
+            return Refusal("not_finite", "sampling gave NaN or infinity: use milder scales", cause=error)
+        case OutOfMemory():
+            message = "the server's GPU is out of memory: ask for a smaller image, or try later"
+            return Refusal("out_of_memory", message, cause=error)
         case DeadlineExceeded():
-            return Refusal(504, "timeout", "the images were not done in time: ask for less, or try later")
+            return Refusal("timeout", "the images were not done in time: ask for less, or try later")
         case ClientDisconnect():
-            return Refusal(CLIENT_LEFT, "client_left", "the client left")
+            return Refusal("client_left", "the client left")
         case HTTPException(status_code=404):
-            return Refusal(404, "not_found", "there is no such endpoint: /docs lists them, most under /v1")
+            return Refusal("not_found", "there is no such endpoint: /docs lists them, most under /v1")
         case HTTPException():
-            refusal = Refusal(error.status_code, "bad_request", error.detail)
+            refusal = Refusal(
+                "method_not_allowed" if error.status_code == 405 else "bad_request", error.detail
+            )
             refusal.headers.update(error.headers or {})
             return refusal
-    log.error("A request failed.", exc_info=error)
-    return Refusal(500, "internal_error", "the server failed at this request: its log has the cause")
-
-
-async def respond(_http: Request, error: Exception) -> Response:
-    refusal = refusal_for(error)
-    return Response(refusal.to_json(), refusal.status, refusal.headers, "application/json")
+    return Refusal("internal_error", "the server failed at this request: its log has the cause", cause=error)

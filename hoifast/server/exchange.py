@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from PIL.Image import Image
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from hoifast.errors import HoifastError
-from hoifast.result import Result
+from hoifast.result import Analysis, Result
 from hoifast.server.answers import Picture, Step, picture
-from hoifast.server.bodies import Body, Decoded
+from hoifast.server.bodies import Body, PhotoBody
 from hoifast.server.errors import Refusal, refusal_for
+from hoifast.server.logs import Record
 from hoifast.server.service import Service
+from hoifast.server.uploads import Uploads
 
 if TYPE_CHECKING:
     from hoifast.runtime.executor import Progress
@@ -27,11 +32,13 @@ QUIET_SECONDS = 10.0
 class Exchange:
     """However its `with` block ends, its jobs are cancelled and its places in the queue are free."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, record: Record) -> None:
+        self.record = record
         self._service, self._places, self._pixels, self._over = service, 0, 0, False
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Queue[Step | Picture | Refusal] = asyncio.Queue()
-        self._futures: list[Future[Result]] = []
+        self._uploads: Uploads | None = None
+        self._futures: list[Future[Any]] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     def __enter__(self) -> Self:
@@ -50,14 +57,26 @@ class Exchange:
     async def start(self, body: Body) -> None:
         """Whatever is wrong with `body` is raised here, while a status can still say so."""
         service, requests = self._service, self._service.requests_of(body)
+        self.record.seed, self.record.images, self.record.prompt = (
+            requests[0].seed,
+            len(requests),
+            requests[0].prompt,
+        )
         self._hold(len(requests))
-        decode = partial(body.decode, service.pipeline, requests, service.limits.max_photo_pixels)
-        if body.task == "generate":  # nothing to decode, so it need not wait behind other requests' photos
-            self._submit(body, decode())
-        else:
-            decoded = await service.off_loop(decode)
-            self._hold(len(requests), service.limits.pixels_held(requests, decoded.photo_pixels))
-            await service.off_loop(self._submit, body, decoded)
+        self._deadline = time.monotonic() + service.limits.timeout
+        if isinstance(body, PhotoBody):
+            uploads = await service.off_loop(body.read, requests[0], service.limits.max_photo_pixels)
+            self._hold(len(requests), service.limits.pixels_held(requests, math.prod(uploads.photo.size)))
+            if body.task == "inpaint" and uploads.region is None:
+                await service.off_loop(
+                    self._submit, partial(self._analyze, uploads.photo, requests[0].prompt)
+                )
+                analysis = await asyncio.wrap_future(self._futures[0])
+                uploads, requests[0] = uploads.around_subject(analysis.scene, requests[0])
+            self._uploads = uploads
+            await service.off_loop(self._submit, partial(self._make_images, body, requests))
+        else:  # with no photo to work on, it need not wait for a thread
+            self._submit(partial(self._make_images, body, requests))
         for index, future in enumerate(self._futures):
             self._spawn(self._finish(body, index, future))
 
@@ -88,9 +107,7 @@ class Exchange:
             else:
                 yield event
         if len(flagged) == len(self._futures):
-            raise Refusal(
-                400, "moderation_blocked", "the safety checker flagged the result, so it is withheld"
-            )
+            raise Refusal("moderation_blocked", "the safety checker flagged the result, so it is withheld")
         for withheld in flagged:
             yield withheld
 
@@ -98,11 +115,19 @@ class Exchange:
         self._service.take(places - self._places, pixels - self._pixels)
         self._places, self._pixels = places, pixels
 
-    def _submit(self, body: Body, decoded: Decoded) -> None:
-        progress = partial(self._report, body) if body.progress else None
-        self._futures = decoded.submit(progress=progress, timeout=self._service.limits.timeout)
+    def _submit(self, jobs: Callable[[float], list[Future[Any]]]) -> None:
+        self._futures = jobs(max(0, self._deadline - time.monotonic()))
         if self._over:  # the block ended while this thread was at work
             self._cancel_jobs()
+
+    def _analyze(self, photo: Image, prompt: str, timeout: float) -> list[Future[Analysis]]:
+        return [self._service.pipeline.submit_analyze(photo, prompt, timeout=timeout)]
+
+    def _make_images(self, body: Body, requests: list[Any], timeout: float) -> list[Future[Result]]:
+        progress = partial(self._report, body) if body.progress else None
+        return body.submit(
+            self._service.pipeline, requests, self._uploads, progress=progress, timeout=timeout
+        )
 
     def _cancel_jobs(self) -> None:
         for future in self._futures:
@@ -118,13 +143,17 @@ class Exchange:
         outcome = "failed"
         try:
             result = await asyncio.wrap_future(future)
-            self._news.put_nowait(await self._service.off_loop(picture, result, index, body))
+            self._news.put_nowait(
+                await self._service.off_loop(
+                    picture, result, index, body, self._uploads, self._service.load_notes
+                )
+            )
             outcome = "flagged" if result.flagged else "done"
         except asyncio.CancelledError:
             outcome = "cancelled"
             raise
         except HoifastError:
-            if self._service.state == "stopping":  # the pipeline was closed under it
+            if self._service.state in ("stopping", "failed"):  # the request is not at fault
                 self._service.check_ready()
             raise
         finally:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from starlette.routing import BaseRoute
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
@@ -32,6 +29,11 @@ class Metrics:
         )
         self.images = Counter("hoifast_images", "Images by their end.", ["task", "outcome"], registry=own)
 
+    def count(self, route: str, status: int, seconds: float) -> None:
+        self.requests.labels(route, status).inc()
+        if status == 200:
+            self.seconds.labels(route).observe(seconds)
+
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         Gauge(f"hoifast_{name}", help, registry=self.registry).set_function(read)
 
@@ -44,28 +46,3 @@ class Metrics:
             from torch.cuda import memory_reserved
 
             self.gauge("gpu_memory_bytes", "What PyTorch has reserved.", lambda: memory_reserved(device))
-
-
-class Counting:
-    """ASGI middleware that counts and times the requests to `routes`, and all others as "other"."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics, routes: Collection[BaseRoute]) -> None:
-        self.app, self.metrics, self.routes = app, metrics, routes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        began, status = time.perf_counter(), 500
-
-        async def noting(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            return await self.app(scope, receive, noting)
-        finally:
-            route = scope["route"].path if scope.get("route") in self.routes else "other"
-            self.metrics.requests.labels(route, status).inc()
-            if status == 200:
-                self.metrics.seconds.labels(route).observe(time.perf_counter() - began)

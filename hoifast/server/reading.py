@@ -53,7 +53,7 @@ def parse_json(text: str | bytes, name: str) -> Any:
 async def _bounded(http: Request, media_type: str, megabytes: float) -> AsyncIterator[Request]:
     """A declared length is refused unread. A chunked body declares none, so bytes are counted too."""
     if http.headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
-        raise Refusal(415, "unsupported_media_type", f"send this request as {media_type}")
+        raise Refusal("unsupported_media_type", f"send this request as {media_type}")
     received = 0
 
     async def receive() -> Message:
@@ -68,12 +68,12 @@ async def _bounded(http: Request, media_type: str, megabytes: float) -> AsyncIte
         async with asyncio.timeout(UPLOAD_SECONDS):
             yield Request(http.scope, receive)
     except TimeoutError:
-        raise Refusal(408, "upload_timeout", f"the body did not arrive in {UPLOAD_SECONDS:g} s") from None
+        raise Refusal("upload_timeout", f"the body did not arrive in {UPLOAD_SECONDS:g} s") from None
 
 
 def _check_size(name: str, size: int, megabytes: float) -> None:
     if size > megabytes * 1e6:
-        raise Refusal(413, "body_too_large", f"the {name} is over this server's limit of {megabytes:g} MB")
+        raise Refusal("body_too_large", f"the {name} is over this server's limit of {megabytes:g} MB")
 
 
 def _nested(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _nested(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         if key is None:
             fields[name] = value
         elif (name, None) in values:
-            raise InputError(f"give either {name} or {name}[{key}]")
+            raise InputError(f"give either {name} or {name}[{key}]", field=name)
         else:
             fields.setdefault(name, {})[key] = value
     return fields

@@ -1,15 +1,14 @@
-"""An order's images as one JSON object, or as server-sent events."""
+"""A request's images as one JSON object, or as server-sent events."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from hoifast.server.answers import Completed, Images, Picture, Step
+from hoifast.server.answers import Completed, Images, Picture, Step, as_json
 from hoifast.server.bodies import Body
 from hoifast.server.errors import Refusal
 from hoifast.server.exchange import Exchange
@@ -26,11 +25,13 @@ async def reply(http: Request, exchange: Exchange, body: Body) -> Response:
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # nginx would hold events back
         return Paced(_events(exchange, body), headers=headers, media_type=EVENTS)
     data = [event async for event in exchange.events() if isinstance(event, Picture)]
+    first = data[0]  # flagged ones come last
     images = Images(
         created=int(time.time()),
-        model=data[0].model,
+        model=first.model,
         output_format=body.output_format,
-        size=next(each.size for each in data if each.size),
+        size=str(first.size),
+        background=first.background,
         data=[],
     )
     return Paced(_json(images, sorted(data, key=lambda each: each.index)), media_type=JSON)
@@ -51,17 +52,17 @@ class Paced(StreamingResponse):
             for first in range(0, len(whole), PIECE):
                 await send_in_time({**message, "body": whole[first : first + PIECE]})
 
-        with suppress(
-            OSError
-        ):  # such as the timeout: the server closes the connection of an unfinished answer
+        try:
             await self.stream_response(send_in_pieces)
+        except OSError:  # such as the timeout. The server closes the connection of an unfinished answer.
+            raise ClientDisconnect from None
 
 
 async def _json(images: Images, data: list[Picture]) -> AsyncIterator[str]:
     """A picture at a time: ten photos are hundreds of megabytes, too many for one turn of the event loop."""
     yield images.model_dump_json().removesuffix("]}")  # `data` is its last key
     for each in data:
-        yield ("," if each.index else "") + each.model_dump_json(exclude_none=True)
+        yield ("," if each.index else "") + as_json(each)
     yield "]}"
 
 
@@ -72,8 +73,9 @@ async def _events(exchange: Exchange, body: Body) -> AsyncIterator[str]:
                 yield ": waiting\n\n"  # keeps proxies from closing the connection
                 continue
             told = event if isinstance(event, Step) else _completed(event, body)
-            yield f"event: {told.type}\ndata: {told.model_dump_json(exclude_none=True)}\n\n"
+            yield f"event: {told.type}\ndata: {as_json(told)}\n\n"
     except Refusal as refusal:  # the status has been sent
+        exchange.record.refusal = refusal
         yield f"event: error\ndata: {refusal.to_json()}\n\n"
 
 

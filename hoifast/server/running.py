@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from hoifast.errors import HoifastError, InputError
+from hoifast.errors import HoifastError, InputError, Option
 from hoifast.server.access import Access, is_loopback
 from hoifast.server.app import build
 from hoifast.server.connections import Connection
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
+SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGINT", "SIGHUP")]
+FAILED_SECONDS = 30.0  # for which the probes report a failed pipeline, before the process ends by itself
 LAST_BYTES_SECONDS = 10  # for answers that are still on their way when the server stops
 TICK = 0.05
 
@@ -34,13 +35,19 @@ def listen(host: str, port: int, *, has_key: bool) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (socket.gaierror, UnicodeError):
-        raise InputError(f"{host!r} is no address: give --host one of this machine's") from None
+        raise InputError(
+            Option("host"), f" should be one of this machine's addresses, not {host!r}"
+        ) from None
     if not has_key and not is_loopback(str(address[0])):
-        raise InputError(f"other machines can reach {host}: set HOIFAST_API_KEY, or give --api-key-file")
+        raise InputError(
+            f"other machines can reach {host}: set HOIFAST_API_KEY, or give ", Option("api_key_file")
+        )
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:
-        raise InputError(f"cannot listen: {error.strerror}: give another --host or --port") from None
+        raise InputError(
+            f"cannot listen: {error.strerror}: give another ", Option("host"), " or ", Option("port")
+        ) from None
     # asyncio sets this only on sockets that it made. Without it, small answers wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -54,6 +61,7 @@ def serving(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
         app,
         http=Connection,
         log_config=None,
+        access_log=False,
         ws="none",
         server_header=False,
         timeout_graceful_shutdown=LAST_BYTES_SECONDS,
@@ -73,31 +81,44 @@ def serving(app: ASGIApp, listener: socket.socket) -> Iterator[str]:
 
 
 def run(
-    load: Callable[[], Pipeline], host: str, port: int, api_key: str | None, limits: Limits, **offer: Any
+    load: Callable[[], Pipeline],
+    host: str,
+    port: int,
+    api_key: str | None,
+    limits: Limits,
+    log_prompts: bool,
+    **offer: Any,
 ) -> None:
-    """Serves until SIGTERM or SIGINT. `offer` is the rest of `Service.open`'s arguments.
+    """Serves until a signal, or until the pipeline fails. `offer` is the rest of `Service.open`'s arguments.
 
     The model loads on the calling thread, so that its failure or a signal ends the start-up at once.
     """
     access, service = Access(api_key), Service(limits)
     with listen(host, port, has_key=api_key is not None) as listener, ExitStack() as stack:
-        url = stack.enter_context(serving(build(service, access), listener))
+        url = stack.enter_context(serving(build(service, access, log_prompts), listener))
         log.info("Listening on %s, and loading the model.", url)
         service.open(stack.enter_context(load()), **offer)
         with _caught(SIGNALS) as signals:
             log.info("Ready: open %s, or point an OpenAI client at %s/v1.", url, url)
-            _wait(lambda: bool(signals))
-            service.state = "draining"
+            _wait(lambda: bool(signals or service.pipeline.fault))
+            if fault := service.pipeline.fault:  # not every supervisor has a probe, but all notice an exit
+                end = time.monotonic() + FAILED_SECONDS
+                _wait(lambda: bool(signals) or time.monotonic() > end)
+                raise HoifastError(fault)
+            service.phase = "draining"
             log.info("Draining. A second signal drops the images that are under way (%d).", service.accepted)
             _wait(lambda: not service.accepted or len(signals) > 1)
-            service.state = "stopping"
+            service.phase = "stopping"
     log.info("Stopped.")
 
 
 @contextmanager
-def _caught(numbers: tuple[signal.Signals, ...]) -> Iterator[list[int]]:
+def _caught(numbers: list[signal.Signals]) -> Iterator[list[int]]:
     caught: list[int] = []
-    before = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in numbers}
+    wanted = [
+        each for each in numbers if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN
+    ]  # nohup
+    before = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in wanted}
     try:
         yield caught
     finally:

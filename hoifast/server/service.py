@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
+import logging
 import os
 import platform
 import time
@@ -11,10 +12,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from PIL import Image
+
 from hoifast.errors import InputError
 from hoifast.presets import PartName
 from hoifast.request import TaskName
-from hoifast.server.answers import Model
+from hoifast.server.answers import Model, Phase
 from hoifast.server.bodies import Body
 from hoifast.server.errors import Refusal
 from hoifast.server.limits import Limits
@@ -23,9 +26,11 @@ from hoifast.server.metrics import Metrics
 if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
-State = Literal["starting", "ready", "draining", "stopping"]
 TRIM_EVERY = 32  # images
+OPENAI_MODELS = ("dall-e-", "gpt-image-", "chatgpt-image-")  # chat clients send these names by default
 
 
 class Service:
@@ -33,10 +38,11 @@ class Service:
 
     pipeline: Pipeline
     model: Model
+    load_notes: frozenset[str]  # they are the operator's business, and may name the server's files
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.state: State = "starting"
+        self.phase: Phase = "starting"  # whoever runs the server moves it on
         self.accepted = 0  # images whose answers have not been sent; only the event loop changes it
         self._pixels = 0  # of their photos and results
         self.metrics = Metrics()
@@ -46,6 +52,10 @@ class Service:
         self._parts: set[PartName] = set()
         # Few, because each may hold several copies of a photo.
         self._threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "hoifast-pictures")
+
+    @property
+    def state(self) -> Phase | Literal["failed"]:
+        return "failed" if self.phase in ("ready", "draining") and self.pipeline.fault else self.phase
 
     def open(
         self,
@@ -62,6 +72,8 @@ class Service:
         if sizes := list(sizes):  # `auto` must still work
             sizes = list(dict.fromkeys([(pipeline.native_size, pipeline.native_size), *sizes]))
         pipeline.warmup(sizes, tasks=offered, parts=sorted(self._parts))
+        if "inpaint" in offered:  # an edit with no mask needs the detector
+            pipeline.analyze(Image.new("RGB", (pipeline.native_size, pipeline.native_size)))
         self.pipeline = pipeline
         self.model = Model(
             id=pipeline.name,
@@ -73,20 +85,29 @@ class Service:
             limits=self.limits,
         )
         self.metrics.watch(pipeline)
-        self.state = "ready"
+        used = [pipeline.models.for_task("inpaint" if task == "inpaint" else "generate") for task in offered]
+        self.load_notes = frozenset(note for loaded in used for note in loaded.notes)
+        for note in self.load_notes:
+            log.warning("%s", note)
+        self.phase = "ready"
+
+    def check_alive(self) -> None:
+        if self.state == "failed":
+            raise Refusal("failed", "the server has failed and must be restarted: its log has the cause")
 
     def check_ready(self) -> None:
-        if self.state != "ready":
-            raise Refusal(503, self.state, f"the server is {self.state}")
+        self.check_alive()
+        if self.phase != "ready":
+            raise Refusal(self.phase, f"the server is {self.phase}")
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, "hoifast", self.model.id):
+        if name and name not in ("hoifast", self.model.id) and not name.startswith(OPENAI_MODELS):
             message = f"this server has no model {name!r:.60}: ask for {self.model.id!r}, or leave model out"
-            raise Refusal(404, "model_not_found", message, param="model")
+            raise Refusal("model_not_found", message, param="model")
 
     def check_task(self, task: TaskName) -> None:
         if task not in self.model.tasks:
-            raise Refusal(404, "task_not_served", f"this server was started without the task {task!r}")
+            raise Refusal("task_not_served", f"this server was started without the task {task!r}")
 
     def requests_of(self, body: Body) -> list[Any]:
         """One for each image, if they are within what this server offers."""
@@ -94,16 +115,16 @@ class Service:
         requests = body.requests()
         self.limits.check(requests, self.model.native_size)
         if body.task != "inpaint" and (cold := sorted({*requests[0].guidance.parts} - self._parts)):
-            raise InputError(f"this server has no pose model for {cold[0]}: start it with --part {cold[0]}")
+            raise InputError(
+                f"this server was started without the pose model for {cold[0]}", field="guidance.parts"
+            )
         return requests
 
     def take(self, images: int, pixels: int) -> None:
         if self.accepted + images > self.limits.max_queue:
-            raise Refusal(
-                429, "queue_full", f"the queue of {self.limits.max_queue} images is full: try again"
-            )
+            raise Refusal("queue_full", f"the queue of {self.limits.max_queue} images is full: try again")
         if self._pixels + pixels > self.limits.max_queue_pixels:
-            raise Refusal(429, "queue_full", "the queue has no room for a photo of this size: try again")
+            raise Refusal("queue_full", "the queue has no room for a photo of this size: try again")
         self.accepted += images
         self._pixels += pixels
 

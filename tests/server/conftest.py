@@ -5,7 +5,6 @@ from PIL import Image, ImageDraw
 
 from hoifast.server import Limits, create_app
 from tests.server.support import Gate, running
-from tests.support.browser import page  # noqa: F401
 from tests.support.pipelines import load
 
 

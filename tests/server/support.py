@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hoifast.server.running import listen, serving
 from tests.support.pipelines import PROMPT
-from tests.support.scenes import FixedDetector
+from tests.support.scenes import FixedDetector, fixed_instances
 
 KEY = "a-key-for-these-tests-only"
 GENERATIONS, EDITS, REFINEMENTS = (f"/v1/images/{name}" for name in ("generations", "edits", "refinements"))
@@ -89,6 +89,21 @@ class Gate(FixedDetector):
             yield
         finally:
             self.open.set()
+
+
+def let_any_repair_succeed(monkeypatch):
+    """From now on, `Gate` finds weak joints only in the first picture, and a change has no price."""
+    seen = []
+
+    def detect(_gate, images):
+        found = [fixed_instances(*images.shape[-2:]) for _ in images]
+        for person, _ in found if seen else ():
+            person.joints[person.joints[:, 2] > 0.4, 2] = 0.95
+        seen.append(True)
+        return found
+
+    monkeypatch.setattr(Gate, "__call__", detect)
+    monkeypatch.setattr("hoifast.methods.verdict.PRICE", 0)
 
 
 def eventually(condition):

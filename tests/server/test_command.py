@@ -1,5 +1,6 @@
 """`hoifast serve`: its refusals, its start and its end."""
 
+import json
 import os
 import re
 import signal
@@ -13,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from hoifast.cli import main
-from hoifast.server import running
+from hoifast.server import Limits, running
 from tests.server.support import (
     GENERATIONS,
     KEY,
@@ -59,8 +60,45 @@ def test_refusals(tmp_path, monkeypatch):
         (tmp_path / "key").write_text(KEY, "utf-16")
         assert "save it as UTF-8" in refused("--api-key-file", tmp_path / "key")
         assert "multiple of 8" in refused("--size", "100")
-        assert "max_queue" in refused("--max-queue", 0)
+        assert "--max-queue" in refused("--max-queue", 0)
     assert "nothing" in refused("--model", tmp_path / "nothing")
+
+
+def test_every_option_can_come_from_the_environment(monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr(running, "run", lambda load, *given, **named: calls.append((load(), given, named)))
+    monkeypatch.setattr("hoifast.pipeline.Pipeline.load", lambda **options: options)
+    env = {
+        "HOIFAST_MODEL": "mini",
+        "HOIFAST_HOST": "localhost",
+        "HOIFAST_PORT": "tcp://192.0.2.1:80",  # Kubernetes' own, and no setting
+        "HOIFAST_TASK": "generate,refine",
+        "HOIFAST_SIZE": "64x96,96x64",
+        "HOIFAST_MAX_QUEUE": "5",
+        "HOIFAST_MAX_STEPS": "5",
+        "HOIFAST_SAFETY_CHECKER": "false",
+        "HOIFAST_LOG_PROMPTS": "1",
+    }
+    assert CliRunner().invoke(main, ["serve", "--max-steps", "6"], env=env).exit_code == 0
+    ((model, given, named),) = calls
+    assert (model["model"], model["safety_checker"]) == ("mini", False)
+    assert given == ("localhost", 8000, None, Limits(max_queue=5, max_steps=6))
+    assert named == {
+        "tasks": ("generate", "refine"),
+        "sizes": [(64, 96), (96, 64)],
+        "parts": (),
+        "log_prompts": True,
+    }
+    assert all(option.envvar for option in main.commands["serve"].params)
+    assert "my style.safetensors" in refused(env={"HOIFAST_LORA": f"{tmp_path}/my style.safetensors,other"})
+
+
+def test_a_failed_pipeline_ends_the_process_with_its_cause(monkeypatch):
+    monkeypatch.setattr("hoifast.pipeline.Pipeline.warmup", lambda *_, **__: None)
+    monkeypatch.setattr("hoifast.pipeline.Pipeline.fault", "the device is lost")
+    monkeypatch.setattr(running, "FAILED_SECONDS", 0)
+    result = invoke("--model", "mini", "--task", "generate")
+    assert result.exit_code == 1 and "the device is lost" in result.stderr
 
 
 def test_a_missing_extra_is_named(monkeypatch):
@@ -93,7 +131,7 @@ def test_it_is_ready_only_when_warm_and_a_second_signal_drops_the_work(tmp_path,
             probed.set()
         eventually(lambda: client.get("/ready").is_success)
         try:
-            long = QUICK | {"steps": 100, "rounds": 15, "min_gain": -1, "stream": True}
+            long = QUICK | {"steps": 100, "rounds": 15, "min_gain": -1, "method": "pibg", "stream": True}
             response = client.send(client.build_request("POST", GENERATIONS, json=long), stream=True)
         finally:
             os.kill(os.getpid(), signal.SIGINT)
@@ -123,6 +161,7 @@ def test_sigterm_drains():
         "0",
         "--task",
         "generate",
+        "--log-format=json",
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -142,6 +181,8 @@ def test_sigterm_drains():
                             rb"HTTP/1.1 200.*b64_json.*]}\r\n0\r\n\r\n$", answer.read(), re.DOTALL
                         )
             assert process.wait(PATIENCE) == 0
-            assert "Traceback" not in process.stderr.read()
+            lines = [json.loads(line) for line in process.stderr]
+            assert [line["status"] for line in lines if "id" in line] == [200, 503, 200]
+            assert not any("traceback" in line for line in lines)
         finally:
             process.kill()

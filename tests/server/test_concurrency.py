@@ -22,7 +22,7 @@ from tests.server.support import (
 from tests.support.compare import pixel_gap
 
 GUIDED = QUICK | {"rounds": 1}
-LONG = QUICK | {"steps": 100, "rounds": 15, "min_gain": -1}
+LONG = QUICK | {"steps": 100, "rounds": 15, "min_gain": -1, "method": "pibg"}
 
 
 def accepted(client):

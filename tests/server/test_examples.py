@@ -4,10 +4,24 @@ import io
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 from PIL import Image
 
-from tests.server.support import KEY, Client, decoded, refusal, running
+from tests.server.support import (
+    EDITS,
+    GENERATIONS,
+    KEY,
+    QUICK,
+    REFINEMENTS,
+    Client,
+    decoded,
+    events_of,
+    eventually,
+    image_of,
+    refusal,
+    running,
+)
 from tests.support.compare import pixel_gap
 from tests.support.pipelines import PROMPT
 from tests.support.ray import local_cluster  # noqa: F401
@@ -37,23 +51,52 @@ def test_inside_a_fastapi_app(mini, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 @pytest.mark.usefixtures("local_cluster")
-def test_as_a_ray_serve_deployment(mini):
+def test_ray_replicas_serve_mixed_requests_and_none_hangs_when_one_is_killed(mini, photo, mask, monkeypatch):
+    import ray
     from ray import serve
 
     from examples.ray_serve import build
 
+    monkeypatch.setenv("HOIFAST_API_KEY", KEY)  # after the cluster's start, so its workers do not inherit it
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     try:
         serve.run(build({"model": "mini", "replicas": "2", "gpus": "0"}))
-        (deployment,) = serve.status().applications["default"].deployments.values()
-        assert deployment.replica_states == {"RUNNING": 2}
-        with Client(f"http://127.0.0.1:{port}") as client, ThreadPoolExecutor(8) as threads:
-            expected = mini.generate(PROMPT, **OPTIONS).image
-            assert all(pixel_gap(image, expected) <= 1 for image in threads.map(generated, [client] * 8))
-            (streamed,) = client.openai.images.generate(prompt=PROMPT, stream=True, extra_body=OPTIONS)
-            assert pixel_gap(decoded(streamed.b64_json), expected) <= 1
+        replicas = [
+            each for each in ray.util.list_named_actors(all_namespaces=True) if "REPLICA" in each["name"]
+        ]
+        assert len(replicas) == 2
+        with Client(f"http://127.0.0.1:{port}", KEY) as client, ThreadPoolExecutor(12) as threads:
+            drawn = mini.generate(PROMPT, **OPTIONS).image
+            mixed = 3 * [
+                (lambda: generated(client), drawn),
+                (
+                    lambda: image_of(client.upload(EDITS, image=photo, mask=mask, seed=1)),
+                    mini.inpaint(photo, PROMPT, mask=mask, steps=2, seed=1).image,
+                ),
+                (lambda: image_of(client.upload(REFINEMENTS, image=photo)), photo),  # no one is in it
+            ]
+            assert max(threads.map(lambda case: pixel_gap(case[0](), case[1]), mixed)) <= 1
             refusal(client.generate(steps=0), 422)
+            refusal(client.get("/v1/models", headers={"Authorization": ""}), 401)
+
+            # Ray gives each request to the replica that has fewer.
+            long = QUICK | {"steps": 100, "stream": True}
+            streams = [
+                client.send(client.build_request("POST", GENERATIONS, json=long), stream=True)
+                for _ in range(4)
+            ]
+            ray.kill(ray.get_actor(**replicas[0]))
+            assert set(threads.map(ends_with_an_image, streams)) == {True, False}
+            eventually(lambda: client.generate().is_success)
     finally:
         serve.shutdown()
+
+
+def ends_with_an_image(stream):
+    """One that hangs raises a timeout."""
+    try:
+        return any("b64_json" in event for event in events_of(stream))
+    except httpx2.RemoteProtocolError:
+        return False

@@ -13,8 +13,8 @@ from starlette.testclient import TestClient
 
 from hoifast import HoifastError, InputError
 from hoifast.errors import NotFinite
+from hoifast.imaging.edit import NO_OBJECT
 from hoifast.server import Limits, create_app
-from hoifast.server.errors import for_clients
 from tests.server.support import (
     EDITS,
     GENERATIONS,
@@ -122,13 +122,14 @@ def test_no_request_names_a_path_or_a_url(api, photo, tmp_path):
         ({"steps": 101}, "limit is 100"),
         ({"size": "2048x1024"}, "limit is 1,572,864"),
         ({"size": "100x100"}, "multiple of 8"),
-        ({"n": 10, "steps": 100, "rounds": 2}, "5,000 plain steps"),
-        ({"size": "512x512", "steps": 50, "rounds": 3}, "5,600 plain steps"),
-        ({"steps": 100, "rounds": 3, "inversion": "null-text"}, "5,500 plain steps"),
+        ({"n": 10, "steps": 100, "rounds": 2, "method": "pibg"}, "5,000 plain steps"),
+        ({"size": "512x512", "steps": 50, "rounds": 3, "method": "pibg"}, "5,600 plain steps"),
+        ({"n": 3, "rounds": 4, "method": "resample", "candidates": 16}, "4,614 plain steps"),
+        ({"steps": 100, "rounds": 3, "method": "pibg", "inversion": "null-text"}, "5,500 plain steps"),
         ({"prompt": "a" * 10_001}, "limit is 10,000"),
-        ({"guidance": {"parts": ["hands"]}}, "--part hands"),
+        ({"guidance": {"parts": ["hands"]}}, "without the pose model for hands"),
         ({"size": "512"}, "WIDTHxHEIGHT"),
-        ({"prompt": None}, "prompt is needed"),
+        ({"prompt": None}, "`prompt` is needed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -252,19 +253,42 @@ def test_settings_that_overflow_are_the_clients_fault(api, monkeypatch):
     assert "milder scales" in refusal(api.generate(), 422)
 
 
-def test_paths_are_taken_out_of_messages():
-    assert for_clients("cannot write '/home/a/.cache/x.onnx': full") == "cannot write '[path]': full"
-    assert for_clients(text := "and/or org/model --ar --objective https://a.invalid/b/c") == text
-
-
-def test_an_explanation_draws_no_path(api, mini, photo, monkeypatch):
+def test_notes_from_loading_go_to_the_log_and_to_no_client(serve, mini, photo, monkeypatch, caplog):
     drawn = []
-    monkeypatch.setattr(mini.models.for_task("inpaint"), "notes", ["/srv/engines is full."])
+    monkeypatch.setattr(mini.models.for_task("inpaint"), "notes", ["C:\\My engines is full."])
     monkeypatch.setattr(
         "hoifast.explain.inpainting.explain_inpainting", lambda *given: drawn.extend(given[-1]) or photo
     )
-    assert api.upload(EDITS, image=photo, boxes="0,0,50,50", explain=True).is_success
-    assert drawn[0] == "[path] is full."
+    response = serve().upload(EDITS, image=photo, boxes="0,0,50,50", explain=True)
+    assert response.json()["data"][0]["warnings"] == drawn == [NO_OBJECT]
+    assert "My engines" in caplog.text
+
+
+def test_a_message_keeps_what_the_client_wrote(api):
+    assert refusal(api.generate(sampler="--mask /a/b/c"), 422).endswith("not '--mask /a/b/c'")
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"steps": 0}, "steps"),
+        ({"steps": 101}, "steps"),
+        ({"resample_steps": 101}, "resample_steps"),
+        ({"size": "100x64"}, "size"),
+        ({"guidance": {"blur_size": 4}}, "guidance.blur_size"),
+    ],
+    ids=str,
+)
+def test_a_refusal_names_the_field_as_clients_know_it(api, fields, param):
+    error = api.generate(**fields).json()["error"]
+    assert error["param"] == param and error["message"].startswith(f"`{param}` ")
+
+
+def test_the_preview_is_guarded_as_uploads_are(serve, photo):
+    owner = serve(KEY, max_photo_pixels=100)
+    with Client(owner.url) as other:
+        refusal(other.upload("/preview", image=photo), 401)
+    assert "over the limit" in refusal(owner.upload("/preview", image=photo), 422)
 
 
 def test_clients_cannot_add_metric_series(serve):

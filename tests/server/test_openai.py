@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import openai
 import pytest
@@ -20,6 +21,7 @@ from tests.server.support import (
     decoded,
     events_of,
     image_of,
+    let_any_repair_succeed,
     refusal,
     running,
 )
@@ -122,8 +124,10 @@ def test_masks_with_black_white_and_transparency(api, photo, mask, form):
 def test_without_a_mask_the_image_has_the_hole(api, mini, photo, mask):
     holed = with_hole(photo, mask)
     expected = mini.inpaint(holed, PROMPT, mask=mask, **FEW).image
-    assert pixel_gap(image_of(api.upload(EDITS, image=holed, **FEW)), expected) == 0
-    assert "where to paint" in refusal(api.upload(EDITS, image=photo.convert("RGBA")), 422)
+    response = api.upload(EDITS, image=holed, **FEW)
+    assert pixel_gap(image_of(response), expected) == 0
+    assert response.json()["data"][0]["region"] == "transparency"
+    assert api.upload(EDITS, image=photo.convert("RGBA")).json()["data"][0]["region"] == "subject"
 
 
 def test_an_edit_with_a_placed_object(api, mini, photo, mask):
@@ -164,6 +168,32 @@ def test_refine(api, mini, photo, form):
     assert read_settings(image_of(response).fp).request == alone.request
 
 
+def test_a_refinement_needs_no_prompt_and_takes_a_mask_or_boxes(api, mini, photo, mask):
+    options = FEW | {"candidates": 2}
+    alone = mini.refine(photo, mask=mask, **options)
+    for files, data in ({"mask": as_file(mask)}, {}), ({}, {"boxes": "40,30,100,90"}):
+        response = api.post(REFINEMENTS, files={"image": as_file(photo)} | files, data=options | data)
+        assert pixel_gap(image_of(response), alone.image) == 0 < pixel_gap(alone.image, photo)
+        assert read_settings(image_of(response).fp).request.prompt == alone.request.prompt != ""
+
+
+def test_an_answer_has_all_that_the_library_says_of_a_repair(api, mini, monkeypatch):
+    options = FEW | {"method": "resample", "rounds": 1, "candidates": 2, "resample_steps": 2}
+    let_any_repair_succeed(monkeypatch)
+    (told,) = api.generate(**options, draft=True).json()["data"]
+    let_any_repair_succeed(monkeypatch)
+    alone = mini.generate(PROMPT, **options)
+
+    expected = json.loads(json.dumps(alone.to_json()))
+    assert expected["repairs"] and expected.keys() - told.keys() == {"prompt", "model_path"}
+    assert all(told[key] == expected[key] for key in told.keys() & expected.keys() - {"timings"})
+    assert (
+        pixel_gap(decoded(told["draft"]), alone.rounds[0].image)
+        == 0
+        < pixel_gap(decoded(told["draft"]), alone.image)
+    )
+
+
 def test_streams_hold_only_openai_events_unless_asked(api, photo, mask):
     images = api.openai.images
     (made,) = images.generate(prompt=PROMPT, stream=True, partial_images=2, extra_body=PLAIN)
@@ -191,7 +221,7 @@ def test_models(api):
     assert (model.id, model.native_size, set(model.tasks)) == ("mini", 128, {"generate", "refine", "inpaint"})
     assert api.openai.models.retrieve("mini") == model
     with pytest.raises(openai.NotFoundError, match="ask for 'mini'"):
-        api.openai.images.generate(model="dall-e-2", prompt=PROMPT)
+        api.openai.images.generate(model="flux", prompt=PROMPT)
 
 
 @pytest.mark.parametrize(
@@ -213,13 +243,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, field):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"size": "1024x1024"}, "the image's size, 160x120"),
+        ({"size": "640x480"}, "the image's size, 160x120"),
         ({"boxes": "1,2,3"}, "boxes"),
         ({"boxes": "200,200,300,300"}, "outside"),
         ({"rounds": 1}, "no field 'rounds'"),
         ({"image": b"not a picture"}, "not a picture"),
         ({"image": Image.new("L", (16_384, 50)), "output_format": "webp"}, "ask for png"),
-        ({"progress": True}, "set stream too"),
+        ({"progress": True}, "set `stream` too"),
         ({"seed": [1, 2]}, "seed"),
         ({"mask": Image.new("L", (160, 120), 255)}, "either `mask` or `boxes`"),
         ({"object": "cup"}, 'or use `placement` "prompt"'),

@@ -11,15 +11,15 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from hoifast import InpaintRequest, Request
-from tests.server.support import EDITS, GENERATIONS, REFINEMENTS, as_file
+from hoifast import InpaintRequest, Request, read_settings
+from tests.server.support import EDITS, GENERATIONS, REFINEMENTS, as_file, image_of
 
 EXAMPLES = int(os.environ.get("HOIFAST_FUZZ_EXAMPLES", 15))
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 
 
 @pytest.mark.parametrize("path", [GENERATIONS, EDITS, REFINEMENTS, "/v1/models/{name}"])
-def test_no_server_error(serve, photo, path):
+def test_made_up_requests_get_documented_answers_and_no_5xx(serve, photo, path):
     client, statuses = serve(max_work=60), Counter()
     document = client.get("/openapi.json").json()
     (method,) = document["paths"][path]
@@ -53,4 +53,35 @@ def test_the_schema_has_every_option_of_the_requests(api):
     schemathesis.openapi.from_dict(document).validate()
     for path, kind in (GENERATIONS, Request), (REFINEMENTS, Request), (EDITS, InpaintRequest):
         (body,) = document["paths"][path]["post"]["requestBody"]["content"].values()
-        assert kind.model_fields.keys() - body["schema"]["properties"].keys() <= {"width", "height"}
+        assert kind.model_fields.keys() - body["schema"]["properties"].keys() <= {
+            "width",
+            "height",
+            *(("boxes", "mask_area") if path == GENERATIONS else ()),
+        }
+
+
+def test_every_field_of_every_body_and_answer_is_explained(api):
+    def unexplained(node):
+        for name, field in node.get("properties", {}).items():
+            if not field.get("description"):
+                yield name
+        for child in node.values():
+            if isinstance(child, dict):
+                yield from unexplained(child)
+
+    assert list(unexplained(api.get("/openapi.json").json())) == []
+
+
+@pytest.mark.parametrize("path", [GENERATIONS, EDITS, REFINEMENTS])
+def test_the_documented_defaults_are_those_that_run(api, photo, path):
+    (body,) = api.get("/openapi.json").json()["paths"][path]["post"]["requestBody"]["content"].values()
+    given = {"prompt": "", "steps": 2, "boxes": "0,0,50,50"}
+    response = api.generate(rounds=None) if path == GENERATIONS else api.upload(path, image=photo, **given)
+    ran = read_settings(image_of(response).fp).request.model_dump(mode="json")
+    fields = body["schema"]["properties"]
+    defaults = {
+        name: fields[name]["default"]
+        for name in fields.keys() & ran.keys() - given.keys()
+        if fields[name].get("default") is not None
+    }
+    assert len(defaults) >= 5 and defaults == {name: ran[name] for name in defaults}

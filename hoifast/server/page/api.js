@@ -3,25 +3,37 @@
 const ENDPOINTS = { generate: "generations", inpaint: "edits", refine: "refinements" };
 let apiKey = ""; // in memory only, and so gone with the tab
 
+// An error with the `message`, `code` and `param` of the server's own.
+const failure = (fields) => Object.assign(new Error(), fields);
+const unreachable = () => Promise.reject(failure({ code: "unreachable" }));
+
 async function call(path, options = {}) {
   const headers = { ...options.headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers }).catch(unreachable);
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's refusal may not be JSON
-  throw Object.assign(new Error(body?.error?.message ?? `HTTP ${response.status}`), { status: response.status });
+  throw failure(body?.error ?? { message: `the server answered with HTTP status ${response.status}` });
+}
+
+function asForm(fields) {
+  const body = new FormData();
+  for (const [name, value] of Object.entries(fields)) body.append(name, value);
+  return { body };
+}
+
+// The photo as the server reads it. Browsers differ on EXIF rotation, and few can show HEIC or TIFF.
+async function preview(image) {
+  return (await call("preview", { method: "POST", ...asForm({ image }) })).blob();
 }
 
 // Yields the events of one request. EventSource can neither post nor send a key.
 async function* events(task, fields, signal) {
-  let content = { body: JSON.stringify(fields), headers: { "Content-Type": "application/json" } };
-  if (task !== "generate") {
-    content = { body: new FormData() };
-    for (const [name, value] of Object.entries(fields)) content.body.append(name, value);
-  }
+  const asJson = () => ({ body: JSON.stringify(fields), headers: { "Content-Type": "application/json" } });
+  const content = task === "generate" ? asJson() : asForm(fields);
   const response = await call(`v1/images/${ENDPOINTS[task]}`, { method: "POST", signal, ...content });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pieces = []; // of the line that has not ended yet
-  for (let chunk; !(chunk = await reader.read()).done; ) {
+  for (let chunk; !(chunk = await reader.read().catch(unreachable)).done; ) {
     const lines = chunk.value.split("\n");
     pieces.push(lines[0]);
     if (lines.length === 1) continue;
@@ -29,7 +41,7 @@ async function* events(task, fields, signal) {
     pieces = [lines.pop()];
     for (const line of lines.filter((text) => text.startsWith("data: "))) {
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw failure(event.error);
       yield event;
     }
   }

@@ -1,0 +1,50 @@
+// The pictures that this tab has made, and the viewer, which shows one of them beside its input or beside another.
+
+const pictures = [];
+let shown = null;
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+// `picture` has a `name`, a `file`, a `summary`, `warnings`, `settings` as [label, value] pairs, a `seed`,
+// and the addresses `url`, `explanation` and, if it was made from another picture, `before`.
+function remember(picture) {
+  pictures.push(picture);
+  const thumbnail = element("img", { src: picture.url, alt: "" });
+  picture.button = element("button", { type: "button", onclick: () => view(picture) }, thumbnail, picture.name);
+  $("history").prepend(picture.button);
+  $("empty").hidden = true;
+  $("outcome").hidden = false;
+  view(picture);
+}
+
+function view(picture) {
+  shown = picture;
+  for (const each of pictures) each.button.ariaPressed = each === picture;
+  $("summary").textContent = picture.summary;
+  $("warnings").replaceChildren(...picture.warnings.map((text) => element("li", {}, text)));
+  Object.assign($("download"), { href: picture.url, download: picture.file.name });
+  $("reuse-seed").textContent = `Reuse seed ${picture.seed}`;
+  $("explanation").src = $("explanation").parentElement.href = picture.explanation;
+  const others = pictures.flatMap((each, index) => (each === picture ? [] : new Option(each.name, index)));
+  $("against").replaceChildren(...(picture.before ? [new Option("Before", "before")] : []), new Option("Nothing", "none"), ...others);
+  compare();
+}
+
+function compare() {
+  const choice = $("against").value;
+  fillFigure($("other"), choice === "before" ? { name: "Before", url: shown.before, settings: [] } : pictures[choice]);
+  fillFigure($("result"), choice === "before" ? { ...shown, name: `After: ${shown.name}` } : shown);
+}
+
+function fillFigure(figure, picture) {
+  figure.hidden = !picture;
+  if (!picture) return;
+  const [caption, link, settings] = figure.children;
+  caption.textContent = link.firstElementChild.alt = picture.name;
+  link.href = link.firstElementChild.src = picture.url;
+  settings.replaceChildren(...picture.settings.flatMap(([label, value]) => [element("dt", {}, label), element("dd", {}, value)]));
+}

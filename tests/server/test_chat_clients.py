@@ -1,0 +1,46 @@
+"""Requests as Open WebUI and LibreChat send them: OpenAI's model names and sizes, and edits with no mask."""
+
+import pytest
+from PIL import ImageChops
+
+from hoifast import read_settings
+from hoifast.boxes import union
+from tests.server.support import EDITS, as_file, image_of
+from tests.support.compare import pixel_gap
+from tests.support.pipelines import PROMPT
+from tests.support.scenes import fixed_instances
+
+
+@pytest.mark.parametrize("name", ["dall-e-2", "dall-e-3", "gpt-image-1", "gpt-image-1.5", "hoifast", ""])
+def test_openais_model_names_mean_the_served_model(api, name):
+    assert api.generate(model=name, size="auto", quality="auto").json()["model"] == "mini"
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [("image", {"response_format": "b64_json", "n": 1}), ("image[]", {"quality": "auto", "size": "auto"})],
+    ids=["Open WebUI", "LibreChat"],
+)
+def test_an_edit_with_no_mask_repaints_the_person_and_the_object(api, photo, name, fields):
+    data = {"model": "gpt-image-1", "prompt": PROMPT, "steps": 2} | fields
+    response = api.post(EDITS, data=data, files={name: as_file(photo)})
+    changed = ImageChops.difference(image_of(response), photo).getbbox()
+    subject = union(*(each.box for each in fixed_instances(photo.height, photo.width)))
+    assert changed == pytest.approx(subject, abs=7)
+    (told,) = response.json()["data"]
+    assert (told["region"], told["summary"]) == ("subject", "repainted the person and the horse")
+
+
+def test_an_edit_of_a_picture_with_no_one_repaints_all_of_it(api, mini, gate, photo, monkeypatch):
+    monkeypatch.setattr(type(gate), "__call__", lambda _, images: [[] for _ in images])
+    response = api.upload(EDITS, image=photo)
+    edited = image_of(response)
+    assert response.json()["data"][0]["region"] == "image"
+    assert ImageChops.difference(edited, photo).getbbox() == (0, 0, *photo.size)
+    assert pixel_gap(edited, mini.inpaint(photo, read_settings(edited).request).image) == 0
+
+
+def test_an_edit_at_one_of_openais_sizes_keeps_its_own_and_says_so(api, photo):
+    answer = api.upload(EDITS, image=photo, size="1024x1024").json()
+    assert answer["size"] == "160x120"
+    assert "`size` has no effect here: a photo keeps its own size." in answer["data"][0]["warnings"]
