@@ -27,10 +27,10 @@ _MIRRORS = {
 _LOCAL_COPY = Message("a local copy as ", Option("model", "DIR"), ", or try ", Option("model", "mini"))
 
 
-def commit_of(name: str) -> str:
-    """The commit that `name` stands for: the cached one, else the hub's. No weights are downloaded."""
+def index_of(name: str) -> Path:
+    """The model's index, in a folder that is named by its commit: the cached one, else the hub's."""
     with _explained(name, Message("give ", _LOCAL_COPY)):
-        return (_cached(name) or _index(name)[0].parent).name
+        return (_cached(name) or _index(name)[0].parent) / INDEX
 
 
 def fetch(name: str, needs: Needs) -> Path:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ _PIPELINE = re.compile(r"(StableDiffusion(XL)?|LatentConsistencyModel)(Img2Img|I
 _NETWORKS = {"unet": "UNet2DConditionModel", "vae": "AutoencoderKL", "text_encoder": "CLIPTextModel"}
 _XL_NETWORKS = _NETWORKS | {"text_encoder_2": "CLIPTextModelWithProjection"}
 NETWORKS = tuple(_XL_NETWORKS)
+_SHARD = r"-\d{5}-of-(\d{5})\.safetensors"
+_UNCHECKED = Option("safety_checker", False)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Needs:
                 f"{folder} has no {INDEX}; give a diffusers folder, or the path of one .safetensors file"
             )
         listing = {path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_file()}
-        needs = Needs(self.weights, self.safety_checker)
+        needs = replace(self, half=False)
         files = [folder / file for file in needs.select(str(folder), read_json(folder / INDEX), listing)]
         for file in files:
             check_whole(file)
@@ -68,12 +70,12 @@ class Needs:
 
     def _weights(self, part: str, listing: Collection[str]) -> list[str]:
         """One part's weight file, or its shards and their index; else the name that is missing."""
-        stem = f"{part}/diffusion_pytorch_model" if part in ("unet", "vae") else f"{part}/model"
+        stem = (
+            f"{part}/model" if "encoder" in part or "checker" in part else f"{part}/diffusion_pytorch_model"
+        )
         for variant in (".fp16", "") if self.half and part != "vae" else ("", ".fp16"):
             for file in sorted(listing):
-                if shard := re.fullmatch(
-                    rf"{re.escape(stem + variant)}-\d{{5}}-of-(\d{{5}})\.safetensors", file
-                ):
+                if shard := re.fullmatch(rf"{re.escape(stem + variant)}{_SHARD}", file):
                     shards = [
                         f"{stem}{variant}-{i + 1:05}-of-{shard[1]}.safetensors" for i in range(int(shard[1]))
                     ]
@@ -83,7 +85,35 @@ class Needs:
         return [f"{stem}.safetensors"]
 
 
-_UNCHECKED = Option("safety_checker", False)
+@dataclass(frozen=True)
+class WholePipeline(Needs):
+    """Every part that the index names, for a family that diffusers runs."""
+
+    weights: Collection[str] = NETWORKS
+
+    def select(self, name: str, index: dict[str, Any], listing: Collection[str]) -> list[str]:
+        parts = components(name, index)
+        small = [
+            file
+            for file in sorted(listing)
+            if file.partition("/")[0] in parts and file.endswith((".json", ".txt", ".model", ".jinja"))
+            if ".index." not in file
+        ]
+        networks = [part for part in parts if not re.search("tokenizer|scheduler|processor|extractor", part)]
+        weights = [
+            file for part in networks for file in (f"{part}/config.json", *self._weights(part, listing))
+        ]
+        _require(name, weights, listing, "use a complete copy of the model")
+        return list(dict.fromkeys(small + weights))
+
+
+def components(name: str, index: dict[str, Any]) -> dict[str, list[str]]:
+    """Each part's [library, class]."""
+    parts = {part: entry for part, entry in index.items() if _declared(index, part)}
+    for part, entry in parts.items():
+        if len(entry) != 2 or entry[0] not in ("diffusers", "transformers"):
+            raise InputError(f"{name} brings its own code for its {part}, and hoifast runs no model's code")
+    return parts
 
 
 def _declared(index: dict[str, Any], part: str) -> Any:

@@ -12,6 +12,8 @@ from hoifast.files import absolute, exists
 from hoifast.loading.adapter import Adapter, choose_adapter
 from hoifast.loading.files import read_header
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.layout import WholePipeline
+from hoifast.loading.pipelines import PipelineFolder, locate_pipeline
 from hoifast.loading.source import DEFAULT_MODELS, MINI, Lora, ModelTask, Source, locate, place_of
 from hoifast.request import DtypeName, EngineName
 
@@ -117,9 +119,9 @@ class ModelSpec:
         place = self._place(self.revision or stored)
         if isinstance(place, Path):
             return self
-        from hoifast.loading.hub import commit_of  # 0.4 s of imports that a local model does without
+        from hoifast.loading.hub import index_of  # 0.4 s of imports that a local model does without
 
-        return replace(self, revision=commit_of(place))
+        return replace(self, revision=index_of(place).parent.name)
 
     def for_inpainting(self) -> Self:
         """The spec of the second checkpoint, which has none of the first one's additions."""
@@ -150,6 +152,14 @@ class ModelSpec:
             half=half,
         )
 
+    def locate_pipeline(self, half: bool = False) -> PipelineFolder | None:
+        """The folder of a family that diffusers runs, such as FLUX. None for those that `locate` finds."""
+        folder = locate_pipeline(self._place(self.revision), half)
+        for name in "model_config", "vae", "clip_skip", "embeddings":
+            if folder and getattr(self, name):
+                raise InputError(Option(name), " is for Stable Diffusion 1.x, 2.x and XL: leave it out")
+        return folder
+
     def open_adapter(self) -> Adapter | None:
         return choose_adapter(self.resolved().adapter, None, self.adapter_lora)
 
@@ -162,7 +172,7 @@ class ModelSpec:
             "embeddings": [[file.stem, fingerprint(file)] for file in self.embeddings],
         }
         return {
-            "model": model_fingerprint(self.locate()) if isinstance(place, Path) else place,
+            "model": self.content() if isinstance(place, Path) else place,
             "revision": self.pinned().revision,
             "loras": [[fingerprint(*lora.files), lora.scale] for lora in self.loras],
             "adapter": adapter
@@ -172,6 +182,12 @@ class ModelSpec:
             **{name: _perception_fingerprint(name, getattr(self, name)) for name in PERCEPTION_OPTIONS},
             **{name: value for name, value in additions.items() if value},
         }
+
+    def content(self) -> str:
+        """The fingerprint of the checkpoint's files."""
+        if folder := self.locate_pipeline():
+            return fingerprint(*WholePipeline().files_in(folder.path))
+        return model_fingerprint(self.locate())
 
     def _place(self, revision: str | None) -> Path | str:
         model = self.resolved().model
