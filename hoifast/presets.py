@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from hoifast.errors import InputError
 
-PresetName = Literal["standard", "released"]
+PresetName = Literal["standard", "released", "benchmark"]
 PartName = Literal["body", "hands", "animal"]
 Band = tuple[float, float]
 
@@ -102,6 +102,8 @@ PRESETS: dict[PresetName, Guidance] = {
         degraded_prompt="conditional",
     ),
 }
+# `released` is the authors' demo. Their benchmark script differs from it in these two scales.
+PRESETS["benchmark"] = PRESETS["released"].model_copy(update={"pose_scale": 2.0, "interaction_scale": 0.5})
 
 
 class Calibration(BaseModel):
