@@ -19,7 +19,7 @@ from hoifast.boxes import Box
 from hoifast.errors import InputError, Option
 from hoifast.presets import DETECTION_CONSTANTS, FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
 
-EngineName = Literal["auto", "torch", "triton", "trt", "onnx"]
+EngineName = Literal["auto", "torch", "triton", "trt", "openvino", "onnx"]
 DtypeName = Literal["auto", "fp16", "bf16", "fp32"]
 SamplerName = Literal["ddim", "ddpm", "euler", "euler-a", "dpm++2m", "dpm++2m-karras"]
 MethodName = Literal["pibg+resample", "resample", "pibg", "pose", "boundary", "blur", "sag"]

@@ -1,6 +1,7 @@
-"""Turns the names that a user gives into a device, a precision and a proven engine."""
+"""Turns the names that a user gives into a device, a precision and a verified engine."""
 
 import logging
+import platform
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -11,13 +12,15 @@ from hoifast_engines.backends.onnx_runtime import OnnxBackend
 from hoifast_engines.backends.pytorch import Backend, TorchBackend, TritonBackend, triton_obstacle
 from hoifast_engines.backends.trt.backend import TrtBackend
 from hoifast_engines.engine import Engine, Networks
-from hoifast_engines.errors import EngineError
+from hoifast_engines.errors import EngineError, Message, Option
 from hoifast_engines.probes import probes
 from hoifast_engines.verification import verify
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+CPU_ENGINES = "openvino", "onnx"
+FULL_SIZE = 10**8  # a U-Net's weights. A smaller one has finished on `torch` before its graphs are made
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -47,20 +50,49 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype = torch.f
         backend = TrtBackend.on(device)
     elif name == "onnx":
         backend = OnnxBackend(device)
+    elif name == "openvino":
+        backend = _openvino(device)
     elif name == "triton" or (name == "auto" and triton_obstacle(device) is None):
         backend = TritonBackend(device)
     if dtype not in backend.dtypes:
         usable = " or ".join(label for label, each in DTYPES.items() if each in backend.dtypes)
-        raise EngineError(f"the {backend.name} engine cannot run in {dtype}. Use --dtype {usable}")
+        raise EngineError(
+            f"the {backend.name} engine cannot run in {dtype} here. Set ",
+            Option("dtype"),
+            f" to {usable}",
+            field="dtype",
+        )
     return backend
 
 
+def _openvino(device: torch.device, warn: Callable[[str], None] | None = None) -> Backend:
+    if device.type != "cpu":
+        raise EngineError(
+            f"the openvino engine runs on the CPU, not on {device}. Use ", Option("device", "cpu")
+        )
+    try:
+        from hoifast_engines.backends.openvino.backend import OpenVinoBackend
+    except ImportError as error:
+        raise EngineError(f"OpenVINO cannot be loaded ({error}): pip install openvino") from error
+    return OpenVinoBackend(warn)
+
+
 def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
-    """An engine that was `named` works or fails. Otherwise `backend` gives way to `trt` if that is faster."""
+    """An engine that was `named` works or fails. Otherwise `backend` gives way to a faster one."""
+    if not named and _suits_openvino(networks):
+        with suppress(EngineError):  # it is not installed on every x86 system
+            if networks.dtype in (faster := _openvino(networks.device, warn)).dtypes:
+                backend = faster
     engine = _verified(networks.with_finite_vae(), backend, named=named, warn=warn)
     if named or networks.device.type != "cuda":
         return engine
     return timed_faster(engine) or engine
+
+
+def _suits_openvino(networks: Networks) -> bool:
+    on_x86 = networks.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
+    weights = networks.unet.buffers() if isinstance(networks.unet, torch.nn.Module) else ()
+    return on_x86 and sum(weight.numel() for weight in weights) >= FULL_SIZE
 
 
 def _verified(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:
@@ -74,7 +106,7 @@ def _verified(networks: Networks, backend: Backend, *, named: bool, warn: Callab
     except EngineError as error:
         if named:
             raise
-        warn(f"using the torch engine, because {error}")
+        warn(Message("using the torch engine, because ", error.message))
         return reference
     return engine
 
@@ -98,10 +130,10 @@ def timed_faster(rival: Engine) -> Engine | None:
 
 
 def build(engine: Engine, sizes: Iterable[tuple[int, int]]) -> None:
-    """Builds and proves the graphs for these (width, height). `trt` is then timed, for `auto` to go by."""
+    """Builds and verifies the graphs for these (width, height). `trt` is then timed, for `auto` to go by."""
     native = (engine.networks.native_size,) * 2
     sizes = list(sizes) or [native]
-    with engine.exclusive():
+    with engine.exclusive(), engine.backend.preparing():
         for size in sizes:
             for name, inputs in probes(engine, size).items():
                 getattr(engine, name)(*inputs)

@@ -50,6 +50,16 @@ def _judge(engine: str, errors: Errors, limits: Mapping[str, float]) -> Errors:
     return errors
 
 
+def compare(engine: str, results: Mapping[str, tuple[Outputs, Outputs]], dtype: torch.dtype) -> Errors:
+    """`results` has each part's actual and expected outputs. Returns its largest error, or raises."""
+    errors = {  # unlike Python's `max`, torch's keeps a NaN
+        part: float(torch.tensor([_error(*pair) for pair in zip(*both, strict=True)]).max())
+        for part, both in results.items()
+    }
+    limit = GRAPH_TOLERANCE.get((engine, dtype), TOLERANCE[dtype])
+    return _judge(engine, errors, dict.fromkeys(errors, limit))
+
+
 def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tensor]]:
     ops, device, inputs = engine.ops, engine.device, probes(engine)
     size, factor, (latents,) = engine.networks.native_size, engine.networks.factor, inputs["decoder"]
@@ -128,15 +138,14 @@ class GraphCheck:
                 self.expected[_of_a_row(profile)] = tuple(torch.cat(part).cpu() for part in parts)
 
     def check(self, runner: Runner, engine: str) -> Errors:
-        errors = {}
+        results = {}
         for profile in reversed(self.profiles):  # the largest first, so that scratch memory grows once
             rows = profile[0][0]
-            pairs = zip(runner(*self._inputs(profile)), self.expected[_of_a_row(profile)], strict=True)
+            actual = runner(*self._inputs(profile))
+            expected = tuple(output[:rows] for output in self.expected[_of_a_row(profile)])
             batch = "x".join(map(str, [rows, *(profile[index][1] for index in self.spec.prompted[:1])]))
-            each = torch.tensor([_error(actual, expected[:rows]) for actual, expected in pairs])
-            errors[f"{self.title}, batch {batch},"] = float(each.max())  # unlike Python's, it keeps a NaN
-        limit = GRAPH_TOLERANCE.get((engine, self.spec.dtype), TOLERANCE[self.spec.dtype])
-        return _judge(engine, errors, dict.fromkeys(errors, limit))
+            results[f"{self.title}, batch {batch},"] = actual, expected
+        return compare(engine, results, self.spec.dtype)
 
     def _inputs(self, profile: Profile) -> list[Tensor]:
         return [tensor[tuple(map(slice, shape))] for tensor, shape in zip(self.inputs, profile, strict=True)]

@@ -112,7 +112,8 @@ class LoadedModel:
 
     def check_warmed(self, size: Size, *, sag: bool = False) -> None:
         """After a warm-up, no request may start a build, which would hold up all others for minutes."""
-        if not (self.warmed and self.engine.backend.compiles):
+        backend = self.engine.backend
+        if not (self.warmed and backend.compiles) or backend.has_fallback:
             return
         cold = f"the {self.engine.name} engine was not warmed for"
         if size not in self.warmed:

@@ -85,6 +85,6 @@ class ModelRegistry:
 
 def find_device(name: str | torch.device, engine: str = "auto") -> torch.device:
     try:
-        return selection.choose_device("cpu" if (engine, name) == ("onnx", "auto") else name)
+        return selection.choose_device("cpu" if name == "auto" and engine in selection.CPU_ENGINES else name)
     except ValueError as error:
         raise InputError(str(error), field="device") from None

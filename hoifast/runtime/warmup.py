@@ -66,7 +66,7 @@ def _photo_sizes(loaded: LoadedModel, sizes: list[Size]) -> list[Size]:
     chosen = sorted(
         {(native, native), *near}, key=lambda size: (abs(size[0] - size[1]), size[0] != native, size)
     )
-    if loaded.engine.name != "torch":  # which has nothing to compile for another size
+    if loaded.engine.name != "torch" and not loaded.engine.backend.has_fallback:  # or any size runs at once
         loaded.photo_sizes = chosen
     return chosen
 
@@ -81,8 +81,10 @@ def _prepare(loaded: LoadedModel, run: Callable[[JobGroup], object], size: Size,
         )
 
     def job() -> Job[None]:
-        probes.warm(engine, size, rows, sag=sag)
+        with engine.backend.preparing():
+            probes.warm(engine, size, rows, sag=sag)
         yield from ()
 
     run(JobGroup(engine, [job()], 1))
+    engine.backend.warmed = True
     loaded.warmed[size] = sag or loaded.warmed.get(size, False)

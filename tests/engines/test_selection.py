@@ -20,7 +20,7 @@ CUDA = torch.device("cuda:0")
     [
         ({"engine": "trt"}, r"needs an NVIDIA GPU.*pip install 'hoifast\[trt\]'"),
         ({"engine": "triton"}, "needs an NVIDIA GPU.*engine=.torch."),
-        ({"engine": "onnx", "dtype": "bf16"}, "--dtype fp32 or fp16"),
+        ({"engine": "onnx", "dtype": "bf16"}, "Set `dtype` to fp32 or fp16"),
     ],
 )
 def test_an_engine_that_cannot_run_is_refused_before_any_download(monkeypatch, options, message):

@@ -26,6 +26,8 @@ class Backend(ABC):
     ops: Operations  # for the guidance between network calls
     compiles = False  # if so, its graphs hold the weights, and PyTorch's copy stays on the host
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    has_fallback = False  # once it is `warmed`, it runs what it has not built on `torch`
+    warmed = False
     tuner: Tuner | None = None  # if its kernels have candidates
 
     @cached_property

@@ -1,0 +1,1 @@
+"""The `openvino` engine: the networks as OpenVINO graphs, on the CPU."""

@@ -1,0 +1,147 @@
+"""The `openvino` engine. A graph takes seconds to make and holds no large weight, so none is stored."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hoifast_engines import cache
+from hoifast_engines.autoencoder import is_finite
+from hoifast_engines.backends.openvino.graph import Graph, shared
+from hoifast_engines.backends.openvino.library import ov
+from hoifast_engines.backends.openvino.operations import operations
+from hoifast_engines.backends.pytorch import Backend
+from hoifast_engines.backends.runners import Network, Outputs, Rows, Runner
+from hoifast_engines.errors import EngineError, Message, Option, one_line
+from hoifast_engines.graph_spec import GraphSpec, Profile, cache_key
+from hoifast_engines.verification import compare
+from hoifast_kernels.operations import REFERENCE
+
+log = logging.getLogger(__name__)
+
+ROWS = 2  # at a time: a CPU gains little from more, and each count is another graph
+GRAPHS = 16  # of each network. A warmed pipeline keeps all that it has
+SCRATCHES = 3  # graphs of each network that keep their working memory between calls
+
+
+class OpenVinoBackend(Backend):
+    name, ops, compiles, has_fallback = "openvino", REFERENCE, True, True
+    library = f"OpenVINO {ov.__version__.partition('-')[0]}"
+
+    def __init__(self, warn: Callable[[str], None] | None = None) -> None:
+        """With `warn`, a graph that fails gives way to `torch`. Without, it is an error."""
+        self.core, self.graph_ops, self.warn = ov.Core(), operations(), warn
+        native = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.dtypes = (torch.float32, torch.bfloat16) if native else (torch.float32,)
+        self._preparing = 0
+
+    def runner(self, network: nn.Module, spec: GraphSpec) -> Runner:
+        return Graphs(self, network, spec)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    @property
+    def builds(self) -> bool:
+        """After a warm-up no request makes a graph, because all others would wait for its comparison."""
+        return self._preparing > 0 or not self.warmed
+
+
+class Program:
+    """A compiled graph, for inputs of one shape."""
+
+    def __init__(self, core: ov.Core, network: Network, inputs: Sequence[Tensor]) -> None:
+        graph = Graph(network, inputs)
+        options = {
+            "INFERENCE_PRECISION_HINT": "dynamic",  # each tensor keeps the precision that it has in the graph
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "ENABLE_CPU_PINNING": False,  # or two processes would take the same cores
+        }
+        self.compiled = core.compile_model(graph.model, "CPU", options)
+        self.request = self.compiled.create_infer_request()
+        self.outputs = [(output.shape, output.dtype) for output in graph.outputs]
+        self.weights = dict(enumerate(map(shared, graph.weights), len(inputs)))
+        self.request.set_input_tensors(self.weights)
+
+    def __call__(self, *inputs: Tensor) -> Outputs:
+        outputs = tuple(torch.empty(shape, dtype=dtype) for shape, dtype in self.outputs)
+        self.request.set_input_tensors(dict(enumerate(map(shared, inputs))))
+        self.request.set_output_tensors(dict(enumerate(map(shared, outputs))))
+        self.request.infer(share_outputs=True)
+        return outputs
+
+
+class Graphs:
+    """One network's runner. It makes a graph for each shape that it is called with."""
+
+    def __init__(self, backend: OpenVinoBackend, network: nn.Module, spec: GraphSpec) -> None:
+        self.backend, self.network, self.spec = backend, network, spec
+        self.rows = min(ROWS, max(spec.buckets))
+        self.scratches = SCRATCHES if self.rows > 1 else 0  # the VAE's is large, and used once an image
+        self.programs: OrderedDict[Profile, Program] = OrderedDict()
+        self.failed: set[Profile] = set()
+
+    def __call__(self, *inputs: Rows) -> Outputs:
+        parts = [
+            self._run([torch.stack(list(rows[start : start + self.rows])) for rows in inputs])
+            for start in range(0, len(inputs[0]), self.rows)
+        ]
+        return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def _run(self, batch: list[Tensor]) -> Outputs:
+        backend, shapes = self.backend, tuple(tuple(tensor.shape) for tensor in batch)
+        if shapes in self.programs:
+            self.programs.move_to_end(shapes)
+            outputs = self.programs[shapes](*batch)
+        elif backend.builds and shapes not in self.failed:
+            try:
+                outputs = self._first_run(batch, shapes)
+            except EngineError as error:
+                if backend.warn is None:
+                    raise
+                backend.warn(Message(f"the {self.spec.name} runs on torch, because ", error.message))
+                self.failed.add(shapes)
+                return self.network(*batch)
+        else:
+            return self.network(*batch)
+
+        if len(self.programs) > self.scratches:
+            list(self.programs.values())[-1 - self.scratches].compiled.release_memory()
+        while not backend.warmed and len(self.programs) > GRAPHS:
+            self.programs.popitem(last=False)
+        return outputs
+
+    def _first_run(self, batch: list[Tensor], shapes: Profile) -> Outputs:
+        """Makes the graph. Unless it has passed before, its result is compared with torch's."""
+        backend, spec = self.backend, self.spec
+        counts = [shapes[0][0], *(shapes[index][1] for index in spec.prompted[:1])]
+        title = f"{spec.title([tensor[0] for tensor in batch])}, batch {'x'.join(map(str, counts))}"
+        try:
+            program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch)
+            outputs = program(*batch)
+        except RuntimeError as error:
+            raise EngineError(
+                f"OpenVINO cannot run the {title} ({one_line(error)}). Use ", Option("engine", "torch")
+            ) from error
+
+        about = {"library": backend.library, "network": title, "profiles": [shapes]}
+        key = cache_key(backend.name, spec.weights, spec.dtype, batch[0].device, **about)
+        if not ((entry := cache.find(key)) and entry.recall("verdict")):
+            log.info("Comparing the openvino graph of the %s with torch, once.", title)
+            expected = self.network(*batch)
+            if not is_finite(expected):
+                return expected  # the fault is in the inputs or the model, so a later batch has to tell
+            errors = compare(backend.name, {f"{title},": (outputs, expected)}, spec.dtype)
+            with suppress(EngineError):  # with a cache that cannot be written, it is compared at every start
+                cache.obtain(key, spec.weights.label).remember("verdict", errors)
+        self.programs[shapes] = program
+        return outputs

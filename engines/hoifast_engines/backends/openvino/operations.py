@@ -1,0 +1,137 @@
+"""The operations that have a faster form on OpenVINO's CPU kernels than their references have.
+
+Those kernels run near the processor's peak, so only fewer multiplications are faster: 3×3 convolutions use
+Winograd's algorithm (Lavin and Gray, 2016). These functions are for `Graph` to record, not for PyTorch.
+"""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hoifast_engines.backends.openvino.graph import BOUND_ELEMENTS
+from hoifast_kernels.operations import REFERENCE, Operations
+
+POINTS = 0, 1, -1, 0.5, -2  # at which the polynomials are evaluated, besides infinity
+BAND_BYTES = 2**22  # of transformed tiles at a time, so that they stay in the processor's cache
+
+
+def operations() -> Operations:
+    """The graphs that are made with one such set share its transformed weights."""
+    return replace(
+        REFERENCE, convolution=Convolution(), group_norm=group_norm, geglu=geglu, add_linear=add_linear
+    )
+
+
+class Convolution:
+    def __init__(self) -> None:
+        self._transformed = cache(_transformed)  # tensors hash by identity
+
+    def __call__(self, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+        if stride == 1 and (tile := _tile_side(x, weight)):
+            return _winograd(x, self._transformed(weight, tile), weight.shape[-1], padding)
+        if weight.numel() < BOUND_ELEMENTS:
+            return REFERENCE.convolution(x, weight, stride, padding)
+        # As a matmul, because OpenVINO's own convolution would copy the weight.
+        side = weight.shape[-1]
+        windows = _windows(x, side, stride, padding, 0)
+        patches = _gather(x, windows).view(*windows.shape[:3], -1)
+        return F.linear(patches, weight.permute(0, 2, 3, 1).flatten(1))
+
+
+def _tile_side(x: Tensor, weight: Tensor) -> int | None:
+    """Of Winograd's input tiles. For a 3×3 kernel, 6 leaves 1/4 of the multiplications and 4 leaves 4/9.
+
+    But 6 makes the weights 4 times as large, and magnifies rounding too much for bf16.
+    """
+    width, kernel, pixels = min(weight.shape[:2]), weight.shape[-1], x.shape[1] * x.shape[2]
+    exact = x.dtype == torch.float32
+    if width < (128 if exact else 256) or kernel == 1 or pixels < 16 * 16:
+        return None  # the transforms would cost what is saved
+    if kernel == 2:
+        return 4 if width <= 640 else None
+    return 6 if width <= 640 and exact else 4
+
+
+@cache
+def _transforms(tile: int, kernel: int) -> tuple[Tensor, ...]:
+    """The paper's Bᵀ, G and Aᵀ, by Toom and Cook's method, for flattened square tiles."""
+
+    def vandermonde(terms: int) -> Tensor:
+        finite = [[point**power for power in range(terms)] for point in POINTS[: tile - 1]]
+        return torch.tensor([*finite, [0] * (terms - 1) + [1]], dtype=torch.float64)
+
+    matrices = vandermonde(tile).inverse().T, vandermonde(kernel), vandermonde(tile - kernel + 1).T
+    return tuple(torch.kron(each.contiguous(), each.contiguous()).float() for each in matrices)
+
+
+def _transformed(weight: Tensor, tile: int) -> Tensor:
+    """[out, in, k, k] to [tile², out, in]."""
+    taps = weight.permute(2, 3, 0, 1).flatten(0, 1).flatten(1).float()
+    return (_transforms(tile, weight.shape[-1])[1] @ taps).to(weight.dtype).view(-1, *weight.shape[:2])
+
+
+def _winograd(x: Tensor, weight: Tensor, kernel: int, padding: int) -> Tensor:
+    points, _, channels = weight.shape
+    tile = round(points**0.5)
+    step = tile - kernel + 1
+    forward, _, back = (matrix.to(x.dtype) for matrix in _transforms(tile, kernel))
+    windows = _windows(x, tile, step, padding, step - 1)
+    batch, rows, columns = windows.shape[:3]
+    row_bytes = points * columns * max(weight.shape[1:]) * x.element_size()
+    band_rows = max(BAND_BYTES // row_bytes, -(-256 // columns))  # fewer tiles would wait for the weights
+    bands = []
+    for band in windows.flatten(0, 1).tensor_split(max(1, batch * rows // band_rows)):
+        tiles = forward @ _gather(x, band.permute(2, 3, 0, 1)).view(points, -1)
+        y = back @ (tiles.view(points, -1, channels) @ weight.mT).view(points, -1)
+        bands.append(y.view(step, step, len(band), columns, -1).permute(2, 0, 3, 1, 4))
+    height, width = (side + 2 * padding - kernel + 1 for side in x.shape[1:3])
+    return torch.cat(bands).reshape(batch, rows * step, columns * step, -1)[:, :height, :width]
+
+
+def _windows(x: Tensor, side: int, stride: int, padding: int, overhang: int) -> Tensor:
+    """[B, rows, columns, side, side]: the index of each window's pixels. Padding's is out of range."""
+    count = x.shape[:3].numel()
+    pixels = torch.arange(count, dtype=torch.int32).view(x.shape[:3])
+    padded = F.pad(pixels, (padding, padding + overhang) * 2, value=count)
+    return padded.unfold(1, side, stride).unfold(2, side, stride)
+
+
+def _gather(x: Tensor, pixels: Tensor) -> Tensor:
+    """OpenVINO's Gather gives zeros for an index that is out of range, so nothing has to be padded."""
+    return x.flatten(0, 2).index_select(0, pixels.flatten())
+
+
+def group_norm(
+    x: Tensor,
+    skip: Tensor | None,
+    shift: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    eps: float,
+    silu: bool,
+) -> Tensor:
+    """From each channel's moments. OpenVINO's own would transpose the map to channels-first and back."""
+    y = (x if skip is None else torch.cat([x, skip], -1)).flatten(1, 2).float()
+    mean = y.mean([1], True)
+    deviation = y - mean
+    variance = (deviation * deviation).mean([1], True).unflatten(2, (groups, -1))
+    centre = (mean + shift[:, None]).unflatten(2, (groups, -1))
+    offset = centre - centre.mean([3], True)
+    scale = ((variance + offset * offset).mean([3], True) + eps).rsqrt() * weight.view(groups, -1)
+    y = y * scale.flatten(2) + ((offset * scale).flatten(2) - mean * scale.flatten(2) + bias)
+    return (F.silu(y) if silu else y).to(x.dtype).unflatten(1, x.shape[1:3])
+
+
+def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """As two matmuls, whose results need no splitting."""
+    value, gate = (F.linear(x, *half) for half in zip(weight.chunk(2), bias.chunk(2), strict=True))
+    return value * F.gelu(gate)
+
+
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """With no reshape after the matmul: OpenVINO 2026.5 takes that for a part of attention, and fails."""
+    return F.linear(x.view(*residual.shape[:-1], -1), weight) + residual
