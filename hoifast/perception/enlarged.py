@@ -18,8 +18,8 @@ class EnlargedInstance(Instance):
 
     full_shape: tuple[int, int] = (0, 0)
 
-    @property
-    def mask(self) -> NDArray[np.bool_]:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def mask(self) -> NDArray[np.bool_]:
         bits, (_, width) = vars(self)["mask"]
         small = np.unpackbits(bits, axis=1, count=width)
         return cv2.resize(small, self.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
