@@ -21,7 +21,7 @@ from hoifast.runtime.registry import find_device
 CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
 OPTIONS: dict[str, str] = {
     "detector": "--detector",
-    **{name: part.option for name, part in PARTS.items()},
+    **{name: "--" + part.option.replace("_", "-") for name, part in PARTS.items()},
     **{name: f"--{name}" for name in ("clip", "inception", "dino")},
 }
 _ON_THE_HUB = ("clip", "dino")
@@ -29,7 +29,7 @@ _OF_MINI = {"detector": MINI / "segmenter.onnx", "body": MINI / "pose.onnx"}
 _DOWNLOADS: dict[str, Callable[[], Path]] = {
     "detector": fetch_weights,
     **{name: partial(fetch_model, part) for name, part in PARTS.items()},
-    "inception": partial(fetch_weights, URL_INCEPTION_V3, "--inception"),
+    "inception": partial(fetch_weights, URL_INCEPTION_V3, "inception"),
 }
 
 Choice = str | Path | None  # None is the default, and "none" does without

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import torch
 from PIL import Image
 
 from hoifast.errors import InputError, Message, Option
@@ -51,9 +50,9 @@ class RepairState(JobState):
         """Finds the scene in each of `pictures`, which have one size, and scores it."""
         with self.timed("perception"):
             composites = list(map(Composite.of, pictures))
-            previews = torch.stack([self.model.upload(each.preview()) for each in composites])
-            found: list[Scene] = yield DetectScenes(previews.permute(0, 3, 1, 2), self.request)
-            reduced = previews.shape[2], previews.shape[1]
+            previews = self.upload([each.preview() for each in composites])
+            found: list[Scene] = yield DetectScenes(previews, self.request)
+            reduced = previews.shape[3], previews.shape[2]
             scenes = (enlarge(scene, reduced, composites[0].size) for scene in found)
             return [
                 Round(each, scene, self._score(each, scene))

@@ -25,20 +25,26 @@ class JobState:
         self.trace: Trace | None = None
         self.finish: Callable[[], None] | None = None  # what is left to do, if it needs no device
         self.timings: dict[str, float] = defaultdict(float)
+        self._uploaded: dict[int, tuple[Image.Image, Tensor]] = {}  # by id, which holding the image reserves
         self.notes = [
             f"The {name} is too long for the text encoder. This was cut: {cut}"
             for name, text in (("prompt", request.prompt), ("negative prompt", request.negative_prompt))
             if (cut := model.text.cut(text))
         ]
 
+    def upload(self, images: Sequence[Image.Image]) -> Tensor:
+        """uint8 [N, 3, H, W]. The last ones stay on the device, for the detector after the safety checker."""
+        self._uploaded = {
+            id(image): self._uploaded.get(id(image)) or (image, self.model.upload(image)) for image in images
+        }
+        return torch.stack([self._uploaded[id(image)][1] for image in images]).permute(0, 3, 1, 2)
+
     def flags(self, images: Sequence[Image.Image]) -> list[bool]:
         """The safety checker's verdict on each of `images`, which have one size."""
         if self.safety is None:
             return [False] * len(images)
         with self.timed("safety"):
-            return self.safety(
-                torch.stack([self.model.upload(image) for image in images]).permute(0, 3, 1, 2)
-            )
+            return self.safety(self.upload(images))
 
     def flagged(self, image: Image.Image) -> bool:
         """Whether the next round's image must be withheld. If so, a note says it."""

@@ -13,18 +13,21 @@ from torchvision.models.detection import roi_heads
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.transform import resize_boxes
 
-from hoifast.errors import InputError
+from hoifast.errors import HoifastError, InputError, Option
 from hoifast.perception.downloads import fetch_once
+from hoifast.perception.half_precision import HalfPrecision
 from hoifast.perception.instances import Instance
 
 COCO = detection.MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1
 LABELS: list[str] = COCO.meta["categories"]  # by COCO's category id; HICO-DET uses the same names
+FAST_PROPOSALS = 300  # as in the Faster R-CNN paper. torchvision's 1,000 are half of the arithmetic
 
 
 class MaskRCNN:
     """A `Detector`. `weights` is a state dict of the R50-FPN v2 network; by default COCO's is downloaded.
 
     Instead of weights, `model` may be any torchvision Mask R-CNN with COCO's categories.
+    `fast` is for a GPU: the convolutions run in fp16, and fewer proposals are classified. Boxes stay in fp32.
     """
 
     def __init__(
@@ -34,11 +37,19 @@ class MaskRCNN:
         *,
         min_score: float = 0.5,
         model: detection.MaskRCNN | None = None,
+        fast: bool = False,
     ) -> None:
         if model is None:
             model = _load(Path(weights or fetch_weights()))
         self.device = torch.device(device)
-        self.model = model.to(self.device, torch.float32).eval()
+        model = model.float().eval()
+        if fast:
+            heads = model.roi_heads
+            model.backbone, model.rpn.head, heads.box_head, heads.mask_head = map(
+                HalfPrecision, (model.backbone, model.rpn.head, heads.box_head, heads.mask_head)
+            )
+            model.rpn._post_nms_top_n["testing"] = min(model.rpn.post_nms_top_n(), FAST_PROPOSALS)
+        self.model = model.to(self.device)
         self.min_score = min_score
 
     @torch.inference_mode()
@@ -56,7 +67,14 @@ class MaskRCNN:
 
         logits, offsets = heads.box_predictor(heads.box_head(heads.box_roi_pool(features, proposals, sizes)))
         boxes, scores, labels = heads.postprocess_detections(logits, offsets, proposals, sizes)
-        counts = torch.stack([(each >= min_score).sum() for each in scores]).tolist()
+        # torchvision drops a box that is NaN, so an overflow would look like an empty picture.
+        finite = torch.stack([each.sum() for each in (*features.values(), logits)]).isfinite().all()
+        *counts, sound = torch.stack(
+            [*((each >= min_score).sum() for each in scores), finite.long()]
+        ).tolist()
+        if not sound:
+            remedy = Option("dtype", "fp32"), ", or another ", Option("detector")
+            raise HoifastError("Mask R-CNN gave NaN or infinity: use ", *remedy)
         boxes, scores, labels = (
             [each[:count] for each, count in zip(column, counts, strict=True)]  # they come best first
             for column in (boxes, scores, labels)
@@ -90,7 +108,7 @@ def _paste(probabilities: Tensor, box: Tensor, size: tuple[int, int]) -> NDArray
     return mask
 
 
-def fetch_weights(url: str = COCO.url, option: str = "--detector") -> Path:
+def fetch_weights(url: str = COCO.url, option: str = "detector") -> Path:
     """Shares torch.hub's cache. Its own downloader writes to stdout and has no time limit."""
     name = PurePosixPath(url)
 
@@ -100,7 +118,7 @@ def fetch_weights(url: str = COCO.url, option: str = "--detector") -> Path:
             raise ValueError("its checksum is wrong")
         return download
 
-    return fetch_once(url, Path(torch.hub.get_dir(), "checkpoints", name.name), checked, option=option)
+    return fetch_once([url], Path(torch.hub.get_dir(), "checkpoints", name.name), checked, option=option)
 
 
 def _load(path: Path) -> detection.MaskRCNN:
@@ -117,6 +135,9 @@ def _load(path: Path) -> detection.MaskRCNN:
     except Exception as error:  # unpickling a foreign file can raise nearly anything
         raise InputError(
             f"{path} is not a state dict of torchvision's maskrcnn_resnet50_fpn_v2 ({type(error).__name__}). "
-            "Pass one to --detector, or an ONNX segmenter."
+            "Give one, or an ONNX segmenter, as ",
+            Option("detector"),
+            ".",
+            field="detector",
         ) from error
     return model

@@ -21,6 +21,7 @@ class OnnxNetwork:
         if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
             index = torch.cuda.current_device() if device.index is None else device.index
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": index}))
+        self.on_host = len(providers) == 1
 
         try:
             self._session = open_session(path, providers)

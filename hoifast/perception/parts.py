@@ -8,23 +8,35 @@ from numpy.typing import NDArray
 from hoifast.perception.naming import words
 from hoifast.presets import PartName
 
-_EXPORTS = "https://download.openmmlab.com/mmpose/v1/projects/rtmposev1/onnx_sdk/rtmpose-m_simcc-{}.zip"
-
 
 @dataclass(frozen=True)
 class Part:
     joints: int
-    url: str  # of its RTMPose-m export
     option: str  # through which a user gives another model
+    export: str  # the name of its RTMPose-m export
+    sha256: str  # of the ONNX file in that archive
 
 
 BODY_JOINTS = 17  # COCO's, in its order. AP-10K gives an animal as many
 PARTS: dict[PartName, Part] = {
     "body": Part(
-        BODY_JOINTS, _EXPORTS.format("body7_pt-body7_420e-256x192-e48f03d0_20230504"), "--pose-model"
+        BODY_JOINTS,
+        "pose_model",
+        "rtmpose-m_simcc-body7_pt-body7_420e-256x192-e48f03d0_20230504",
+        "5c0a4bf67953e6d2ac43ce15e77dc9d5d354ae18430a47d2c5963a7bc5683e3c",
     ),
-    "hands": Part(21, _EXPORTS.format("hand5_pt-aic-coco_210e-256x256-74fb594_20230320"), "--hand-model"),
-    "animal": Part(17, _EXPORTS.format("ap10k_pt-aic-coco_210e-256x256-7a041aa1_20230206"), "--animal-model"),
+    "hands": Part(
+        21,
+        "hand_model",
+        "rtmpose-m_simcc-hand5_pt-aic-coco_210e-256x256-74fb594_20230320",
+        "39e858936bca0f94c09847d4e70b68a51d6c0adac61f36b457fcadb54621cd29",
+    ),
+    "animal": Part(
+        17,
+        "animal_model",
+        "rtmpose-m_simcc-ap10k_pt-aic-coco_210e-256x256-7a041aa1_20230206",
+        "1cfd1c86e0d9e5d5f95178bcd95ee9a4e8386a624cd3c57519f27ff58cac7f28",
+    ),
 }
 
 # COCO's mammals. The animal model was trained on mammals, so it has no joints for a bird.

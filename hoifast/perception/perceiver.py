@@ -1,4 +1,4 @@
-"""Looks at images: the detector, then the pose model, then the scene."""
+"""Analyses images: the detector, then the pose model, then the scene."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -11,16 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.perception.instances import Detector, Instance
 from hoifast.perception.maskrcnn import MaskRCNN, fetch_weights
 from hoifast.perception.naming import is_person
+from hoifast.perception.onnx_network import OnnxNetwork
 from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
 from hoifast.perception.pose import Adopt, PoseModel, fetch_model
 from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
 from hoifast.presets import WEAK_BAND, Guidance, PartName
 
+Pictures = Tensor | Sequence[Tensor]  # each uint8 RGB [3, H, W], all of one size
 Exclusive = Callable[[], AbstractContextManager[object]]
 
 
@@ -29,6 +31,7 @@ class Perceiver:
 
     `detector` is a `Detector`, an ONNX segmenter's file, a file of Mask R-CNN weights, or None for COCO's
     Mask R-CNN. Each pose model is a `PoseModel`, a SimCC ONNX file, or None for RTMPose-m.
+    `fast` goes to the `MaskRCNN` that is loaded here.
     """
 
     def __init__(
@@ -38,9 +41,11 @@ class Perceiver:
         pose_model: PoseModel | str | Path | None = None,
         hand_model: PoseModel | str | Path | None = None,
         animal_model: PoseModel | str | Path | None = None,
+        *,
+        fast: bool = False,
     ) -> None:
-        self.device = torch.device(device)
-        self._detector = _file(detector, "--detector") if isinstance(detector, str | Path) else detector
+        self.device, self.fast = torch.device(device), fast
+        self._detector = _file(detector, "detector") if isinstance(detector, str | Path) else detector
         self._poses = {
             name: _file(model, part.option) if isinstance(model, str | Path) else model
             for (name, part), model in zip(PARTS.items(), (pose_model, hand_model, animal_model), strict=True)
@@ -71,27 +76,48 @@ class Perceiver:
         self, images: Tensor, prompts: Sequence[str], guidances: Sequence[Guidance]
     ) -> list[Scene]:
         """One scene for each of `images`, uint8 RGB [N, 3, H, W], read with its own prompt and constants."""
-        size = (images.shape[-2], images.shape[-1])
+        return self.read_scenes(images, self.find_instances(images, guidances), prompts, guidances)
+
+    def find_instances(self, images: Tensor, guidances: Sequence[Guidance]) -> list[list[Instance]]:
+        """The first half of `detect_scenes`: the detector."""
         detector = self._loaded_detector()
         if isinstance(detector, MaskRCNN) and not self._callers_detector:
             found = detector(images, min_score=min(guidance.box_score for guidance in guidances))
         else:
             found = detector(images)
-        _check(found, len(images), size)
-        kept = [
+        _check(found, len(images), (images.shape[-2], images.shape[-1]))
+        return [
             [instance for instance in instances if instance.score >= guidance.box_score]
             for instances, guidance in zip(found, guidances, strict=True)
         ]
+
+    def read_scenes(
+        self,
+        images: Pictures,
+        found: list[list[Instance]],
+        prompts: Sequence[str],
+        guidances: Sequence[Guidance],
+    ) -> list[Scene]:
+        """The second half: the pose models, and what follows from the joints."""
+        size = (images[0].shape[-2], images[0].shape[-1])
         for part in PARTS:  # bodies first: they show where the hands are
-            self._fill_joints(part, images, kept, guidances)
+            self._fill_joints(part, images, found, guidances)
         band = getattr(self._poses["body"], "weak_band", WEAK_BAND)
         return [
             describe(instances, size, prompt, guidance, band)
-            for instances, prompt, guidance in zip(kept, prompts, guidances, strict=True)
+            for instances, prompt, guidance in zip(found, prompts, guidances, strict=True)
         ]
 
+    def poses_leave_the_gpu_idle(self, guidances: Sequence[Guidance]) -> bool:
+        """Whether `read_scenes` would only run loaded models on the host. Then any thread may call it."""
+        parts: set[PartName] = {"body", *(part for guidance in guidances for part in guidance.parts)}
+        networks = (getattr(self._poses[part], "network", None) for part in parts)
+        return self.device.type == "cuda" and all(
+            isinstance(network, OnnxNetwork) and network.on_host for network in networks
+        )
+
     def _fill_joints(
-        self, part: PartName, images: Tensor, found: list[list[Instance]], guidances: Sequence[Guidance]
+        self, part: PartName, images: Pictures, found: list[list[Instance]], guidances: Sequence[Guidance]
     ) -> None:
         """Replaces each instance that lacks the joints of `part` with one that has them, in one run."""
         field, has_part = (
@@ -111,7 +137,7 @@ class Perceiver:
         rows = [row for (row, _), own in boxes.items() for _ in own]
         if not rows:
             return
-        pixels = images.permute(0, 2, 3, 1).contiguous().numpy(force=True)
+        pixels = {row: images[row].permute(1, 2, 0).contiguous().numpy(force=True) for row in set(rows)}
         poses = self._loaded_pose(part)([pixels[row] for row in rows], np.concatenate(list(boxes.values())))
         for (row, column), own in boxes.items():
             joints, poses = poses[: len(own)], poses[len(own) :]
@@ -123,7 +149,7 @@ class Perceiver:
             if isinstance(self._detector, Path) and self._detector.suffix.lower() == ".onnx":
                 self._detector = Segmenter(self._detector, self.device)
             elif self._detector is None or isinstance(self._detector, Path):
-                self._detector = MaskRCNN(self.device, self._detector)
+                self._detector = MaskRCNN(self.device, self._detector, fast=self.fast)
             return self._detector
 
     def _loaded_pose(self, part: PartName) -> PoseModel:
@@ -137,7 +163,12 @@ class Perceiver:
 def _file(name: str | Path, option: str) -> Path:
     path = Path(name).expanduser()
     if not path.is_file():
-        raise InputError(f"There is no file {path}. Correct {option}, or leave it out for the default model.")
+        raise InputError(
+            f"There is no file {path}. Correct ",
+            Option(option),
+            ", or leave it out for the default model.",
+            field=option,
+        )
     return path
 
 

@@ -7,14 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
 from typing import Any, Generic, TypeVar
-
-import torch
 
 from hoifast.methods.job import DetectScenes, Job, Operation, Postprocess, SampleTogether, StepOnce
 from hoifast.methods.null_text import NullTextState, tune
 from hoifast.perception.perceiver import Perceiver
+from hoifast.runtime.detection import detect
 from hoifast.runtime.failures import GuardedFuture, detached, explained
 from hoifast.sampling.state import SamplingState
 from hoifast.sampling.step import advance
@@ -22,7 +21,6 @@ from hoifast_engines.engine import Engine
 from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
 
 T = TypeVar("T")
-DETECTION_PIXELS = 32 * 512 * 512  # in one call of the detector
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class JobHandle(Generic[T]):
     progress: OnProgress | None = None
     index: int = 0
     future: Future[T] = field(default_factory=GuardedFuture)
-    operation: Operation | None = None  # what it waits for; None before it starts
+    operation: Operation | Future[Any] | None = None  # what it waits for; None before it starts
     returned: bool = False  # its job has, though a `Postprocess` may still be at work
 
     def __post_init__(self) -> None:
@@ -55,9 +53,14 @@ class JobHandle(Generic[T]):
     def needs_batch(self) -> bool:
         return not (self.returned or self.future.done())
 
+    @property
+    def pending(self) -> Future[Any] | None:
+        """The answer that another thread is still working on."""
+        return self.operation if isinstance(self.operation, Future) and not self.operation.done() else None
+
     def resume(self, answer: object = None) -> None:
         try:
-            operation = self.job.send(answer)
+            operation = self.job.send(answer.result() if isinstance(answer, Future) else answer)
             self.operation = (
                 SampleTogether([operation]) if isinstance(operation, SamplingState) else operation
             )
@@ -98,18 +101,6 @@ def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle
                 groups[key(handle.operation)].append(handle)
         return list(groups.values())
 
-    def detect(detections: list[DetectScenes]) -> Sequence[object]:
-        requests = [each.request for each in detections for _ in each.pictures]
-        pictures = [picture for each in detections for picture in each.pictures]
-        prompts, guidances = [each.prompt for each in requests], [each.guidance for each in requests]
-        count = max(1, DETECTION_PIXELS // pictures[0][0].numel())
-        scenes = (
-            scene
-            for part in (slice(first, first + count) for first in range(0, len(pictures), count))
-            for scene in perceiver.detect_scenes(torch.stack(pictures[part]), prompts[part], guidances[part])
-        )
-        return [list(islice(scenes, len(each.pictures))) for each in detections]
-
     def step(operations: list[SampleTogether] | list[StepOnce]) -> Sequence[object]:
         states = [state for each in operations for state in each.states]
         if untuned := [state for state in states if isinstance(state, NullTextState) and not state.tuned]:
@@ -119,11 +110,14 @@ def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle
 
     with engine.exclusive():
         for handle in handles:
-            if handle.operation is None:
-                handle.resume()
+            if handle.operation is None or isinstance(handle.operation, Future):
+                handle.resume(handle.operation)
         for group in gathered(DetectScenes, lambda operation: operation.pictures.shape[1:]):
-            for handle, scenes in _answered(detect, group):
-                handle.resume(scenes)
+            for handle, scenes in _answered(partial(detect, perceiver), group):
+                if isinstance(scenes, Future):
+                    handle.operation = scenes  # the scheduler brings it back when that is done
+                else:
+                    handle.resume(scenes)
         for group in gathered(StepOnce, id):
             for handle, _ in _answered(step, group):
                 handle.resume()

@@ -44,6 +44,11 @@ class RequestGroup(Generic[T]):
         self.next = next(self.handles, None)
         self.held = False  # until its caller has taken the results that are ready
 
+    @property
+    def paused(self) -> bool:
+        """While one job waits for another thread, all do, so that their batches do not depend on its pace."""
+        return any(handle.pending for handle in self.running)
+
     def admit(self) -> None:
         assert self.next is not None
         self.running.append(self.next)
@@ -62,7 +67,7 @@ class RequestGroup(Generic[T]):
 
 
 class Scheduler:
-    """Its thread starts with the first job. It stays, since cuDNN keeps its timed choices by thread."""
+    """Its thread starts with the first job. It stays, since cuDNN keeps its plans by thread."""
 
     def __init__(self, perceiver: Perceiver, closing: threading.Event) -> None:
         self._perceiver, self._closing = perceiver, closing
@@ -209,14 +214,21 @@ class Scheduler:
                     handle.fail(HoifastError(f"the batch failed: {error!r}"))
                 # A sticky CUDA error fails even an empty step, which ends this thread.
                 step_batch(engine, self._perceiver, [])
+            for answer in filter(None, (handle.pending for handle in handles)):
+                answer.add_done_callback(self._wake)
         if ending:
             self._groups = []
         return not ending
+
+    def _wake(self, _: object) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _admit(self) -> dict[Engine, list[JobHandle[Any]]]:
         """Fills the batch, from the call with the fewest jobs in it that has waited longest."""
         groups = [group for group in self._groups if not group.held]
         load = sum(len(group.running) / group.size for group in groups)
+        groups = [group for group in groups if not group.paused]  # they keep their places
         while group := min(
             (each for each in groups if each.next), key=lambda each: len(each.running), default=None
         ):

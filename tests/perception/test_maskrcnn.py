@@ -1,3 +1,4 @@
+import copy
 import csv
 
 import numpy as np
@@ -6,7 +7,7 @@ import safetensors.torch
 import torch
 from torchvision.models.detection import maskrcnn_resnet50_fpn_v2
 
-from hoifast.errors import InputError
+from hoifast.errors import HoifastError, InputError
 from hoifast.perception.maskrcnn import LABELS, MaskRCNN
 from hoifast.perception.perceiver import Perceiver
 from hoifast.presets import Guidance
@@ -59,6 +60,23 @@ def test_instances_equal_torchvisions_at_any_threshold(model, expected):
     assert all(0 < (each["masks"] > 0.5).sum() < (each["masks"] > 0).sum() for each in expected)
     for min_score in (0, scores.median().item(), scores.max().item(), 1):
         assert_equal(MaskRCNN("cpu", model=model, min_score=min_score)(IMAGES), expected, min_score)
+
+
+def test_half_precision_finds_what_torchvision_does(model, expected):
+    detector = MaskRCNN("cpu", model=copy.deepcopy(model), min_score=0, fast=True)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in detector.model.modules())
+    ((best, *_),), oracle = detector(IMAGES[:1]), expected[0]
+    assert best.label == LABELS[oracle["labels"][0]]
+    assert best.score == pytest.approx(oracle["scores"][0].item(), abs=0.05)
+    np.testing.assert_allclose(best.box, oracle["boxes"][0], atol=1)
+    assert (best.mask == (oracle["masks"][0, 0] > 0.5).numpy()).mean() > 0.97
+
+
+def test_an_overflow_is_an_error_and_not_an_empty_picture(model):
+    detector = MaskRCNN("cpu", model=copy.deepcopy(model), fast=True)
+    detector.model.backbone.network.body.conv1.bias.data.fill_(6e4)
+    with pytest.raises(HoifastError, match="NaN or infinity: use `dtype='fp32'`"):
+        detector(IMAGES[:1])
 
 
 @pytest.mark.parametrize(

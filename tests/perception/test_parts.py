@@ -55,5 +55,5 @@ def test_the_models_look_at_hands_and_animals_only_where_asked(tmp_path, pose_fi
 
 
 def test_a_body_model_is_no_hand_model(segmenter_file, pose_file):
-    with pytest.raises(InputError, match=r"21 joints.*--hand-model"):
+    with pytest.raises(InputError, match=r"21 joints.*`hand_model`"):
         Perceiver("cpu", segmenter_file, pose_file, hand_model=pose_file).load(["hands"])

@@ -54,12 +54,12 @@ def test_only_people_without_joints_go_to_the_pose_model_in_one_run():
     assert found[1] == [bare], "the detector's own lists should be left alone"
 
 
-def test_models_download_before_the_turn_and_load_inside_it(monkeypatch):
+def test_models_download_before_the_engine_is_taken_and_load_while_it_is_held(monkeypatch):
     events = []
     for name in "fetch_weights", "fetch_model":
         monkeypatch.setattr(f"hoifast.perception.perceiver.{name}", lambda *_: events.append("download"))
     for name in "MaskRCNN", "PoseModel.load":
-        monkeypatch.setattr(f"hoifast.perception.perceiver.{name}", lambda *_: events.append("load"))
+        monkeypatch.setattr(f"hoifast.perception.perceiver.{name}", lambda *_, **__: events.append("load"))
 
     @contextmanager
     def turn():
@@ -88,7 +88,7 @@ def test_nothing_loads_before_it_is_needed(junk, segmenter_file):
 
 @pytest.mark.parametrize("name", ["detector", "pose_model"])
 def test_a_missing_file_is_refused_at_once(tmp_path, name):
-    with pytest.raises(InputError, match=rf"absent\.onnx.*--{name.replace('_', '-')}"):
+    with pytest.raises(InputError, match=rf"absent\.onnx.*`{name}`"):
         Perceiver("cpu", **{name: tmp_path / "absent.onnx"})
 
 
