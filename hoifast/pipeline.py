@@ -89,12 +89,16 @@ class Pipeline:
         cls,
         model: str | Path | None = None,
         *,
+        revision: str | None = None,
         task: ModelTask | None = None,
         engine: EngineName = "auto",
         device: str | torch.device = "auto",
         dtype: DtypeName = "auto",
         loras: Iterable[Lora | str | Path] = (),
         model_config: str | Path | None = None,
+        vae: str | Path | None = None,
+        clip_skip: int | None = None,
+        embeddings: Iterable[str | Path] = (),
         inpaint_model: str | Path | None = None,
         adapter: str | Path | None = None,
         adapter_lora: float = 1.0,
@@ -109,6 +113,7 @@ class Pipeline:
 
         `task` picks its default, and refuses the other kind of checkpoint. A LoRA is a `Lora` or
         "PATH[:SCALE]". The detector, the pose models and `inpaint_model` load when first needed.
+        `revision` pins a hub model. `clip_skip` counts as in A1111: 2 is the last layer but one.
         """
         options = {name: value for name, value in locals().items() if name != "cls"}
         return cls.from_spec(ModelSpec.of(**options))

@@ -1,6 +1,7 @@
 """A1111's prompt syntax: `(more)`, `[less]`, `(exactly:1.3)`, `BREAK`, `<lora:name:scale>` and escapes."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -73,6 +74,12 @@ def parse(prompt: str) -> list[list[Phrase]]:
 def lora_tags(prompt: str) -> dict[str, str]:
     """Each tag's name, and its scale as it was written."""
     return {name.strip(): scale.strip() or "1" for name, scale in _TAG.findall(prompt)}
+
+
+def with_lora_tags(prompt: str, loras: Iterable[tuple[str, float]]) -> str:
+    """`prompt` with a tag for each (name, scale), in place of the tags that it had."""
+    tags = "".join(f" <lora:{name}:{scale:g}>" for name, scale in loras)
+    return (_TAG.sub("", prompt).rstrip() if _TAG.search(prompt) else prompt) + tags
 
 
 def tag_scale(text: str) -> float | None:

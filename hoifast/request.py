@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypedDict, Unpack
 
 from pydantic import (
@@ -118,6 +119,17 @@ class Options(BaseModel):
             raise refusal(error) from None
 
 
+@dataclass(frozen=True)
+class Repeats:
+    """The picture that a request was read from, if any. Requests are equal whatever it is."""
+
+    origin: Any = field(default=None, compare=False)  # its `Origin`
+    notes: tuple[str, ...] = field(default=(), compare=False)  # what the request cannot repeat of it
+
+    def differences(self, now: Any) -> list[str]:
+        return [*self.notes, *(self.origin.differences(now) if self.origin else ())]
+
+
 class Sampling(Options):
     """What every request has. None means a field's default."""
 
@@ -141,8 +153,20 @@ class Sampling(Options):
     # It changes the defaults of other fields, and nothing else.
     fast: bool = Field(default=False, description="Trade exactness for speed: fewer steps and evaluations.")
 
+    _repeats: Repeats = Repeats()
+
     def __init__(self, prompt: str | None = None, **options: Any) -> None:
         super().__init__(prompt=prompt, **options)
+
+    @property
+    def repeats(self) -> Repeats:
+        return self._repeats
+
+    def repeating(self, origin: Any, notes: Iterable[str] = ()) -> Self:
+        """A copy whose result says how its models differ from those of a picture's `origin`."""
+        copy = self.model_copy()
+        copy._repeats = Repeats(origin, tuple(notes))
+        return copy
 
     @classmethod
     def batch(cls, prompts: Iterable[str], n: int = 1, **options: Any) -> list[Self]:
@@ -166,7 +190,9 @@ class Sampling(Options):
             for name, value in self.FAST.items():
                 if options.get(name) == (value if self.fast else type(self).model_fields[name].default):
                     del options[name]
-        return type(self)(**options | changes)
+        changed = type(self)(**options | changes)
+        changed._repeats = self._repeats
+        return changed
 
     def _chosen(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in {"seed", *self.model_fields_set}}

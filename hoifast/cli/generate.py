@@ -8,6 +8,7 @@ from typing import Any, Literal
 import click
 
 from hoifast.cli import options as shared
+from hoifast.cli.repeat import changed, with_stored_model
 from hoifast.cli.run import RUN_OPTIONS, run
 from hoifast.errors import InputError
 from hoifast.request import InversionName, MethodName, Request
@@ -20,12 +21,19 @@ MAX_IMAGES = 100_000
 @click.option(
     "--prompts", "prompts_file", metavar="FILE", help="A UTF-8 file with one prompt a line; - is stdin."
 )
+@click.option(
+    "--from",
+    "picture",
+    metavar="PNG",
+    help="Repeat a picture of hoifast's or A1111's, with the options that you add.",
+)
 @click.option("-n", type=click.IntRange(1), default=1, show_default=True, help="Images for each prompt.")
 @shared.size_option
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_option
 @shared.request_option(Request, "method", MethodName, "pibg+resample; resample with --fast")
 @shared.guidance_options
+@shared.prompt_options
 @shared.resampling_options
 @shared.fast_option
 @shared.request_option(Request, "inversion", InversionName)
@@ -36,25 +44,39 @@ MAX_IMAGES = 100_000
 def generate(
     prompt: str | None,
     prompts_file: str | None,
+    picture: str | None,
     n: int,
     size: tuple[int | None, int | None],
     batch_size: int | None,
     **options: Any,
 ) -> None:
     """Make a picture of PROMPT, then repair its weak joints and contacts."""
+    stored = None
+    if picture is not None:
+        from hoifast.imaging.repeat import read_request
+
+        stored = read_request(Path(picture).expanduser())
+        prompt = stored.prompt if prompt is None and prompts_file is None else prompt
     if (prompt is None) == (prompts_file is None):
         raise InputError("give either a PROMPT or --prompts FILE")
     prompts = [prompt or ""] if prompts_file is None else read_prompts(prompts_file)
     if len(prompts) * n > MAX_IMAGES:
         raise InputError(f"that is {len(prompts) * n:,} images, and the limit for one run is {MAX_IMAGES:,}")
     settings = shared.take(options, RUN_OPTIONS)
-    requests = Request.batch(prompts, n, width=size[0], height=size[1], **shared.request_fields(options))
+    fields = {"width": size[0], "height": size[1], **shared.request_fields(options)}
+    if stored is None:
+        requests = Request.batch(prompts, n, **fields)
+    else:
+        settings = with_stored_model(stored, settings, str(picture))
+        first, texts = changed(stored, fields), [text for text in prompts for _ in range(n)]
+        requests = [first.replace(prompt=text, seed=first.seed + k) for k, text in enumerate(texts)]
     run(
         lambda pipeline, progress, on_error: pipeline.stream(
             requests, batch_size=batch_size, progress=progress, on_error=on_error
         ),
         requests,
         source=prompts_file,
+        other_inputs=[picture] if picture else [],
         task="generate",
         **settings,
     )
@@ -66,6 +88,7 @@ def generate(
 @click.option("--seed", type=int, default=0, help="Fixes the candidates' noise.  [default: 0]")
 @shared.request_option(Request, "method", MethodName, "resample; pibg with one of its options")
 @shared.guidance_options
+@shared.prompt_options
 @shared.resampling_options
 @shared.fast_option
 @shared.request_option(Request, "inversion", Literal["direct", "null-text"], "direct")

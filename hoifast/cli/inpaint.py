@@ -42,6 +42,7 @@ BOX: dict[str, Any] = {"metavar": "X1,Y1,X2,Y2", "type": _parse_box}
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_choice("ddpm")
 @shared.sampling_options(45)
+@shared.prompt_options
 @shared.fast_option
 @shared.inpaint_model_options
 @shared.output_options
@@ -66,6 +67,6 @@ def inpaint(
         requests,
         task="inpaint",
         source=image,
-        masks=filter(None, (mask, object_mask)),
+        other_inputs=filter(None, (mask, object_mask)),
         **settings,
     )

@@ -11,13 +11,20 @@ from pydantic import BaseModel
 from hoifast.errors import Option
 from hoifast.loading.spec import OPTIONS
 from hoifast.presets import FAST_SAMPLING, Guidance, PresetName
-from hoifast.request import DtypeName, EngineName, Request, SamplerName
+from hoifast.request import DtypeName, EngineName, PromptSyntax, Request, SamplerName
 
 F = TypeVar("F", bound=Callable[..., Any])
 MODEL_OPTIONS = tuple(name for name in OPTIONS if name not in ("task", "batch_size"))
 
 
-_FLAGS = {"loras": "--lora", "boxes": "--box", "width": "--size", "height": "--size", "prompt": "the prompt"}
+_FLAGS = {
+    "loras": "--lora",
+    "embeddings": "--embedding",
+    "boxes": "--box",
+    "width": "--size",
+    "height": "--size",
+    "prompt": "the prompt",
+}
 
 
 def flag(option: Option) -> str:
@@ -116,6 +123,7 @@ def _model_option(default: str) -> Callable[[F], F]:
 
 
 _loading_options: Callable[[Any], Any] = together(
+    click.option("--revision", metavar="COMMIT", help="Pin a hub model to a commit, a tag or a branch."),
     click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
     click.option(
         "--lora",
@@ -124,6 +132,11 @@ _loading_options: Callable[[Any], Any] = together(
         multiple=True,
         callback=_parse_loras,
         help="Merge a LoRA. Repeatable.",
+    ),
+    click.option("--vae", metavar="ID|DIR|FILE", help="A VAE in place of the checkpoint's own."),
+    click.option("--clip-skip", type=click.IntRange(1), help="As in A1111: 2 is CLIP's last layer but one."),
+    click.option(
+        "--embedding", "embeddings", metavar="FILE", multiple=True, help="A textual inversion. Repeatable."
     ),
     choice("--engine", EngineName, "What runs the networks."),
     click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),
@@ -220,6 +233,16 @@ resampling_options: Callable[[Any], Any] = together(
     request_option(Request, "resample_guidance_scale", float),
     request_option(Request, "min_confidence", float),
     request_option(Request, "faces", bool),
+)
+
+prompt_options: Callable[[Any], Any] = together(
+    request_option(Request, "prompt_syntax", PromptSyntax),
+    click.option(
+        "--lora-dir",
+        metavar="DIR",
+        envvar="HOIFAST_LORA_DIR",
+        help="Where a prompt's <lora:NAME:SCALE> is found.",
+    ),
 )
 
 sampler_option = sampler_choice("ddim")

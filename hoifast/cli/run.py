@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hoifast.cli.options import MODEL_OPTIONS, flag
+from hoifast.cli.repeat import with_named_loras
 from hoifast.errors import HoifastError, NotFinite, spelled
 from hoifast.request import Sampling, TaskName
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from hoifast.runtime.executor import OnProgress
     from hoifast.runtime.scheduler import OnError
 
-RUN_OPTIONS = (*MODEL_OPTIONS, "output", "keep_all", "explain", "as_json")
+RUN_OPTIONS = (*MODEL_OPTIONS, "lora_dir", "output", "keep_all", "explain", "as_json")
 
 
 def load_pipeline(**options: Any) -> Pipeline:
@@ -46,20 +47,23 @@ def run(
     explain: bool,
     as_json: bool,
     keep_all: bool = False,
-    masks: Iterable[str] = (),
+    other_inputs: Iterable[str] = (),
+    lora_dir: str | None = None,
     **model: Any,
 ) -> None:
     """`source` is the photo or the prompts file."""
     from hoifast.cli.console import display
     from hoifast.cli.output import Output, slug
 
+    if lora_dir is not None:
+        model["loras"] = with_named_loras(requests, model["loras"], lora_dir)
     files = Output(
         output,
         images=len(requests),
         rounds=getattr(requests[0], "rounds", 0),
         keep_all=keep_all,
         explain=explain,
-        inputs=[source, *masks] if source else [],
+        inputs=[name for name in (source, *other_inputs) if name],
     )
     lost: Counter[str] = Counter()  # the images that were not written, by cause
     kind = "inpaint" if task == "inpaint" else "generate"

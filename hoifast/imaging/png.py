@@ -8,11 +8,12 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
-from hoifast import __version__
+from hoifast import prompts
 from hoifast.errors import InputError, check_version
+from hoifast.imaging.origin import Origin, stem
 from hoifast.imaging.reading import ImageSource, decode, name_of, recipe_chunks
 from hoifast.imaging.recipe import with_field
-from hoifast.request import InpaintRequest, Request, SamplerName, TaskName
+from hoifast.request import InpaintRequest, Request, SamplerName
 from hoifast_engines.storage import atomic_write
 
 KEY = "hoifast"
@@ -27,21 +28,6 @@ A1111_SAMPLERS: dict[SamplerName, str] = {
     "dpm++2m": "DPM++ 2M",
     "dpm++2m-karras": "DPM++ 2M Karras",
 }
-
-
-class Origin(BaseModel):
-    """What made an image. Files go by name alone, so that a shared picture shows no one's folders."""
-
-    model_config = ConfigDict(frozen=True)
-
-    task: TaskName = "generate"
-    model: str
-    loras: tuple[tuple[str, float], ...]
-    adapter: str | None = None
-    adapter_lora: float | None = None
-    engine: str
-    dtype: str
-    release: str = __version__
 
 
 class Settings(BaseModel):
@@ -66,16 +52,28 @@ def _parameters(settings: Settings, size: tuple[int, int]) -> str:
         "CFG scale": request.guidance_scale,
         "Seed": request.seed,
         "Size": f"{size[0]}x{size[1]}",
+        "Model hash": origin.model_hash,
         "Model": origin.model,
+        "VAE hash": origin.vae_hash,
+        "VAE": origin.vae,
+        "Clip skip": origin.clip_skip,
         "RNG": "CPU",
         "LoRAs": ", ".join(f"{name}:{scale:g}" for name, scale in origin.loras),
+        "Lora hashes": ", ".join(
+            f"{stem(name)}: {digest}"
+            for (name, _), digest in zip(origin.loras, origin.lora_hashes, strict=False)
+        ),
+        "TI hashes": ", ".join(map(": ".join, origin.embeddings)),
         **method,
         "Version": f"hoifast {origin.release}",
     }
 
-    negative = [f"Negative prompt: {request.negative_prompt}"] if request.negative_prompt else []
-    last = ", ".join(f"{name}: {_quoted(value)}" for name, value in fields.items() if value != "")
-    return "\n".join([request.prompt, *negative, last])
+    prompt, negative = request.prompt, request.negative_prompt
+    if request.prompt_syntax == "plain":
+        prompt, negative = prompts.escaped(prompt), prompts.escaped(negative)
+    prompt = prompts.with_lora_tags(prompt, [(stem(name), scale) for name, scale in origin.loras])
+    last = ", ".join(f"{name}: {_quoted(value)}" for name, value in fields.items() if value not in ("", None))
+    return "\n".join([prompt, *([f"Negative prompt: {negative}"] if negative else []), last])
 
 
 def _quoted(value: object) -> object:
@@ -145,6 +143,8 @@ def _parsed(text: str, name: str) -> Settings:
     check_version(version, VERSION, name)
     try:
         kind = InpaintRequest if stored["origin"]["task"] == "inpaint" else Request
-        return Settings.model_validate(stored | {"request": kind(**stored["request"])})
+        origin = Origin.model_validate(stored["origin"])
+        request = kind(**{"prompt_syntax": "plain"} | stored["request"])  # the only one before version 3
+        return Settings.model_validate(stored | {"request": request.repeating(origin), "origin": origin})
     except (ValueError, LookupError, TypeError):
         raise InputError(damaged) from None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hoifast.imaging.reading import ImageSource, decode, recipe_chunks
+from hoifast.prompts import escaped
 
 NEGATIVE = "Negative prompt:"
 FIELD = re.compile(r'(?:"(?:\\.|[^\\"])*+"?|[^,])++')  # up to a comma that is not in quotes
@@ -30,9 +31,10 @@ def read_recipe(source: ImageSource) -> Recipe | None:
 def stored_prompts(source: ImageSource) -> tuple[str, str] | None:
     """The prompt and the negative prompt that describe a picture now: its last edit's, or its recipe's."""
     image = decode(source)
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         request = json.loads(image.info["hoifast"])["request"]
-        return str(request["prompt"]), str(request["negative_prompt"])
+        written = escaped if request.get("prompt_syntax", "plain") == "plain" else str
+        return written(request["prompt"]), written(request["negative_prompt"])
     recipe = read_recipe(image)
     return None if recipe is None else (recipe.prompt, recipe.negative_prompt)
 

@@ -161,7 +161,7 @@ def _with_result(loaded: LoadedModel, task: TaskName, state: JobState, steps: Jo
             loaded.origin.model_copy(update={"task": task}),
             loaded.source.path,
             {**state.timings, "total": time.perf_counter() - began},
-            (*loaded.notes, *state.notes),
+            (*loaded.notes, *state.request.repeats.differences(loaded.origin), *state.notes),
             state.trace,
             state.best_round,
             tuple(state.repairs),

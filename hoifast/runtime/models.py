@@ -11,13 +11,14 @@ import torch
 
 from hoifast.errors import InputError
 from hoifast.imaging.crop import Size, working_sizes
-from hoifast.imaging.png import Origin
+from hoifast.imaging.origin import Origin
 from hoifast.loading.source import Source, locate_default_checker
 from hoifast.loading.spec import ModelSpec
 from hoifast.methods.state import SafetyCheck
 from hoifast.presets import ResampleCalibration
 from hoifast.request import Request
 from hoifast.runtime.failures import explained_failures
+from hoifast.runtime.origins import identity
 from hoifast.sampling.model import Model
 from hoifast_engines import selection
 from hoifast_engines.digests import Weights
@@ -79,8 +80,7 @@ class LoadedModel:
         self.engine, self.model = engine, Model(engine, text, checkpoint.scheduler_config, calibration)
         self.spec, self.source, self.runtime = spec, source, runtime
         self.origin = Origin(
-            model=label,
-            loras=tuple((lora.path.name, lora.scale) for lora in loras),
+            **identity(spec, source),
             adapter=adapter.path.name if adapter else None,
             adapter_lora=adapter.lora.scale if adapter and adapter.lora else None,
             engine=engine.name,

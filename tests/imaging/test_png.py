@@ -33,9 +33,8 @@ def test_a1111_gets_its_parameters_and_nobody_gets_a_local_path(pipe, tiny_folde
     text = Image.open(tmp_path / "image.png").text
     prompt, negative, fields = text["parameters"].split("\n")
     assert (prompt, negative) == (PROMPT, "Negative prompt: blurry")
-    assert fields.startswith(
-        f"Steps: 2, Sampler: DDIM, CFG scale: 7.5, Seed: 4, Size: 64x64, Model: {tiny_folder.name},"
-    )
+    assert fields.startswith("Steps: 2, Sampler: DDIM, CFG scale: 7.5, Seed: 4, Size: 64x64, Model hash: ")
+    assert f", Model: {tiny_folder.name}," in fields
     assert str(tiny_folder.parent) not in str(text)
 
 
