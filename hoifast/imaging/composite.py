@@ -67,9 +67,9 @@ class Composite:
     def view(self, box: PixelBox, size: Size) -> Image.Image:
         """`box` in RGB, resized to `size`."""
         if not self.is_large:
-            return flatten(_resized(self.render(), box, size, None))
+            return flatten(_resized(self.render(), box, size))
         # The candidates for a region share their views, and each reads the whole photo at worst.
-        base = self._views.pop((box, size), None) or _resized(self.photo, box, size, reducing_gap=3)
+        base = self._views.pop((box, size), None) or _resized(self.photo, box, size)
         self._views[box, size] = base
         if len(self._views) > CACHED_VIEWS:
             del self._views[next(iter(self._views))]
@@ -84,10 +84,10 @@ class Composite:
         return image
 
 
-def _resized(photo: Image.Image, box: PixelBox, size: Size, reducing_gap: float | None) -> Image.Image:
+def _resized(photo: Image.Image, box: PixelBox, size: Size) -> Image.Image:
     if photo.mode == "RGBA" and box != (0, 0, *photo.size):  # Pillow would premultiply all of it
         return photo.crop(box).resize(size, Image.Resampling.LANCZOS)
-    return photo.resize(size, Image.Resampling.LANCZOS, box, reducing_gap)
+    return photo.resize(size, Image.Resampling.LANCZOS, box)
 
 
 def _paste(image: Image.Image, patch: Patch, place: np.ndarray) -> None:

@@ -79,7 +79,7 @@ def _placed(
             raise InputError(given[0], " needs ", Option("object"), ", the name of what to put there")
         if given:
             raise InputError(
-                given[0], " needs a ControlNet: give ", Option("adapter"), " one that `hoifast train` made"
+                given[0], " needs a ControlNet: make one with `hoifast train`, and give ", Option("adapter")
             )
         return request, NO_OBJECT if has_adapter else BASELINE
     if not any(places.values()):

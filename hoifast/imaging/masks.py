@@ -42,9 +42,8 @@ def read_mask(
         raise InputError(f"{role} is {sizes}: give them one shape", field=name)
 
     if image.mode.startswith("I;16") and (values := np.asarray(image)).max() < 2**15:
-        image = Image.fromarray(
-            np.unique(values).searchsorted(values).clip(0, 127).astype(np.uint8)
-        )  # labels
+        labels = np.bincount(values.ravel()).astype(bool).cumsum() - 1  # nothing is white, so renumber them
+        image = Image.fromarray(labels.clip(0, 127).astype(np.uint8)[values])
     if image.mode != "L" or image.has_transparency_data:
         image = to_rgb(image)
     hole = transparent_part(image)

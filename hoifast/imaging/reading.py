@@ -8,6 +8,7 @@ import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+from weakref import WeakValueDictionary
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, TiffImagePlugin
@@ -39,19 +40,24 @@ ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 # Pillow refuses a PNG whose profile or workflow unpacks to over 1 MB, and has only this global setting.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16_000_000)
 _filters = threading.Lock()  # the warning filters are the process's: restore them in order
+_photos: WeakValueDictionary[int, Image.Image] = WeakValueDictionary()  # `read_photo`'s results, by id
 
 
 def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: bool = True) -> Image.Image:
     """An upright 8-bit copy to edit: RGB, or RGBA if any of it is transparent.
 
     Its `info` holds its colour profile and its recipe. The rest, such as where it was taken, is left behind.
+    A front end that reads a photo to check it can pass it on, and it is not copied again.
     """
+    if (known := _photos.get(id(source))) is not None:
+        return known
     image = decode(source, max_pixels=max_pixels, may_turn=may_turn)
     photo, profile = to_rgb(image), image.info.get("icc_profile")
     photo = photo.copy() if photo is image else photo  # which is the caller's, or remembers its EXIF data
     photo.info = dict(recipe_chunks(image).items())
     if profile and profile[16:20] == b"RGB " and image.mode[0] in "RP":
         photo.info["icc_profile"] = profile
+    _photos[id(photo)] = photo
     return photo
 
 

@@ -92,7 +92,7 @@ def test_any_orientation_mode_and_format_equals_its_upright_twin(
         (exif := Image.Exif())[0x0112] = orientation
         in_mode(store(rgba), mode)[0].save(path, kind, exif=exif, **options)
         with path.open("rb") as file, Image.open(path) as opened:
-            for source in path, file, path.read_bytes(), opened, read_photo(path):
+            for source in path, file, path.read_bytes(), opened, read_photo(path).copy():
                 photo = read_photo(source)
                 assert (photo.mode, photo.size) == ("RGBA" if mode.endswith("A") else "RGB", (width, height))
                 assert np.abs(np.asarray(photo.convert("RGBA"), int) - twin).max() <= loss
@@ -193,7 +193,9 @@ def test_a_png_with_a_large_profile_is_read():
 def test_the_callers_image_is_neither_changed_nor_shared():
     given = COLOUR.copy()
     given.info["comment"] = "mine"
-    read_photo(given).paste(0, (0, 0, 5, 5))
+    photo = read_photo(given)
+    assert read_photo(photo) is photo
+    photo.paste(0, (0, 0, 5, 5))
     assert (pixel_gap(given, COLOUR), given.info) == (0, {"comment": "mine"})
 
 
