@@ -12,6 +12,7 @@ from hoifast import __version__
 from hoifast.cli.doctor import doctor
 from hoifast.cli.engines import engines
 from hoifast.cli.evaluate import evaluate
+from hoifast.cli.fetch import fetch
 from hoifast.cli.generate import generate, refine
 from hoifast.cli.inpaint import inpaint
 from hoifast.cli.options import flag
@@ -75,5 +76,5 @@ def main(context: click.Context) -> None:
         context.with_resource(_signals_as_interrupts())
 
 
-for command in generate, refine, inpaint, train, sample, evaluate, synthesize, serve, engines, doctor:
+for command in generate, refine, inpaint, train, sample, evaluate, synthesize, serve, fetch, engines, doctor:
     main.add_command(command)

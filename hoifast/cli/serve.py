@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -45,18 +46,44 @@ class _Port(click.IntRange):
         return PORT if str(value).startswith("tcp://") else super().convert(value, param, ctx)
 
 
+served_options: Callable[[Any], Any] = shared.together(
+    click.option(
+        "--task",
+        "tasks",
+        type=click.Choice(get_args(TaskName)),
+        multiple=True,
+        help="What to offer. Repeatable.  [default: all]",
+    ),
+    click.option(
+        "--part",
+        "parts",
+        type=click.Choice(get_args(PartName)[1:]),
+        multiple=True,
+        help="Load this pose model too, so that requests may use it. Repeatable.",
+    ),
+    shared.model_options,
+    click.option(
+        "--inpaint-model",
+        metavar="ID|DIR|FILE|mini",
+        help="For edits.  [default: Stable Diffusion 2 inpainting]",
+    ),
+    shared.adapter_options,
+)
+
+
+def served_model(options: dict[str, Any], tasks: Collection[str]) -> dict[str, Any]:
+    """Moves the arguments of `Pipeline.load` out of `options`."""
+    model = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size"))
+    if set(tasks) == {"inpaint"}:  # then there is one checkpoint, and either option may name it
+        model |= {"task": "inpaint", "model": model.pop("inpaint_model", model.get("model"))}
+    return model
+
+
 @from_environment
 @click.command(short_help="Serve OpenAI's image API, and a page for people.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs an API key.")
 @click.option("--port", type=_Port(0, 65535), default=PORT, show_default=True, help="0 is any.")
 @click.option("--api-key-file", metavar="FILE", help=f"Holds the key.  [default: the key in ${KEY_VARIABLE}]")
-@click.option(
-    "--task",
-    "tasks",
-    type=click.Choice(get_args(TaskName)),
-    multiple=True,
-    help="What to offer. Repeatable.  [default: all]",
-)
 @click.option(
     "--size",
     "sizes",
@@ -65,22 +92,11 @@ class _Port(click.IntRange):
     callback=_parse_sizes,
     help="A size to warm up besides the model's own; trt and onnx serve no other. Repeatable.",
 )
-@click.option(
-    "--part",
-    "parts",
-    type=click.Choice(get_args(PartName)[1:]),
-    multiple=True,
-    help="Load this pose model too, so that requests may use it. Repeatable.",
-)
 @shared.choice("--log-format", Literal["text", "json"], "One line a request, on stderr.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its log line.")
 @shared.batch_size_option
 @_limit_options
-@shared.model_options
-@click.option(
-    "--inpaint-model", metavar="ID|DIR|FILE|mini", help="For edits.  [default: Stable Diffusion 2 inpainting]"
-)
-@shared.adapter_options
+@served_options
 def serve(host: str, port: int, api_key_file: str | None, log_format: str, **options: Any) -> None:
     """Serve generation, edits and refinement over HTTP, until SIGTERM or Ctrl-C.
 
@@ -91,9 +107,7 @@ def serve(host: str, port: int, api_key_file: str | None, log_format: str, **opt
     from hoifast.server.running import run
 
     limits = Limits(**shared.take(options, tuple(limit.name for limit in fields(Limits))))
-    model = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size"))
-    if set(options["tasks"]) == {"inpaint"}:  # then there is one checkpoint, and either option may name it
-        model |= {"task": "inpaint", "model": model.pop("inpaint_model", model.get("model"))}
+    model = served_model(options, options["tasks"])
 
     def load() -> Pipeline:
         from hoifast.pipeline import Pipeline

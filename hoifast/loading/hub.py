@@ -1,4 +1,4 @@
-"""Fetches the needed files of a model on the Hugging Face hub into the hub's own cache.
+"""Fetches the needed files of a model on the Hugging Face hub into the hub's own cache, or `fetch`'s folder.
 
 A name is `OWNER/NAME`, or `OWNER/NAME@REVISION` with a commit, a tag or a branch.
 """
@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
 from hoifast.errors import HoifastError, InputError, Message, Option
+from hoifast.loading import offline
 from hoifast.loading.files import Incomplete, check_whole, read_json
 from hoifast.loading.layout import INDEX, Needs
 from hoifast_engines.errors import one_line
@@ -73,14 +74,14 @@ def _download(name: str, needs: Needs) -> Path:
             _whole(repository, file, commit)
             if (full := file.replace(".fp16", "")) not in listing:
                 with suppress(errors.EntryNotFoundError):  # the cache then remembers that there is none
-                    hf_hub_download(repository, full, revision=commit)
+                    _get(repository, full, commit)
         return index.parent
 
 
 def _may_have_full_precision(name: str, folder: Path, file: Path) -> bool:
     repository, commit = _split(name)
     full = file.relative_to(folder).as_posix().replace(".fp16", "")
-    return try_to_load_from_cache(repository, full, revision=commit) is None
+    return try_to_load_from_cache(repository, full, _cache(), commit) is None
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -90,13 +91,14 @@ def _split(name: str) -> tuple[str, str]:
 
 def _cached(name: str, file: str = INDEX) -> Path | None:
     repository, revision = _split(name)
-    found = try_to_load_from_cache(repository, file, revision=revision)
+    found = try_to_load_from_cache(repository, file, _cache(), revision)
     return Path(found).parent if isinstance(found, str) else None
 
 
 def _index(name: str) -> tuple[Path, set[str]]:
     """The model's index, and the names of all its files."""
     repository, revision = _split(name)
+    offline.check_may_download(name)
     info = HfApi().model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     listing = {sibling.rfilename for sibling in info.siblings or ()}
     if INDEX not in listing:
@@ -107,12 +109,24 @@ def _index(name: str) -> tuple[Path, set[str]]:
 
 
 def _whole(repository: str, file: str, revision: str) -> Path:
-    path = Path(hf_hub_download(repository, file, revision=revision))
+    path = _get(repository, file, revision)
     try:
         check_whole(path)
     except Incomplete:  # the hub trusts its cache, even a copy of it that was cut off
-        hf_hub_download(repository, file, revision=revision, force_download=True)
+        _get(repository, file, revision, again=True)
     return path
+
+
+def _get(repository: str, file: str, revision: str, again: bool = False) -> Path:
+    offline.check_may_download(repository)
+    return Path(
+        hf_hub_download(repository, file, revision=revision, cache_dir=_cache(), force_download=again)
+    )
+
+
+def _cache() -> Path | None:
+    folder = offline.models_dir()
+    return folder and folder / "hub"
 
 
 def _moved(name: str) -> str | None:
@@ -123,7 +137,7 @@ def _moved(name: str) -> str | None:
 def _explained(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except HoifastError:
         raise
     except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
         detail = f"{type(error).__name__}: {one_line(error)}"

@@ -8,6 +8,7 @@ from urllib.request import urlopen
 from filelock import FileLock
 
 from hoifast.errors import HoifastError, Option
+from hoifast.loading import offline
 from hoifast_engines.storage import atomic_write
 
 TIMEOUT = 30  # seconds of silence from the server
@@ -18,8 +19,11 @@ def fetch_once(urls: Sequence[str], path: Path, unpack: Callable[[bytes], bytes]
 
     `unpack` raises ValueError at a damaged download. Through `option` the user can supply the file instead.
     """
+    if folder := offline.models_dir():
+        path = folder / "perception" / path.name
     if path.is_file():  # before the lock, so that a read-only cache works
         return path
+    offline.check_may_download(path.name)
     failures = []
     for url in urls:
         try:
