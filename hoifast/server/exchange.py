@@ -72,7 +72,9 @@ class Exchange:
                     self._submit, partial(self._analyze, uploads.photo, requests[0].prompt)
                 )
                 analysis = await asyncio.wrap_future(self._futures[0])
-                uploads, requests[0] = uploads.around_subject(analysis.scene, requests[0])
+                uploads, requests[0] = await service.off_loop(
+                    uploads.around_subject, analysis.scene, requests[0]
+                )
             self._uploads = uploads
             await service.off_loop(self._submit, partial(self._make_images, body, requests))
         else:  # with no photo to work on, it need not wait for a thread

@@ -64,9 +64,14 @@ def _schema(body: type[Body], limits: Limits) -> dict[str, Any]:
         }
     if body is RefinementBody:
         _describe_refining(options)
+    files = {
+        name: own["properties"][name]
+        for name in ("image", "mask", "object_mask")
+        if name in own["properties"]
+    }
     return {
         "type": "object",
-        "properties": {"prompt": options["prompt"]} | own["properties"] | options,
+        "properties": files | options | own["properties"],
         "required": ["prompt"] * body.needs_prompt + own.get("required", []),
         "additionalProperties": False,
     }

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
-from PIL import Image
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageChops
 
-from hoifast.boxes import union
 from hoifast.imaging import png
+from hoifast.imaging.masks import draw_boxes
 from hoifast.imaging.reading import read_photo
 from hoifast.request import InpaintRequest
 
@@ -16,7 +20,7 @@ if TYPE_CHECKING:
     from hoifast.perception.scene import Scene
 
 Region = Literal["mask", "boxes", "transparency", "subject", "image"]
-SUBJECT_MARGIN = 0.05  # of the photo's shorter side. The edit fades out inside its box.
+SUBJECT_MARGIN = 0.35  # room for another pose or object, as a share of the root of the subject's area
 PREVIEW_SIDE = 1536
 REGION_NAMES = {
     "mask": "the masked area",
@@ -42,11 +46,18 @@ class Uploads:
         if not scene.people:
             return replace(self, region="image"), request.replace(box=(0, 0, *self.photo.size))
         found = scene.people[0], *scene.objects
-        x1, y1, x2, y2 = union(*(each.box for each in found), *filter(None, [request.object_box]))
-        margin = SUBJECT_MARGIN * min(self.photo.size)
+        mask = _with_margin(np.logical_or.reduce([each.mask for each in found]))
+        if request.object_box:
+            mask = ImageChops.lighter(mask, draw_boxes([request.object_box], mask.size, "object_box"))
+        mask = ImageChops.lighter(mask, self.masks.get("object_mask", mask))
         subject = " and ".join(dict.fromkeys(f"the {each.label}" for each in found))
-        box = x1 - margin, y1 - margin, x2 + margin, y2 + margin
-        return replace(self, region="subject", subject=subject), request.replace(box=box)
+        return Uploads(self.photo, self.masks | {"mask": mask}, "subject", subject), request
+
+
+def _with_margin(outline: NDArray[np.bool_]) -> Image.Image:
+    """A box would often leave too little of the background for the model to continue it."""
+    distances = cv2.distanceTransform((~outline).view(np.uint8), cv2.DIST_L2, 5)
+    return Image.fromarray(distances <= SUBJECT_MARGIN * math.sqrt(outline.sum())).convert("L")
 
 
 def preview(file: BinaryIO, max_pixels: int) -> bytes:

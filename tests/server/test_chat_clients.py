@@ -1,10 +1,10 @@
 """Requests as Open WebUI and LibreChat send them: OpenAI's model names and sizes, and edits with no mask."""
 
+import numpy as np
 import pytest
 from PIL import ImageChops
 
 from hoifast import read_settings
-from hoifast.boxes import union
 from tests.server.support import EDITS, as_file, image_of
 from tests.support.compare import pixel_gap
 from tests.support.pipelines import PROMPT
@@ -24,9 +24,9 @@ def test_openais_model_names_mean_the_served_model(api, name):
 def test_an_edit_with_no_mask_repaints_the_person_and_the_object(api, photo, name, fields):
     data = {"model": "gpt-image-1", "prompt": PROMPT, "steps": 2} | fields
     response = api.post(EDITS, data=data, files={name: as_file(photo)})
-    changed = ImageChops.difference(image_of(response), photo).getbbox()
-    subject = union(*(each.box for each in fixed_instances(photo.height, photo.width)))
-    assert changed == pytest.approx(subject, abs=7)
+    changed = (np.asarray(image_of(response)) != np.asarray(photo)).any(2)
+    assert all(changed[each.mask].mean() > 0.9 for each in fixed_instances(photo.height, photo.width))
+    assert not changed[:15, -35:].any()  # the corner that is far from both
     (told,) = response.json()["data"]
     assert (told["region"], told["summary"]) == ("subject", "repainted the person and the horse")
 

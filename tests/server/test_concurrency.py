@@ -152,7 +152,7 @@ def test_a_deadline(serve):
     assert "not done in time" in refusal(response, 504)
 
 
-@pytest.mark.parametrize(("module", "name"), [(bodies, "read_image"), (answers, "_base64")])
+@pytest.mark.parametrize(("module", "name"), [(bodies, "read_photo"), (answers, "_base64")])
 def test_pictures_are_decoded_and_encoded_off_the_event_loop(api, photo, mask, monkeypatch, module, name):
     work, probes = getattr(module, name), []
 

@@ -84,6 +84,7 @@ def on_photo(page, x, y):
 
 
 def drag(page, start, end):
+    page.locator("#photo").scroll_into_view_if_needed()
     for point, press in (start, page.mouse.down), (end, page.mouse.up):
         page.mouse.move(**on_photo(page, *point), steps=3)
         press()
