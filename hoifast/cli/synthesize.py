@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from hoifast.cli import options as shared
 from hoifast.cli.fields import field
 from hoifast.errors import HoifastError, InputError
-from hoifast.synthesis.settings import SHARED_FIELDS, PlacementName, SamplingName, Settings
+from hoifast.synthesis.settings import SHARED_FIELDS, ImageFormat, PlacementName, SamplingName, Settings
 
 if TYPE_CHECKING:
-    from hoifast.synthesis.plan import Plan
     from hoifast.synthesis.tally import Tally
     from hoifast.synthesis.worker import Outcome
 
@@ -22,12 +22,19 @@ if TYPE_CHECKING:
 @click.command(short_help="Make labelled training images for rare interactions.")
 @click.option("--annotations", metavar="FILE", required=True, help="HICO-DET pairs, in either format.")
 @click.option("--images", metavar="DIR", help="The folder of the images that they name.")
-@click.option("--count", type=click.IntRange(1), required=True, help="How many images to accept.")
+@click.option("--count", type=click.IntRange(1, 10_000_000), required=True, help="How many images to accept.")
 @click.option("-o", "--output", metavar="DIR", help="A new folder, or a data set to continue.")
 @click.option("--dry-run", is_flag=True, help="Print the plan, and load and write nothing.")
 @field(Settings, "seed", int, "Decides every draw.")
 @field(Settings, "sampling", SamplingName, "Rare categories first, all categories alike, or all pairs alike.")
+@click.option(
+    "--category", metavar="NAME", multiple=True, help="Draw only this one, such as ride_horse. Repeatable."
+)
 @field(Settings, "rare_below", int, "Draw only categories with fewer pairs than this.")
+@field(Settings, "with_no_interaction", bool, "Also draw the no_interaction categories.")
+@field(Settings, "max_per_source", int, "The most images made from one photo; 0 is no limit.")
+@field(Settings, "borrow_below", int, "A category with fewer photos also uses other photos of its object.")
+@field(Settings, "vary_layout", bool, "Mirror, scale and shift the pair when a photo is used again.")
 @field(Settings, "give_up", int, "Rejections in a row that end a category.")
 @field(
     Settings,
@@ -47,7 +54,25 @@ if TYPE_CHECKING:
 @field(Settings, "person_score", float, "The least score of a person.")
 @field(Settings, "object_score", float, "The least score of the object.")
 @click.option(
-    "--batch-size", type=click.IntRange(1), default=8, show_default=True, help="Images sampled together."
+    "--scorer",
+    metavar="ID|DIR|FILE|mini|none",
+    help="Scores the verb: a CLIP model or an ONNX classifier.  [default: CLIP ViT-H/14; mini's own]",
+)
+@field(Settings, "verb_score", float, "The least score of the verb.  [default: none for CLIP; mini's own]")
+@field(Settings, "image_format", ImageFormat, "Of the images. Only a PNG carries its settings.")
+@click.option(
+    "--max-bad",
+    type=click.FloatRange(0, 1),
+    default=0.02,
+    show_default=True,
+    help="The share of the photos that may be missing or unusable.",
+)
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1, 1024),
+    default=8,
+    show_default=True,
+    help="Images sampled together.",
 )
 @shared.ray_option
 @shared.inpaint_model_options
@@ -66,16 +91,21 @@ def synthesize(
     The same command continues a run that was stopped, and a higher --count adds to a finished one.
     """
     inpainting = shared.take(options, SHARED_FIELDS)
-    settings = Settings(**shared.take(options, tuple(Settings.model_fields)), inpainting=inpainting)
-    models = shared.take(options, shared.MODEL_OPTIONS)
+    # A data set from release 0.2.0 has defaults of its own, so only what the user gave is passed on.
+    origin = click.get_current_context().get_parameter_source
+    chosen = shared.take(options, tuple(Settings.model_fields))
+    given = {name: value for name, value in chosen.items() if origin(name) != ParameterSource.DEFAULT}
+    settings = Settings(**given, inpainting=inpainting)
+    models = shared.take(options, (*shared.MODEL_OPTIONS, "scorer"))
     if dry_run:
-        from hoifast.synthesis.models import Models
-        from hoifast.synthesis.run import Job
+        from hoifast.cli.console import display
+        from hoifast.synthesis.models import WorkerSpec
+        from hoifast.synthesis.run import Synthesis
 
-        job = Job.prepare(annotations, images or ".", settings, Models(**models))
-        if output:
-            job.store(output).check()
-        _print_plan(job.plan, count, job.missing if images else None, as_json)
+        with display(1):
+            synthesis = Synthesis(annotations, images or ".", output, settings, WorkerSpec.of(**models))
+            forecast = synthesis.forecast(count)
+        _print_plan(forecast, count, sorted(synthesis.photos.missing) if images else None, as_json)
     elif images is None or output is None:
         raise InputError("give --images DIR and -o DIR, or --dry-run to see only the plan")
     else:
@@ -87,42 +117,56 @@ def _run(
 ) -> None:
     from hoifast.cli.console import display
     from hoifast.synthesis import run
-    from hoifast.synthesis.store import IMAGES
+    from hoifast.synthesis.folder import IMAGES
     from hoifast.synthesis.summary import SUMMARY
 
     def report(outcome: Outcome, tally: Tally) -> None:
         if as_json and (name := outcome.record.file_name):
             path = {"path": str(Path(output, IMAGES, name))}
-            shown.deliver(json.dumps(path | outcome.details | outcome.record.model_dump(exclude={"cause"})))
+            shown.deliver(
+                json.dumps(
+                    path | outcome.details | outcome.record.model_dump(exclude={"cause", "has_preview"})
+                )
+            )
         shown.count(f"{tally.accepted:,} of {count:,} accepted, {tally.tried:,} tried", tally.accepted, count)
 
     with display(count) as shown:
         tally = run.synthesize(annotations, images, output, count, settings, progress=report, **options)
         shown.say(
-            f"Accepted {tally.accepted:,} of {tally.tried:,} candidates. Categories given up: "
-            f"{len(tally.given_up)}. Sources skipped: {len(tally.skipped):,}. See {Path(output, SUMMARY)}"
+            f"Accepted {tally.accepted:,} of {tally.tried:,} candidates. Photos used: "
+            f"{len(tally.images_of):,}. Categories given up: {len(tally.given_up)}. "
+            f"Sources skipped: {len(tally.skipped):,}. See {Path(output, SUMMARY)}"
         )
     if tally.accepted < count:
         raise HoifastError(
             f"every category was given up at {tally.accepted:,} of {count:,} images: see the reasons in "
-            f"{Path(output, SUMMARY)}, then try another model, detector or --give-up in a new folder"
+            f"{Path(output, SUMMARY)}, then try another model, detector, --give-up or --max-per-source in a "
+            "new folder"
         )
 
 
-def _print_plan(plan: Plan, count: int, missing: list[str] | None, as_json: bool) -> None:
+def _print_plan(forecast: Tally, count: int, missing: list[str] | None, as_json: bool) -> None:
+    order, photos, most = forecast.order, len(forecast.images_of), max(forecast.images_of.values())
+    rows: list[dict[str, Any]] = [
+        {"id": each.id, "verb": each.verb, "object": each.object, "pairs": order.before[each]}
+        | {"images": row.verdicts["accepted"], "photos": len(row.used)}
+        for each, row in forecast.rows.items()
+    ]
     if as_json:
-        rows = [
-            {"id": c.id, "verb": c.verb, "object": c.object, "pairs": plan.before[c], "images": share * count}
-            for c, share in plan.shares.items()
-        ]
-        click.echo(json.dumps({"sources": len(plan.names), "missing": missing, "categories": rows}))
+        totals = {"images": forecast.accepted, "photos": photos, "most_per_photo": most}
+        click.echo(
+            json.dumps({"sources": len(order.names), "missing": missing, **totals, "categories": rows})
+        )
         return
-    click.echo(f"{'id':>3}  {'category':<32}{'pairs':>7}{'share':>9}{'images':>10}")
-    for each, share in plan.shares.items():
-        name = f"{each.verb} {each.object}"
-        click.echo(f"{each.id:>3}  {name:<32}{plan.before[each]:>7,}{share:>9.3%}{share * count:>10,.1f}")
-    absent = "" if missing is None else f", of which {len(missing):,} are missing"
+    click.echo(f"{'id':>3}  {'category':<32}{'pairs':>7}{'images':>9}{'photos':>9}")
+    for row in rows:
+        name = f"{row['verb']} {row['object']}"
+        click.echo(f"{row['id']:>3}  {name:<32}{row['pairs']:>7,}{row['images']:>9,}{row['photos']:>9,}")
     click.echo(
-        f"{count:,} images, shared as above if all {len(plan.shares)} categories are accepted alike, from "
-        f"{len(plan.names):,} source images{absent}."
+        f"If every candidate is accepted, {forecast.accepted:,} images in {len(rows)} categories rest on "
+        f"{photos:,} photos, with at most {most:,} ({most / forecast.accepted:.2%}) from one."
     )
+    if forecast.accepted < count:
+        click.echo(f"The photos allow no more than that: raise --max-per-source to reach {count:,}.")
+    if missing is not None:
+        click.echo(f"{len(missing):,} of the {len(order.names):,} photos that can be drawn are missing.")

@@ -12,9 +12,9 @@ from torch import Tensor
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.files import absolute, exists, load_json
 from hoifast.loading.source import HUB_NAME
+from hoifast.perception import DEFAULT_CLIP as DEFAULT_CLIP
 from hoifast_engines.errors import one_line
 
-DEFAULT_CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
 _FILES = ["*.json", "*.txt", "model*.safetensors"]  # all that is read of a model
 
 
@@ -24,14 +24,15 @@ def is_hub_name(given: str | Path) -> bool:
 
 
 def fetch_encoder(given: str | Path, option: str) -> Path:
-    """The folder that `given` names, downloaded if it is a hub name. Errors blame `option`."""
-    if not is_hub_name(given):
+    """The folder that `given` names, downloaded if it is `OWNER/NAME[@REVISION]`. Errors blame `option`."""
+    name, _, revision = str(given).partition("@")
+    if not is_hub_name(name):
         return absolute(given)
     from huggingface_hub import snapshot_download
 
     remedy = ": give ", Option(option), " a local copy"
     try:
-        folder = Path(snapshot_download(str(given), allow_patterns=_FILES))
+        folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=_FILES))
     except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
         cause = type(error).__name__
         raise HoifastError(f"{given} cannot be downloaded ({cause})", *remedy, field=option) from error

@@ -11,9 +11,9 @@ import transformers
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
-from hoifast.errors import HoifastError
+from hoifast.data.categories import object_key
+from hoifast.errors import HoifastError, Option
 from hoifast.loading.pretrained import load_pretrained
-from hoifast.loading.source import MINI
 from hoifast.perception.segmenter import Segmenter
 from hoifast.runtime.failures import explained_failures
 from hoifast.synthesis.labels import Detection, common
@@ -22,16 +22,9 @@ from hoifast_engines.errors import one_line
 _Found = tuple[str, float, Sequence[float]]  # a label, a score and a box
 Query = tuple[Image.Image, str, float]  # where to look, for what, and the least score
 BATCH = 8
-# Detectors trained on COCO do not all use COCO's own names.
-_ALIASES = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 
 
-def _key(name: str) -> str:
-    letters = "".join(filter(str.isalpha, name.lower()))
-    return _ALIASES.get(letters, letters)
-
-
-class Finder:
+class BoxDetector:
     """Finds a named kind of thing in an image. Threads may share it."""
 
     names: set[str] | None = None  # None: it reads the name, and takes any
@@ -40,7 +33,7 @@ class Finder:
         self._lock = threading.Lock()
 
     def knows(self, name: str) -> bool:
-        return self.names is None or _key(name) in self.names
+        return self.names is None or object_key(name) in self.names
 
     def __call__(self, queries: Sequence[Query]) -> list[list[Detection]]:
         """Only images of one size share a batch, because padding changes what a detector finds."""
@@ -60,7 +53,7 @@ class Finder:
             [
                 Detection(score, common((round(x1), round(y1), round(x2), round(y2)), (0, 0, *image.size)))
                 for label, score, (x1, y1, x2, y2) in found[key]
-                if _key(label) == _key(name) and score >= least_score
+                if object_key(label) == object_key(name) and score >= least_score
             ]
             for key, (image, name, least_score) in zip(passes, queries, strict=True)
         ]
@@ -69,37 +62,42 @@ class Finder:
         raise NotImplementedError
 
 
-class SegmenterFinder(Finder):
+class SegmenterDetector(BoxDetector):
     def __init__(self, path: Path, device: torch.device) -> None:
         super().__init__()
         self.segmenter = Segmenter(path, device)
-        self.names = set(map(_key, self.segmenter.labels))
+        self.names = set(map(object_key, self.segmenter.labels))
 
     def _detect(self, queries: Sequence[Query], least_score: float) -> list[list[_Found]]:
         found = self.segmenter(torch.stack([pil_to_tensor(image) for image, _, _ in queries]))
         return [[(each.label, each.score, each.box) for each in instances] for instances in found]
 
 
-class TransformersFinder(Finder):
+class TransformersDetector(BoxDetector):
     """A detector with fixed classes, such as DETR, or one that reads the name, such as Grounding DINO."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, revision: str | None = None) -> None:
         super().__init__()
         try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             reads = type(config) in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
             kind = getattr(transformers, f"AutoModelFor{'ZeroShot' * reads}ObjectDetection")
-            self.processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
-            model = load_pretrained(kind, name, config=config)
+            self.processor = transformers.AutoProcessor.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
+            model = load_pretrained(kind, name, config=config, revision=revision)
         except Exception as error:  # the hub, the configs and a missing backbone library share no base class
             cause = one_line(error)
             raise HoifastError(
-                f"cannot load the detector {name}: {cause}; give --detector a folder with a transformers "
-                "object detector in safetensors, or try --model mini"
+                f"cannot load the detector {name}: {cause}; give ",
+                Option("detector"),
+                " a folder with a transformers object detector in safetensors, or try ",
+                Option("model", "mini"),
+                field="detector",
             ) from error
         with explained_failures():
             self.model = model.to(device)
-        self.names = None if reads else set(map(_key, config.id2label.values()))
+        self.names = None if reads else set(map(object_key, config.id2label.values()))
         # On a stream of its own it runs beside the sampling, and waits only for itself.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -123,6 +121,7 @@ class TransformersFinder(Finder):
         return answers
 
 
-def load_finder(name: str, device: torch.device) -> Finder:
-    name = str(MINI / "segmenter.onnx") if name == "mini" else name
-    return SegmenterFinder(Path(name), device) if name.endswith(".onnx") else TransformersFinder(name, device)
+def load_detector(name: str, device: torch.device, revision: str | None = None) -> BoxDetector:
+    if name.endswith(".onnx"):
+        return SegmenterDetector(Path(name), device)
+    return TransformersDetector(name, device, revision)

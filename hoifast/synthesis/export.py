@@ -8,43 +8,43 @@ from typing import Any, TextIO
 from hoifast.boxes import area
 from hoifast.data.categories import COCO_IDS
 from hoifast.data.hico import Json, to_ppdm
-from hoifast.synthesis.records import Record
-from hoifast.synthesis.store import Store
+from hoifast.synthesis.folder import DatasetFolder
+from hoifast.synthesis.ledger import Record
 from hoifast_engines.storage import atomic_write
 
 PPDM, COCO = "annotations/trainval_hico.json", "annotations/coco_instances.json"
 
 
-def write_annotations(store: Store) -> None:
-    with atomic_write(store.folder / PPDM) as scratch, scratch.open("w") as file:
-        _dump(file, (to_ppdm(record.labelled) | _origin(record) for record in store.present()))
-    with atomic_write(store.folder / COCO) as scratch, scratch.open("w") as file:
-        info = {"description": "Synthetic images, labelled by a detector", "settings": store.settings}
+def write_annotations(folder: DatasetFolder) -> None:
+    with atomic_write(folder.path / PPDM) as scratch, scratch.open("w") as file:
+        _dump(file, (to_ppdm(record.labelled) | _origin(record) for record in folder.present()))
+    with atomic_write(folder.path / COCO) as scratch, scratch.open("w") as file:
+        info = {"description": "Synthetic images, labelled by a detector", "settings": folder.settings}
         file.write(f'{{"info": {json.dumps(info)}, "licenses": [],\n"categories": ')
         _dump(
             file,
             ({"id": COCO_IDS[name], "name": name} for name in sorted(COCO_IDS, key=COCO_IDS.__getitem__)),
         )
         file.write(', "images": ')
-        _dump(file, _coco_images(store))
+        _dump(file, _coco_images(folder))
         file.write(', "annotations": ')
-        _dump(file, _coco_boxes(store))
+        _dump(file, _coco_boxes(folder))
         file.write("}\n")
 
 
 def _origin(record: Record) -> Json:
-    return {"synthesis": {"source": record.source, "seed": record.seed, "prompt": record.prompt}}
+    return {"synthesis": record.model_dump(include={"source", "seed", "prompt", "scores"})}
 
 
-def _coco_images(store: Store) -> Iterator[Json]:
-    for number, record in enumerate(store.present(), start=1):
+def _coco_images(folder: DatasetFolder) -> Iterator[Json]:
+    for number, record in enumerate(folder.present(), start=1):
         size = dict(zip(("width", "height"), record.size or (), strict=True))
         yield {"id": number, "file_name": record.file_name, **size, **_origin(record)}
 
 
-def _coco_boxes(store: Store) -> Iterator[Json]:
+def _coco_boxes(folder: DatasetFolder) -> Iterator[Json]:
     ids = count(1)
-    for number, record in enumerate(store.present(), start=1):
+    for number, record in enumerate(folder.present(), start=1):
         boxes = dict.fromkeys(
             entry
             for pair in record.labelled.pairs

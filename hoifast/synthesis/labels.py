@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import combinations
 from typing import NamedTuple, Self
 
 from hoifast.boxes import Box, area, iou, overlap, union
 from hoifast.data.categories import NO_INTERACTION, Category, prompt_for
 from hoifast.data.hico import Pair, group_pairs
-from hoifast.synthesis.records import Verdict
+from hoifast.synthesis.draws import Draw
+from hoifast.synthesis.layouts import transferred
+from hoifast.synthesis.ledger import Verdict
 
 INSIDE = 0.75  # a new person or object has more than this share of its box in the mask's box
 SAME = 0.7  # a detection that has a higher IoU with a bystander or a better detection is that one
@@ -33,35 +37,66 @@ def pixels(box: Box) -> tuple[int, int, int, int]:
 
 @dataclass(frozen=True)
 class Target:
-    """A source pair among the other pairs of its image."""
+    """The pair to paint, in the place of a source pair among the other pairs of its image."""
 
-    person: Box
+    person: Box  # the source's, which are painted over
     object: Box
-    categories: tuple[Category, ...]  # all that are true of this person and object
+    categories: tuple[Category, ...]  # all that are true of the new person and object
     others: tuple[Pair, ...]
+    layout: tuple[Box, ...] = ()  # if it moves: the new person's box and the object's, or one box for both
 
     @classmethod
-    def of(cls, pair: Pair, pairs: Sequence[Pair]) -> Self:
-        group = next(group for group in group_pairs(pairs) if pair in group)
+    def of(cls, draw: Draw) -> Self:
+        replaced = _couple(draw.pair, draw.image.pairs)
+        others = tuple(each for each in draw.image.pairs if each not in replaced)
+        together = _couple(draw.example.pair, draw.example.image.pairs) if draw.example else ()
         # Where no_interaction stands beside a verb they contradict each other, and the drawn one decides.
-        idle = pair.category.verb == NO_INTERACTION
-        categories = (each.category for each in group if (each.category.verb == NO_INTERACTION) == idle)
-        others = tuple(each for each in pairs if each not in group)
-        return cls(pixels(pair.person), pixels(pair.object), tuple(dict.fromkeys(categories)), others)
+        idle = draw.category.verb == NO_INTERACTION
+        categories = [each.category for each in together if (each.category.verb == NO_INTERACTION) == idle]
+        boxes = pixels(draw.pair.person), pixels(draw.pair.object)
+        return cls(*boxes, tuple(dict.fromkeys(categories or [draw.category])), others)
+
+    @property
+    def holes(self) -> tuple[Box, ...]:
+        """Together, the mask."""
+        return self.person, self.object, *self.layout
+
+    @property
+    def object_box(self) -> Box | None:
+        """None where no real pair shows the object's place in this interaction."""
+        return None if len(self.layout) == 1 else self.holes[-1]
 
     @property
     def name(self) -> str:
         return self.categories[0].object
 
     @property
+    def verbs(self) -> list[str]:
+        return [category.verb for category in self.categories]
+
+    @property
     def prompt(self) -> str:
-        return prompt_for([category.verb for category in self.categories], self.name)
+        return prompt_for(self.verbs, self.name)
 
     @property
     def kept(self) -> list[Pair]:
         return [
             pair for pair in self.others if max(map(self._covered, (pair.person, pair.object))) <= COVERED
         ]
+
+    def laid_out(self, draw: Draw, size: tuple[int, int]) -> Self:
+        """In an image of `size`, with the layout that `draw` asks for."""
+        target = self.within(size)
+        place = union(target.person, target.object)
+        if draw.example is None:
+            return replace(target, layout=(place,))
+        example = draw.example.pair
+        if example is draw.pair and not draw.is_varied:
+            return target
+        boxes = transferred(
+            (example.person, example.object), place, size, draw.seed if draw.is_varied else None
+        )
+        return replace(target, layout=tuple(common(pixels(box), (0, 0, *size)) for box in boxes))
 
     def within(self, size: tuple[int, int]) -> Self:
         """With every box cut off at the edges of an image of `size`, which labels often overshoot."""
@@ -72,18 +107,21 @@ class Target:
             self, person=common(self.person, whole), object=common(self.object, whole), others=sound
         )
 
+    def repainted(self, found: Iterable[Detection]) -> list[Detection]:
+        frame = union(*self.holes)
+        inside = (each for each in found if overlap(each.box, frame) > INSIDE * area(each.box))
+        return [each for each in inside if self._covered(each.box) > COVERED]  # not in an unmasked corner
+
     def judge(self, people: Sequence[Detection], things: Sequence[Detection]) -> tuple[Verdict, list[Pair]]:
         """The verdict and the new pairs, from the people and objects found in the whole image.
 
         An object outside the mask is told by its box. Blacking the rest out instead misleads the detector.
         """
-        frame = union(self.person, self.object)
-
-        def repainted(found: Sequence[Detection]) -> list[Detection]:
-            inside = (each for each in found if overlap(each.box, frame) > INSIDE * area(each.box))
-            return [each for each in inside if self._covered(each.box) > COVERED]  # not in an unmasked corner
-
-        inside, objects, bystanders = repainted(people), _distinct(repainted(things)), self._bystanders()
+        inside, objects, bystanders = (
+            self.repainted(people),
+            _distinct(self.repainted(things)),
+            self._bystanders(),
+        )
         new = [each for each in inside if all(iou(each.box, other) <= SAME for other in bystanders)]
         if not people:
             return "no person", []
@@ -107,8 +145,18 @@ class Target:
         return [box for box in people if iou(box, self.person) <= 0.5]
 
     def _covered(self, box: Box) -> float:
-        twice = overlap(box, common(self.person, self.object))
-        return (overlap(box, self.person) + overlap(box, self.object) - twice) / (area(box) or 1)
+        """The share of `box` that is repainted, by inclusion and exclusion of the holes."""
+        terms = (
+            (-1) ** (number + 1) * overlap(box, reduce(common, holes))
+            for number in range(1, len(self.holes) + 1)
+            for holes in combinations(self.holes, number)
+        )
+        return sum(terms) / (area(box) or 1)
+
+
+def _couple(pair: Pair, pairs: Sequence[Pair]) -> tuple[Pair, ...]:
+    """The pairs that label the same person and object as `pair`."""
+    return next(group for group in group_pairs(pairs) if pair in group)
 
 
 def _distinct(detections: Iterable[Detection]) -> list[Box]:

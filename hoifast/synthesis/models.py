@@ -1,75 +1,140 @@
 """The models of a run: what its workers load, and how a resumed run knows that they are the same ones."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from hoifast.errors import InputError
-from hoifast.loading.adapter import choose_adapter
-from hoifast.loading.fingerprints import fingerprint, model_fingerprint
-from hoifast.loading.source import DEFAULT_MODELS, MINI, Lora, locate, place_of
+from hoifast.errors import HoifastError, InputError, Option
+from hoifast.loading.fingerprints import fingerprint
+from hoifast.loading.source import MINI, place_of
+from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec
+from hoifast.perception import DEFAULT_CLIP
+from hoifast_engines.errors import one_line
 
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-base"
+ADDED_IN_VERSION_2 = "revision", "detector_revision", "scorer", "scorer_revision"
+_BUNDLED = {"detector": MINI / "segmenter.onnx", "scorer": MINI / "verbs.onnx"}
 
 
-class Models:
-    """`options` are those of `Pipeline.load`. Local files are checked now, and nothing is downloaded."""
+@dataclass(frozen=True)
+class FilterModel:
+    """The detector or the scorer: an ONNX file, or a transformers model in a folder or on the hub."""
 
-    def __init__(self, detector: str | Path | None = None, **options: Any) -> None:
-        model = label = options.get("model") or DEFAULT_MODELS["inpaint"]
-        mini, scale = model == "mini", options.get("adapter_lora", 1.0)
-        if mini or isinstance(place_of(model), Path):
-            source = locate(model, task="inpaint", safety_checker=False, config=options.get("model_config"))
-            label = _named("mini" if mini else source.path.name, model_fingerprint(source))
-            model = model if mini else source.path
-        loras = [Lora.of(lora) for lora in options.get("loras", ())]
-        adapter = choose_adapter(options.get("adapter"), model, scale)
-        adapter_files = (
-            [*adapter.controlnet.weights, *(adapter.lora.files if adapter.lora else ())] if adapter else []
+    option: str
+    place: Path | str
+    revision: str | None = None
+
+    @classmethod
+    def of(cls, option: str, given: str | Path) -> Self:
+        refusal = InputError(
+            f"{given} is no {option}: give a hub name, a transformers folder with .safetensors weights, an "
+            ".onnx file, or mini",
+            field=option,
         )
-        self.has_adapter = adapter is not None
-        self.detector, detector_label = _detector(detector or ("mini" if mini else DEFAULT_DETECTOR))
+        try:
+            place = _BUNDLED[option] if given == "mini" else place_of(given)
+        except InputError:
+            raise refusal from None
+        if isinstance(place, str):
+            name, _, revision = place.partition("@")
+            return cls(option, name, revision or None)
+        if not _weights(place):
+            raise refusal
+        return cls(option, place)
 
-        # Paths are absolute, because Ray's workers start in another folder. Mini's lie in their own package.
-        self.options: dict[str, Any] = options | {"model": model, "loras": loras}
-        if adapter and options.get("adapter"):
-            self.options["adapter"] = adapter.path
-        if options.get("model_config"):
-            self.options["model_config"] = place_of(options["model_config"])
-        self.identity = {
-            "model": label,
-            "loras": [f"{_named(lora.path.name, fingerprint(*lora.files))}:{lora.scale:g}" for lora in loras],
-            "adapter_lora": scale,
-            "adapter": _named(adapter.path.name, fingerprint(*adapter_files)) if adapter else "none",
-            "safety_checker": options.get("safety_checker", True) and not mini,
-            "detector": detector_label,
+    def __str__(self) -> str:
+        return f"{self.place}@{self.revision}" if self.revision else str(self.place)
+
+    def pinned(self, stored: dict[str, Any]) -> Self:
+        if isinstance(self.place, Path):
+            return self
+        from huggingface_hub import hf_hub_download
+
+        revision = self.revision or _stored_revision(stored, self.option, self.place)
+        try:
+            config = hf_hub_download(self.place, "config.json", revision=revision)
+        except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
+            raise HoifastError(
+                f"cannot download {self.place} ({one_line(error):.200}): give a local copy as ",
+                Option(self.option),
+                field=self.option,
+            ) from error
+        return replace(self, revision=Path(config).parent.name)
+
+    def identity(self) -> dict[str, Any]:
+        place = self.place
+        label = place if isinstance(place, str) else _label(place.name, fingerprint(*_weights(place)))
+        return {self.option: label, f"{self.option}_revision": self.revision}
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """Paths are absolute, because Ray's workers start in another folder."""
+
+    inpainting: ModelSpec
+    detector: FilterModel
+    scorer: FilterModel | None
+
+    @classmethod
+    def of(cls, detector: str | Path | None = None, scorer: str | Path | None = None, **options: Any) -> Self:
+        """`options` are those of `Pipeline.load`. Local files are checked now, and nothing is downloaded."""
+        spec = ModelSpec.of(**options, task="inpaint")
+        if isinstance(place_of(spec.resolved().model or ""), Path):
+            spec.locate()
+        usual = (DEFAULT_DETECTOR, DEFAULT_CLIP) if spec.resolved().makes_photos else _BUNDLED.values()
+        detector, scorer = (
+            given or default for given, default in zip((detector, scorer), usual, strict=True)
+        )
+        return cls(
+            spec,
+            FilterModel.of("detector", detector),
+            None if scorer == "none" else FilterModel.of("scorer", scorer),
+        )
+
+    def pinned(self, stored: dict[str, Any]) -> Self:
+        """With each hub model at a commit: the one in a data set's `stored` settings, else today's."""
+        revision = _stored_revision(stored, "model", self.inpainting.resolved().name)
+        return replace(
+            self,
+            inpainting=self.inpainting.pinned(revision),
+            detector=self.detector.pinned(stored),
+            scorer=self.scorer and self.scorer.pinned(stored),
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """What a data set stores of a pinned spec."""
+        spec, adapter = self.inpainting.resolved(), self.inpainting.open_adapter()
+        found = {k: v for k, v in self.inpainting.fingerprint().items() if k not in PERCEPTION_OPTIONS}
+        loras = zip(spec.loras, found["loras"], strict=True)
+        return found | {
+            "model": found["model"] if found["revision"] else _label(spec.name or "", found["model"]),
+            "loras": [f"{_label(lora.path.name, digest)}:{scale:g}" for lora, (digest, scale) in loras],
+            "adapter": _label(adapter.path.name, found["adapter"]) if adapter else "none",
+            "safety_checker": spec.safety_checker and spec.makes_photos,
+            **self.detector.identity(),
+            **(self.scorer.identity() if self.scorer else {"scorer": "none"}),
         }
 
 
-def _detector(name: str | Path) -> tuple[str, str]:
-    """What to load, and its label."""
-    refusal = InputError(
-        f"{name} is no detector: give a transformers folder with .safetensors weights, a hub name such as "
-        "facebook/detr-resnet-50, an ONNX segmenter, or mini"
-    )
-    try:
-        place = MINI / "segmenter.onnx" if name == "mini" else place_of(name)
-    except InputError:
-        raise refusal from None
-    if isinstance(place, str):
-        return place, place
-    files = [place] if place.suffix == ".onnx" else sorted(place.glob("*.safetensors"))
-    if not files:
-        raise refusal
-    return "mini" if name == "mini" else str(place), _named(place.name, fingerprint(*files))
+def by_content(settings: dict[str, Any]) -> dict[str, Any]:
+    """What a resumed run must repeat: of local weights the content, and not the name."""
+
+    def content(label: Any) -> Any:
+        return list(map(content, label)) if isinstance(label, list) else str(label).rpartition("@")[2]
+
+    named = "model", "loras", "adapter", "detector", "scorer"
+    return {name: content(value) if name in named else value for name, value in settings.items()}
 
 
-def _named(name: str, content: str) -> str:
+def _label(name: str, digest: str) -> str:
     """The name without its folder, so that a shared data set shows no one's folders, and the content."""
-    return f"{name}@{content[:12]}"
+    return f"{name}@{digest[:12]}"
 
 
-def unnamed(setting: str, value: Any) -> Any:
-    """What a resumed run must repeat of a stored setting: of local weights the content, and not the name."""
-    if setting not in ("model", "loras", "adapter", "detector"):
-        return value
-    return [str(label).rpartition("@")[2] for label in (value if isinstance(value, list) else [value])]
+def _weights(place: Path) -> list[Path]:
+    return [place] if place.suffix == ".onnx" else sorted(place.glob("*.safetensors"))
+
+
+def _stored_revision(stored: dict[str, Any], option: str, name: str | None) -> str | None:
+    revision = stored.get("revision" if option == "model" else f"{option}_revision")
+    return revision if stored.get(option) == name and isinstance(revision, str) else None

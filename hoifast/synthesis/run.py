@@ -4,27 +4,33 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from hoifast.data.hico import Labelled, read_hico
 from hoifast.distributed.workers import check_workers, parallel_map
-from hoifast.errors import HoifastError, InputError
-from hoifast.files import absolute, exists, inside
+from hoifast.errors import InputError, Option
+from hoifast.files import absolute
+from hoifast.run_folder import RunFolder
+from hoifast.synthesis.draws import DrawOrder
 from hoifast.synthesis.export import write_annotations
-from hoifast.synthesis.models import Models
-from hoifast.synthesis.plan import Plan
+from hoifast.synthesis.folder import LAYOUT, DatasetFolder, first_version, stored_settings
+from hoifast.synthesis.models import WorkerSpec
 from hoifast.synthesis.settings import Settings
-from hoifast.synthesis.store import Store
+from hoifast.synthesis.sources import SourcePhotos
 from hoifast.synthesis.summary import write_summary
 from hoifast.synthesis.tally import Tally
 from hoifast.synthesis.worker import Candidate, Outcome, Worker
 
 log = logging.getLogger(__name__)
-MakeWorker = Callable[[], Callable[[Sequence[Candidate]], list[Outcome]]]
+
+MAX_COUNT = 10_000_000
+MAX_BAD = 0.02
+PREVIEWS_PER_VERDICT = 6
+MakeWorker = Callable[[WorkerSpec, Settings], Callable[[Sequence[Candidate]], list[Outcome]]]
 OnOutcome = Callable[[Outcome, Tally], None]
 
 
@@ -36,49 +42,55 @@ def synthesize(
     settings: Settings | None = None,
     *,
     batch_size: int = 8,
+    max_bad: float = MAX_BAD,
     ray: str | None = None,
     workers: int | None = None,
     progress: OnOutcome | None = None,
     **models: Any,
 ) -> Tally:
-    """Starts or continues the data set in `output`, until it has `count` images or all is given up.
+    """Starts or continues the data set in `output`, until it has `count` images or every category has ended.
 
-    `models` are `detector` and the options of `Pipeline.load`. `progress` is called after each commit.
+    `max_bad` is the share of the photos that may be missing or unusable. `models` are `detector`, `scorer`
+    and the options of `Pipeline.load`. `progress` is called after each candidate is recorded.
     """
-    if min(count, batch_size, workers or 1) < 1:
-        raise InputError("count, batch_size and workers should each be at least 1")
+    if not 1 <= count <= MAX_COUNT:
+        raise InputError(Option("count"), f" should be from 1 to {MAX_COUNT:,}, not {count}")
     check_workers(ray, workers, models.get("device"))
-    job = Job.prepare(annotations, images, settings or Settings(), Models(**models))
-    make_worker = partial(Worker.load, job.models, job.settings, batch_size)
-    return job.run(output, count, make_worker, batch_size, progress, ray=ray, workers=workers)
+    spec = WorkerSpec.of(batch_size=batch_size, **models)
+    synthesis = Synthesis(annotations, images, output, settings or Settings(), spec, max_bad)
+    return synthesis.run(count, Worker.load, batch_size, progress, ray=ray, workers=workers)
 
 
-@dataclass(frozen=True)
-class Job:
-    plan: Plan
-    images: Path
-    missing: list[str]  # the source images that are not in that folder
-    settings: Settings
-    models: Models
+class Synthesis:
+    """Making one reads and checks the inputs, and writes and downloads nothing."""
 
-    @classmethod
-    def prepare(
-        cls, annotations: str | Path, images: str | Path, settings: Settings, models: Models
-    ) -> "Job":
-        settings = settings.resolved(models.has_adapter)
-        plan, folder = Plan(read_hico(annotations), settings), absolute(images)
-        missing = [name for name in plan.names if not exists(inside(folder, name))]
-        return cls(plan, folder, missing, settings, models)
+    def __init__(
+        self,
+        annotations: str | Path,
+        images: str | Path,
+        output: str | Path | None,
+        settings: Settings,
+        spec: WorkerSpec,
+        max_bad: float = MAX_BAD,
+    ) -> None:
+        self.output, self.spec = None if output is None else absolute(output), spec
+        self.manifest = RunFolder(self.output, LAYOUT).check() if self.output else None
+        if first_version(self.manifest) == 1:
+            settings = settings.as_of_version_1()
+        if settings.verb_score and not spec.scorer:
+            raise InputError(Option("verb_score"), " needs a scorer: leave out ", Option("scorer", "none"))
+        self.settings = settings.resolved(has_adapter=spec.inpainting.open_adapter() is not None)
+        self.order = DrawOrder(read_hico(annotations), self.settings)
+        self.photos = SourcePhotos(absolute(images), self.order.names, max_bad)
 
-    def store(self, output: str | Path) -> Store:
-        own = self.settings.model_dump(exclude={"inpainting"}) | self.settings.inpainting
-        return Store(
-            absolute(output), own | self.models.identity | {"annotations": _digest(self.plan.images)}
-        )
+    def forecast(self, count: int) -> Tally:
+        """What a run would make if it accepted every candidate. It refuses a data set that a run would."""
+        if self.manifest:
+            self._pinned()[1].check(self.manifest)
+        return Tally.forecast(self.order, count)
 
     def run(
         self,
-        output: str | Path,
         count: int,
         make_worker: MakeWorker,
         batch_size: int,
@@ -86,76 +98,88 @@ class Job:
         **where: Any,
     ) -> Tally:
         """`where` is `parallel_map`'s `ray` and `workers`."""
-        if len(self.missing) == len(self.plan.names):
+        self.photos.check({})
+        if 0 < (most := self.settings.max_per_source * len(self.order.names)) < count:
             raise InputError(
-                f"{self.images} has none of the annotated images, such as {self.missing[0]!r}: "
-                "give --images the folder that holds them"
+                f"{len(self.order.names):,} photos can make at most {most:,} images: lower ",
+                Option("count"),
+                ", or raise ",
+                Option("max_per_source"),
+                field="count",
             )
-        store, tally = self.store(output), Tally(self.plan, self.settings.give_up)
-        results = parallel_map(
-            make_worker, self._chunks(tally, count, batch_size), **where
-        )  # nothing starts yet
-        with store.writing():
-            for record in store.records():
-                tally.add(record)
+        spec, folder = self._pinned()
+        with folder.claim():
+            tally = self._replay(folder)
             if tally.tried:
-                log.info("%s has %s of %s images.", output, f"{tally.accepted:,}", f"{count:,}")
+                log.info(f"{folder.path} has {tally.accepted:,} of {count:,} images.")
+            chunks = self._chunks(tally, count, batch_size)
             try:
-                with closing(results):
-                    _commit(
-                        (outcome for chunk in results for outcome in chunk), store, tally, count, progress
-                    )
-            finally:  # also after a failure, so that what there is can be used
+                with closing(
+                    parallel_map(partial(make_worker, spec, self.settings), chunks, **where)
+                ) as results:
+                    self._commit(chain.from_iterable(results), folder, tally, count, progress)
+            finally:  # also after a failure or an interrupt, so that what there is can be used
                 if tally.tried or tally.skipped:
-                    write_annotations(store)
-                    write_summary(store, tally, count)
+                    write_annotations(folder)
+                    write_summary(folder, tally, count)
+        return tally
+
+    def _pinned(self) -> tuple[WorkerSpec, DatasetFolder]:
+        assert self.output
+        spec = self.spec.pinned(stored_settings(self.manifest))
+        settings = self.settings.model_dump(exclude={"inpainting"}) | self.settings.inpainting
+        settings |= spec.identity() | {"annotations": _digest(self.order.images)}
+        return spec, DatasetFolder(self.output, settings, self.order.shares)
+
+    def _replay(self, folder: DatasetFolder) -> Tally:
+        """A photo that an earlier run skipped is tried again, in case it has appeared or been mended."""
+        tally, labels = Tally(self.order), {image.name: image for image in self.order.images}
+        for record in folder.ledger:
+            is_skip = record.verdict == "skipped" and record.source in labels
+            tally.add(record, is_mended=is_skip and self.photos.is_usable(labels[record.source]))
+        self.photos.check(tally.skipped)
+        if absent := tally.accepted - sum(1 for _ in folder.present()):
+            log.warning(f"{absent:,} of its images are no longer in {folder.images}, and get no annotations.")
         return tally
 
     def _chunks(self, tally: Tally, count: int, size: int) -> Iterator[list[Candidate]]:
         """They carry their source files, so that workers on other machines need no shared disk."""
-        draws = self.plan.draws(tally.is_open)
-        wanted = (draw for draw in draws if tally.wants(draw.pair.category, draw.attempt, draw.image.name))
-        size = min(size, count - tally.accepted)
-        while tally.accepted < count and (chunk := list(islice(wanted, size))):
-            yield [Candidate(draw, self._read(draw.image.name)) for draw in chunk]
+        draws, size = tally.wanted_draws(), min(size, count - tally.accepted)
+        while tally.accepted < count and (chunk := list(islice(draws, size))):
+            yield [Candidate(draw, self.photos.read(draw.image.name)) for draw in chunk]
 
-    def _read(self, name: str) -> bytes | str:
-        path = inside(self.images, name)
-        try:
-            return path.read_bytes()
-        except OSError as error:
-            if name in self.missing or isinstance(error, IsADirectoryError):
-                return f"it cannot be read ({error.strerror})"
-            # Skips are for good, and a disk that has dropped out would make one of every source.
-            fault = f"cannot be read ({error.strerror})" if exists(path) else "has vanished during the run"
-            raise HoifastError(
-                f"{path} {fault}: check its disk and permissions, or remove it; then run the command again"
-            ) from None
-
-
-def _commit(
-    outcomes: Iterator[Outcome], store: Store, tally: Tally, count: int, progress: OnOutcome | None
-) -> None:
-    said: set[str] = set()
-    for outcome in outcomes:
-        record = outcome.record
-        if not tally.wants(record.category, record.attempt, record.source):
-            continue  # an outcome before it has ruled it out since it was drawn
-        if record.verdict == "accepted":
-            record = record.model_copy(update={"file_name": store.name(tally.accepted + 1)})
-        store.add(record, outcome.png)
-        if record.verdict == "skipped":
-            log.warning("Skipped %s: %s.", record.source, record.cause)
-        for category in tally.add(record):
-            log.warning("Gave up %s %s: %s.", category.verb, category.object, tally.rows[category].given_up)
-        for note in outcome.details.get("warnings", ()):
-            if note not in said:
-                said.add(note)
-                log.warning("%s", note)
-        if progress:
-            progress(Outcome(record, outcome.png, outcome.details), tally)
-        if tally.accepted >= count:
-            return
+    def _commit(
+        self,
+        outcomes: Iterator[Outcome],
+        folder: DatasetFolder,
+        tally: Tally,
+        count: int,
+        progress: OnOutcome | None,
+    ) -> None:
+        warned: set[str] = set()
+        for outcome in outcomes:
+            record = outcome.record
+            if not tally.wants(record.category, record.attempt, record.source):
+                continue  # an outcome before it has ruled it out since it was drawn
+            if record.verdict == "accepted":
+                record = record.model_copy(update={"file_name": folder.name(tally.accepted + 1)})
+            elif outcome.picture and tally.previews[record.verdict] < PREVIEWS_PER_VERDICT:
+                record = record.model_copy(update={"has_preview": True})
+            folder.add(record, outcome.picture)
+            ended = tally.add(record)
+            if record.verdict == "skipped":
+                log.warning(f"Skipped {record.source}: {record.cause}.")
+                self.photos.check(tally.skipped)
+            for category in ended:
+                log.warning(f"Gave up {category.verb} {category.object}: {tally.rows[category].given_up}.")
+            for note in outcome.details.get("warnings", ()):
+                if note not in warned:
+                    warned.add(note)
+                    log.warning(note)
+            if progress:
+                progress(replace(outcome, record=record), tally)
+            if tally.accepted >= count:
+                return
 
 
 def _digest(images: Sequence[Labelled]) -> str:

@@ -1,43 +1,59 @@
-"""The data set's HTML page: the distribution before and after, acceptance, and a contact sheet."""
+"""The data set's HTML page: the distribution before and after, the rejections, and a contact sheet."""
 
+import base64
 import math
 from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import pairwise, zip_longest
 from typing import Any
 
-from PIL import ImageDraw
-
 from hoifast.data.categories import CATEGORIES, Category
 from hoifast.errors import InputError
 from hoifast.imaging.reading import read_image
-from hoifast.reports import data_uri, render
-from hoifast.synthesis.records import Record
-from hoifast.synthesis.store import Store
+from hoifast.reports import render
+from hoifast.synthesis.folder import DatasetFolder
+from hoifast.synthesis.ledger import Record, Verdict
+from hoifast.synthesis.previews import preview
 from hoifast.synthesis.tally import Tally
 from hoifast_engines.storage import atomic_write
 
 SUMMARY = "summary.html"
-SHEET, THUMBNAIL = 48, 288
-BANDS = (1, 10, 50, 200, 1000, math.inf)  # of pairs in the source. HICO-DET calls the first one rare
-PERSON_COLOUR, OBJECT_COLOUR = "#0072b2", "#e69f00"
+SHEET = 48
+BANDS = (0, 1, 10, 50, 200, 1000, math.inf)  # of pairs in the source. HICO-DET calls those under 10 rare
+REJECTIONS: dict[Verdict, str] = {
+    "no person": "The detector found no person with at least the person score anywhere in the picture.",
+    "person outside the mask": "The detector found people, but none in the repainted area.",
+    "only a bystander": "The only person in the repainted area is one whom the photo already had.",
+    "no object": "The detector did not find the object in the repainted area with at least the object score.",
+    "wrong action": "The person and the object are there, but the verb has less than the least verb score.",
+    "object unknown to the detector": "The detector has no class for this object, so nothing was painted.",
+    "verb unknown to the scorer": "The scorer cannot judge this verb, so the label could not be confirmed.",
+    "flagged by the safety checker": "The safety checker withheld the picture, and no copy of it is kept.",
+    "not finite": "Sampling gave NaN or infinity, as extreme settings or half precision can make it do.",
+}
+Figure = tuple[Record, str]  # with its picture as a data URI
 
 
-def write_summary(store: Store, tally: Tally, count: int) -> None:
-    before, made, kept, images = tally.plan.before, Counter[Category](), Counter[Category](), 0
-    for record in store.present():  # as in the annotations, an image that the user deleted does not count
-        images += 1
+def write_summary(folder: DatasetFolder, tally: Tally, count: int) -> None:
+    before, made, kept, images_of = (
+        tally.order.before,
+        Counter[Category](),
+        Counter[Category](),
+        Counter[str](),
+    )
+    for record in folder.present():  # as in the annotations, an image that the user removed does not count
+        images_of[record.source] += 1
         for total, pairs in (made, record.made), (kept, record.kept):
             total.update(CATEGORIES[id - 1] for _, _, id in pairs)
     after = before + made + kept
-    ranked = sorted(before, key=lambda category: (-before[category], category.id))
+    ranked = sorted({*after, *tally.rows}, key=lambda category: (-before[category], category.id))
     page = render(
         "synthesis/summary.html",
-        name=store.folder.name,
-        settings=store.settings,
+        name=folder.path.name,
+        settings=folder.settings,
         count=count,
         tally=tally,
-        images=images,
+        images_of=images_of,
         made=made,
         kept=kept,
         before=before,
@@ -45,43 +61,52 @@ def write_summary(store: Store, tally: Tally, count: int) -> None:
         ranked=ranked,
         decades=len(str(max(after.values()))),
         log=math.log10,
-        bands=_bands(before, after),
+        bands=_bands(ranked, before, after),
         verdicts=sum((row.verdicts for row in tally.rows.values()), Counter[str]()),
-        sheet=_sheet(store, tally),
+        explanations=REJECTIONS,
+        rejected=_rejected(folder),
+        sheet=_sheet(folder, tally),
     )
-    with atomic_write(store.folder / SUMMARY) as scratch:
+    with atomic_write(folder.path / SUMMARY) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _bands(before: Counter[Category], after: Counter[Category]) -> list[dict[str, Any]]:
+def _bands(
+    categories: list[Category], before: Counter[Category], after: Counter[Category]
+) -> list[dict[str, Any]]:
     bands = []
     for low, high in pairwise(BANDS):
-        if members := [category for category, pairs in before.items() if low <= pairs < high]:
-            name = f"{low:,} or more" if high == math.inf else f"{low} to {high - 1}"
+        if members := [category for category in categories if low <= before[category] < high]:
+            name = "None" if high == 1 else f"{low:,} or more" if high == math.inf else f"{low} to {high - 1}"
             then, now = (sum(pairs[category] for category in members) for pairs in (before, after))
             bands.append({"name": name, "categories": len(members), "before": then, "after": now})
     return bands
 
 
-def _sheet(store: Store, tally: Tally) -> list[tuple[Record, str]]:
+def _rejected(folder: DatasetFolder) -> dict[Verdict, list[Figure]]:
+    figures: dict[Verdict, list[Figure]] = defaultdict(list)
+    for record in folder.ledger:
+        if record.has_preview and (path := folder.preview(record)).is_file():
+            figures[record.verdict].append((record, _data_uri(path.read_bytes())))
+    return figures
+
+
+def _sheet(folder: DatasetFolder, tally: Tally) -> list[Figure]:
     """The first image of each category, from the rarest, then the second of each, and so on."""
     by_category: dict[Category, list[Record]] = defaultdict(list)
     with_images = [category for category, row in tally.rows.items() if row.verdicts["accepted"]][:SHEET]
-    for record in store.present():
+    for record in folder.present():
         if record.category in with_images and len(by_category[record.category]) < SHEET:
             by_category[record.category].append(record)
     turns = zip_longest(*(by_category[category] for category in with_images))
     sheet = []
     for record in [record for turn in turns for record in turn if record][:SHEET]:
+        people, objects, _ = zip(*record.made, strict=True)
         with suppress(InputError):  # an image that has been damaged since
-            sheet.append((record, _thumbnail(store, record)))
+            image = read_image(folder.images / record.labelled.name)
+            sheet.append((record, _data_uri(preview(image, people, objects))))
     return sheet
 
 
-def _thumbnail(store: Store, record: Record) -> str:
-    image = read_image(store.images / record.labelled.name)
-    pen, width = ImageDraw.Draw(image), math.ceil(1.5 * max(image.size) / THUMBNAIL)
-    for person, thing, _ in record.made:
-        for (x1, y1, x2, y2), colour in (person, PERSON_COLOUR), (thing, OBJECT_COLOUR):
-            pen.rectangle((x1, y1, x2 - 1, y2 - 1), outline=colour, width=width)
-    return data_uri(image, THUMBNAIL)
+def _data_uri(webp: bytes) -> str:
+    return "data:image/webp;base64," + base64.b64encode(webp).decode()

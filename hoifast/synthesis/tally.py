@@ -1,19 +1,22 @@
 """The state of a data set, which is a function of its records in order."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from hoifast.data.categories import Category
-from hoifast.synthesis.plan import Plan
-from hoifast.synthesis.records import Record, Verdict
+from hoifast.synthesis.draws import Draw, DrawOrder
+from hoifast.synthesis.ledger import Record, Verdict
 
 
 @dataclass
 class Row:
     """The candidates of one category."""
 
-    sources: set[str]  # its source images, less those that were skipped
+    sources: set[str]  # its photos, less those that were skipped or have reached their limit
     verdicts: Counter[Verdict] = field(default_factory=Counter)  # skips are not among them
+    used: set[str] = field(default_factory=set)  # the photos of its accepted images
     attempts: int = 0  # the draws before this one are settled
     failures: int = 0  # since the last success
     given_up: str | None = None  # why
@@ -26,46 +29,68 @@ class Tally:
     comes leaves exactly the records of a run that went one candidate at a time.
     """
 
-    def __init__(self, plan: Plan, give_up: int) -> None:
-        self.plan, self.give_up = plan, give_up
-        self.rows = {
-            category: Row({image.name for image, _ in sources}) for category, sources in plan.sources.items()
-        }
+    def __init__(self, order: DrawOrder) -> None:
+        self.order, self.settings = order, order.settings
+        self.rows = {category: Row(set(photos)) for category, photos in order.photos.items()}
         self.accepted = self.tried = 0
-        self.skipped: dict[str, str] = {}  # the cause, by source image
+        self.skipped: dict[str, str] = {}  # the cause, by photo
+        self.images_of: Counter[str] = Counter()  # accepted, by photo
+        self.previews: Counter[Verdict] = Counter()
 
-    def is_open(self, category: Category) -> bool:
-        return not self.rows[category].given_up
-
-    def wants(self, category: Category, attempt: int, source: str) -> bool:
-        row = self.rows[category]
-        return attempt >= row.attempts and not row.given_up and source not in self.skipped
-
-    def add(self, record: Record) -> list[Category]:
-        """Returns the categories that are given up with it."""
-        row = self.rows[record.category]
-        row.attempts = record.attempt + 1
-        if record.verdict == "skipped":
-            return self._skip(record.source, record.cause or "")
-        self.tried += 1
-        row.verdicts[record.verdict] += 1
-        row.failures = 0 if record.verdict == "accepted" else row.failures + 1
-        self.accepted += record.verdict == "accepted"
-        if row.failures < self.give_up:
-            return []
-        row.given_up = f"{row.failures} rejected in a row, the last for: {record.verdict}"
-        return [record.category]
+    @classmethod
+    def forecast(cls, order: DrawOrder, count: int) -> "Tally":
+        """The data set of `count` images that would result if every candidate were accepted."""
+        tally = cls(order)
+        for draw in islice(tally.wanted_draws(), count):
+            tally._count(draw.category, draw.image.name, "accepted")
+        return tally
 
     @property
     def given_up(self) -> dict[Category, str]:
         return {category: row.given_up for category, row in self.rows.items() if row.given_up}
 
-    def _skip(self, source: str, cause: str) -> list[Category]:
-        self.skipped[source] = cause
-        closed = []
+    def wants(self, category: Category, attempt: int, source: str) -> bool:
+        row = self.rows[category]
+        return attempt >= row.attempts and not row.given_up and source in row.sources
+
+    def wanted_draws(self) -> Iterator[Draw]:
+        draws = self.order.draws(lambda category: not self.rows[category].given_up)
+        return (draw for draw in draws if self.wants(draw.category, draw.attempt, draw.image.name))
+
+    def add(self, record: Record, *, is_mended: bool = False) -> list[Category]:
+        """Returns the categories that end with it. A skip no longer counts if its photo `is_mended`."""
+        self.rows[record.category].attempts = record.attempt + 1
+        self.previews[record.verdict] += record.has_preview
+        if record.verdict != "skipped":
+            return self._count(record.category, record.source, record.verdict)
+        if is_mended:
+            return []
+        self.skipped[record.source] = record.cause or ""
+        return self._retire(record.source)
+
+    def _count(self, category: Category, source: str, verdict: Verdict) -> list[Category]:
+        row = self.rows[category]
+        self.tried += 1
+        row.verdicts[verdict] += 1
+        if verdict == "accepted":
+            self.accepted += 1
+            self.images_of[source] += 1
+            row.failures = 0
+            row.used.add(source)
+            return self._retire(source) if self.images_of[source] == self.settings.max_per_source else []
+        row.failures += 1
+        if row.failures < self.settings.give_up:
+            return []
+        row.given_up = f"{row.failures} rejected in a row, the last for: {verdict}"
+        return [category]
+
+    def _retire(self, source: str) -> list[Category]:
+        ended = []
         for category, row in self.rows.items():
             row.sources.discard(source)
             if not row.sources and not row.given_up:
-                row.given_up = "none of its source images can be used"
-                closed.append(category)
-        return closed
+                is_full = bool(self.order.photos[category] - self.skipped.keys())
+                limit = f"each of its usable photos has made {self.settings.max_per_source} images"
+                row.given_up = limit if is_full else "none of its source images can be used"
+                ended.append(category)
+        return ended

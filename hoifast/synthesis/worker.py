@@ -1,4 +1,4 @@
-"""Turns candidates into outcomes: read, inpaint, detect, label and encode. It touches no data file."""
+"""Turns candidates into outcomes: read, inpaint, detect, score, label and encode. It touches no data file."""
 
 from __future__ import annotations
 
@@ -10,20 +10,24 @@ from typing import TYPE_CHECKING, Any, Self
 
 from PIL import Image
 
-from hoifast.boxes import area, overlap
-from hoifast.data.hico import Labelled
-from hoifast.errors import InputError, NotFinite
-from hoifast.imaging.reading import read_image
-from hoifast.synthesis.labels import Target
-from hoifast.synthesis.plan import Draw
-from hoifast.synthesis.records import Record, Verdict, stored
+from hoifast.data.hico import Pair
+from hoifast.errors import InputError, NotFinite, Option
+from hoifast.synthesis.draws import Draw
+from hoifast.synthesis.labels import Detection, Target
+from hoifast.synthesis.ledger import Record, Verdict, stored
+from hoifast.synthesis.previews import preview
 from hoifast.synthesis.settings import Settings
+from hoifast.synthesis.sources import decode
 
 if TYPE_CHECKING:
+    from hoifast.perception.verbs import VerbScorer
     from hoifast.pipeline import Pipeline
     from hoifast.result import Result
-    from hoifast.synthesis.detectors import Finder
-    from hoifast.synthesis.models import Models
+    from hoifast.synthesis.detectors import BoxDetector
+    from hoifast.synthesis.models import WorkerSpec
+
+NEAR_MISS = 0.1  # detections down to this score are read, so that a rejection can say how close it came
+JPEG_QUALITY = 95
 
 
 @dataclass(frozen=True)
@@ -35,58 +39,90 @@ class Candidate:
 @dataclass(frozen=True)
 class Outcome:
     record: Record  # as yet with no file name
-    png: bytes | None = None
+    picture: bytes | None = None  # the image's file if it is accepted, else a preview
     details: dict[str, Any] = field(default_factory=dict)  # the inpainting's `Result.to_json`
+
+
+@dataclass
+class _Trial:
+    """A candidate on its way through the worker."""
+
+    draw: Draw
+    target: Target
+    verdict: Verdict = "accepted"  # until a check fails
+    cause: str | None = None
+    result: Result | None = None
+    image: Image.Image | None = None
+    people: Sequence[Detection] = ()  # those that reach their least score
+    things: Sequence[Detection] = ()
+    pairs: Sequence[Pair] = ()
+    scores: dict[str, float] = field(default_factory=dict)
 
 
 class Worker:
     """Threads may share it."""
 
-    def __init__(self, pipeline: Pipeline, finder: Finder, settings: Settings) -> None:
-        self.pipeline, self.finder, self.settings = pipeline, finder, settings
+    def __init__(
+        self, pipeline: Pipeline, detector: BoxDetector, scorer: VerbScorer | None, settings: Settings
+    ) -> None:
+        self.pipeline, self.detector, self.scorer, self.settings = pipeline, detector, scorer, settings
+        own_threshold = scorer.threshold if scorer else None
+        self.least_verb_score = (own_threshold or 0) if settings.verb_score is None else settings.verb_score
 
     @classmethod
-    def load(cls, models: Models, settings: Settings, batch_size: int) -> Self:
+    def load(cls, spec: WorkerSpec, settings: Settings) -> Self:
+        from hoifast.perception.verbs import load_scorer
         from hoifast.pipeline import Pipeline
         from hoifast.runtime.registry import find_device
-        from hoifast.synthesis.detectors import load_finder
+        from hoifast.synthesis.detectors import load_detector
 
-        options = models.options
-        device = find_device(options.get("device", "auto"), options.get("engine", "auto"))
-        finder = load_finder(models.detector, device)
-        if not finder.knows("person"):
-            raise InputError(f"the detector {models.detector} has no class 'person': give another --detector")
-        return cls(Pipeline.load(task="inpaint", batch_size=batch_size, **options), finder, settings)
+        device = find_device(spec.inpainting.device, spec.inpainting.engine)
+        detector = load_detector(str(spec.detector.place), device, spec.detector.revision)
+        if not detector.knows("person"):
+            raise InputError(
+                Option("detector"), f" needs a class 'person', and {spec.detector.place} has none"
+            )
+        scorer = load_scorer(str(spec.scorer), device) if spec.scorer else None
+        return cls(Pipeline.from_spec(spec.inpainting), detector, scorer, settings)
 
     def close(self) -> None:
         self.pipeline.close()
 
     def __call__(self, chunk: Sequence[Candidate]) -> list[Outcome]:
-        trials = [_Trial(each.draw, Target.of(each.draw.pair, each.draw.image.pairs)) for each in chunk]
-        photos = [self._read(trial, each.photo) for trial, each in zip(trials, chunk, strict=True)]
-        # Back to back, so that they start as one batch.
+        trials = [_Trial(each.draw, Target.of(each.draw)) for each in chunk]
+        self._inpaint(
+            trials, [self._read(trial, each.photo) for trial, each in zip(trials, chunk, strict=True)]
+        )
+        self._detect([trial for trial in trials if trial.image])
+        if self.scorer:
+            self._score_verbs(self.scorer, [trial for trial in trials if trial.pairs])
+        return list(map(self._outcome, trials))
+
+    def _read(self, trial: _Trial, photo: bytes | str) -> Image.Image | None:
+        """None if the trial ends here."""
+        try:
+            picture = decode(photo, trial.draw.image)
+        except InputError as error:
+            trial.verdict, trial.cause = "skipped", str(error)
+            return None
+        if not self.detector.knows(trial.target.name):
+            trial.verdict = "object unknown to the detector"
+            return None
+        trial.target = trial.target.laid_out(trial.draw, picture.size)
+        return picture
+
+    def _inpaint(self, trials: list[_Trial], photos: list[Image.Image | None]) -> None:
+        # All are submitted before any is awaited, so that they start as one batch.
         futures = [(t, self._submit(t, photo)) for t, photo in zip(trials, photos, strict=True) if photo]
-        painted, queries = [], []
         for trial, future in futures:
             try:
-                result = future.result()
+                trial.result = future.result()
             except NotFinite:
-                trial.end("not finite")
+                trial.verdict = "not finite"
                 continue
-            if result.image is None:
-                trial.end("flagged by the safety checker")
-                continue
-            painted.append((trial, result, result.image.size))
-            queries.append((result.image, "person", self.settings.person_score))
-            queries.append((result.image, trial.target.name, self.settings.object_score))
-        found = self.finder(queries)
-        for (trial, result, size), people, things in zip(painted, found[::2], found[1::2], strict=True):
-            verdict, made = trial.target.judge(people, things)
-            if made:
-                trial.end(verdict, result, size=size, made=stored(made), kept=stored(trial.target.kept))
-            else:
-                trial.end(verdict)
-        return [trial.outcome for trial in trials]
+            trial.image = trial.result.image
+            if trial.image is None:
+                trial.verdict = "flagged by the safety checker"
 
     def _submit(self, trial: _Trial, photo: Image.Image) -> Future[Result]:
         request = self.settings.request(trial.target, trial.draw.seed)
@@ -98,49 +134,66 @@ class Worker:
         # Many verbs have pushed the object's name past the text encoder's last token.
         return self.pipeline.submit_inpaint(photo, request.replace(placement="prompt"))
 
-    def _read(self, trial: _Trial, photo: bytes | str) -> Image.Image | None:
-        """None if the trial ends here."""
-        try:
-            picture = _decode(photo, trial.draw.image)
-        except InputError as error:
-            trial.end("skipped", cause=str(error))
-            return None
-        if not self.finder.knows(trial.target.name):
-            trial.end("object unknown to the detector")
-            return None
-        trial.target = trial.target.within(picture.size)
-        return picture
-
-
-@dataclass
-class _Trial:
-    draw: Draw
-    target: Target
-    outcome: Outcome = field(init=False)
-
-    def end(self, verdict: Verdict, result: Result | None = None, **fields: Any) -> None:
-        record = Record(
-            category_id=self.draw.pair.category.id,
-            attempt=self.draw.attempt,
-            source=self.draw.image.name,
-            boxes=(self.target.person, self.target.object),
-            prompt=self.target.prompt,
-            seed=self.draw.seed,
-            verdict=verdict,
-            **fields,
+    def _detect(self, trials: list[_Trial]) -> None:
+        least = self.settings.person_score, self.settings.object_score
+        floor = min(NEAR_MISS, *least)
+        found = self.detector(
+            [(t.image, name, floor) for t in trials if t.image for name in ("person", t.target.name)]
         )
-        self.outcome = Outcome(record, result.to_png(), result.to_json()) if result else Outcome(record)
+        for trial, *seen in zip(trials, found[::2], found[1::2], strict=True):
+            trial.people, trial.things = (
+                [each for each in detections if each.score >= limit]
+                for detections, limit in zip(seen, least, strict=True)
+            )
+            trial.verdict, trial.pairs = trial.target.judge(trial.people, trial.things)
+            for kind, detections in zip(("person", "object"), seen, strict=True):
+                scores = {box: score for score, box in sorted(trial.target.repainted(detections))}
+                labelled = [scores[getattr(pair, kind)] for pair in trial.pairs]
+                if scores:
+                    trial.scores[kind] = min(labelled, default=max(scores.values()))
+
+    def _score_verbs(self, scorer: VerbScorer, trials: list[_Trial]) -> None:
+        """CLIP shares one probability among an object's verbs, so those of a pair's labels are added up."""
+        from hoifast.perception.verbs import Query
+
+        queries = [
+            (trial, Query(trial.image, pair.person, pair.object, trial.target.name, trial.target.verbs))
+            for trial in trials
+            for pair in trial.pairs
+            if trial.image and pair.category == trial.draw.category
+        ]
+        for (trial, query), by_verb in zip(queries, scorer([query for _, query in queries]), strict=True):
+            if trial.draw.category.verb in by_verb:
+                score = sum(by_verb.get(verb, 0) for verb in query.verbs)
+                trial.scores["verb"] = min(score, trial.scores.get("verb", 1))
+        for trial in trials:
+            if trial.scores.get("verb", 0) < self.least_verb_score:
+                trial.verdict = "wrong action" if "verb" in trial.scores else "verb unknown to the scorer"
+
+    def _outcome(self, trial: _Trial) -> Outcome:
+        draw, target = trial.draw, trial.target
+        record = Record(
+            category_id=draw.category.id,
+            attempt=draw.attempt,
+            source=draw.image.name,
+            boxes=target.holes,
+            prompt=target.prompt,
+            seed=draw.seed,
+            verdict=trial.verdict,
+            cause=trial.cause,
+            scores={kind: round(score, 4) for kind, score in trial.scores.items()},
+        )
+        if trial.result is None or trial.image is None:
+            return Outcome(record)
+        if trial.verdict != "accepted":
+            boxes = ([each.box for each in found] for found in (trial.people, trial.things))
+            return Outcome(record, preview(trial.image, *boxes))
+        labels = {"size": trial.image.size, "made": stored(trial.pairs), "kept": stored(target.kept)}
+        picture = trial.result.to_png() if self.settings.image_format == "png" else _jpeg(trial.image)
+        return Outcome(Record.model_validate(dict(record) | labels), picture, trial.result.to_json())
 
 
-def _decode(photo: bytes | str, labels: Labelled) -> Image.Image:
-    """A picture that was scaled or turned since it was labelled would give wrong labels, and is refused."""
-    if isinstance(photo, str):
-        raise InputError(photo)
-    picture = read_image(io.BytesIO(photo), may_turn=labels.size is not None)
-    size = "{}×{}".format(*picture.size)
-    if labels.size not in (None, picture.size):
-        raise InputError("it is {}, but was labelled at {}×{}".format(size, *labels.size or ()))
-    for box in (box for pair in labels.pairs for box in (pair.person, pair.object)):
-        if overlap(box, (0, 0, *picture.size)) < area(box) / 2:
-            raise InputError(f"it is {size}, and one of its boxes lies mostly outside that")
-    return picture
+def _jpeg(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=JPEG_QUALITY, icc_profile=image.info.get("icc_profile"))
+    return file.getvalue()

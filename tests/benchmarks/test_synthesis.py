@@ -20,7 +20,7 @@ from PIL import Image
 from hoifast.data.categories import CATEGORIES
 from hoifast.data.hico import Labelled, Pair, to_ppdm
 from hoifast.distributed.workers import parallel_map
-from hoifast.synthesis.detectors import TransformersFinder
+from hoifast.synthesis.detectors import TransformersDetector
 from hoifast.synthesis.labels import Detection
 from hoifast.synthesis.worker import Worker
 from tests.benchmarks import files
@@ -36,7 +36,7 @@ BATCH, BATCHES, WARM_UP = 8, 16 if ON_GPU else 3, 4 if ON_GPU else 1
 BUSY = 0.9
 
 
-class CountedFinder(TransformersFinder):
+class CountedDetector(TransformersDetector):
     """Random weights find nothing, so the network is run and its answer is replaced: all is accepted."""
 
     def __call__(self, queries):
@@ -113,10 +113,14 @@ def gpu_load():
 @pytest.mark.parametrize("case", [DEFAULT_ENGINE, "compiled"])
 def test_synthesize(benchmark, inpainters, workload, source, monkeypatch, case):
     folder = workload.checkpoint.with_name(f"{workload.checkpoint.name}-grounding-dino")
-    finder = CountedFinder(str(files.once(folder, partial(write_grounding_dino, full=workload.full))), DEVICE)
+    detector = CountedDetector(
+        str(files.once(folder, partial(write_grounding_dino, full=workload.full))), DEVICE
+    )
     contender, peer, runs = inpainters(case), case == "compiled", count()
     settings = {
         "placement": "token",
+        "borrow_below": 0,
+        "vary_layout": False,
         "person_score": 1,
         "object_score": 1,
         "inpainting": {"steps": steps(workload)},
@@ -128,9 +132,11 @@ def test_synthesize(benchmark, inpainters, workload, source, monkeypatch, case):
             yield from map(make_worker(), chunks) if peer else parallel_map(make_worker, chunks)
 
         monkeypatch.setattr("hoifast.synthesis.run.parallel_map", only)
-        job = prepare(source, {"adapter": models(workload)[1]}, seed=(seed := next(runs)), **settings)
-        worker = partial(LastingWorker, PeerPipeline(contender) if peer else contender, finder, job.settings)
-        return job.run(source / f"out-{seed}", batches * BATCH, worker, BATCH)
+        stored = {"model": "mini", "adapter": models(workload)[1], "scorer": "none"}  # `contender` paints
+        synthesis = prepare(source, source / f"out-{(seed := next(runs))}", stored, seed=seed, **settings)
+        pipeline = PeerPipeline(contender) if peer else contender
+        worker = LastingWorker(pipeline, detector, None, synthesis.settings)
+        return synthesis.run(batches * BATCH, lambda *_: worker, BATCH)
 
     if not peer:
         contender.warmup(tasks=["inpaint"])

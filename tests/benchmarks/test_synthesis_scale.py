@@ -22,7 +22,7 @@ PROGRAMS = {
     "main(['synthesize', '--annotations', f'{s}/trainval_hico.json', '--images', f'{s}/images', '-o', out,"
     "'--count', count, '--model', 'mini', '--device', 'cpu', '--steps', '4'])",
     "stand-in": "from pathlib import Path; from tests.synthesis.stand_ins import run;"
-    "run(*map(Path, sys.argv[1:3]), int(sys.argv[3]), batch_size=8)",
+    "run(*map(Path, sys.argv[1:3]), int(sys.argv[3]), batch_size=8, max_per_source=0)",
 }
 
 
@@ -40,7 +40,7 @@ def test_planning(benchmark, tmp_path, copies):
     plan = measure(
         benchmark, "synthesize --dry-run", case, lambda: subprocess.check_output(command), repeats=3
     )
-    assert len(json.loads(plan)["categories"]) == 590
+    assert len(json.loads(plan)["categories"]) == 511
 
 
 @pytest.mark.parametrize(("painter", "count"), [("mini", 100), ("stand-in", 1000)])

@@ -1,19 +1,23 @@
-"""A source of blank pictures, and a painter and a detector of coloured boxes. torch is not imported."""
+"""A source of blank pictures, and stand-ins that paint, detect and score coloured boxes."""
 
 import io
 import json
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from unittest import mock
 
 from PIL import Image
 
 from hoifast.data.categories import find
 from hoifast.data.hico import Labelled, Pair, to_ppdm
 from hoifast.errors import NotFinite
-from hoifast.synthesis.labels import Detection
-from hoifast.synthesis.models import Models
-from hoifast.synthesis.run import Job
+from hoifast.loading.source import DEFAULT_MODELS
+from hoifast.perception import DEFAULT_CLIP
+from hoifast.run_folder import LOCK
+from hoifast.synthesis.draws import Draw, SourcePair
+from hoifast.synthesis.labels import Detection, Target
+from hoifast.synthesis.models import DEFAULT_DETECTOR, WorkerSpec
+from hoifast.synthesis.run import Synthesis
 from hoifast.synthesis.settings import Settings
 from hoifast.synthesis.worker import Worker
 
@@ -33,7 +37,23 @@ def write_source(folder, pairs=PAIRS):
             entries.append(to_ppdm(Labelled(name, (own,) if entries else (own, BYSTANDER), SIZE)))
             Image.new("RGB", SIZE).save(folder / "images" / name)
     (folder / "pairs.json").write_text(json.dumps(entries))
+    publish(folder / "hub", "a" * 40)
     return folder
+
+
+def publish(cache, commit):
+    """A hub cache in which the default models, with no weights, are at `commit`."""
+    for name in DEFAULT_MODELS["inpaint"], DEFAULT_DETECTOR, DEFAULT_CLIP, "facebook/detr-resnet-50":
+        repository = cache / f"models--{name.replace('/', '--')}"
+        files = {f"snapshots/{commit}/{file}.json": "{}" for file in ("config", "model_index")}
+        for file, text in (files | {"refs/main": commit}).items():
+            (repository / file).parent.mkdir(parents=True, exist_ok=True)
+            (repository / file).write_text(text)
+
+
+def target_of(pair, pairs):
+    source = SourcePair(Labelled("photo.png", tuple(pairs)), pair)
+    return Target.of(Draw(pair.category, *source, source, is_varied=False, attempt=0, seed=0))
 
 
 @dataclass
@@ -57,12 +77,15 @@ class Painter:
     def submit_inpaint(self, photo, request):
         future, fate, image = Future(), request.seed % 10, photo.copy()
         person, thing = (
-            [int(x1) + 1, int(y1) + 1, int(x2) - 1, int(y2) - 1] for x1, y1, x2, y2 in request.boxes
+            [int(x1) + 1, int(y1) + 1, int(x2) - 1, int(y2) - 1]
+            for x1, y1, x2, y2 in (2 * request.boxes[-1:] if len(request.boxes) == 3 else request.boxes[-2:])
         )
-        if fate != 2:
-            image.paste((255, 0, 0), person)
         if fate != 3 and request.object != "umbrella":
             image.paste((0, request.seed % 251, 255), thing)
+        if fate != 2:
+            red = image.getchannel("R")
+            red.paste(255, person)
+            image = Image.merge("RGB", (red, *image.split()[1:]))
         if fate == 1:
             future.set_exception(NotFinite())
         else:
@@ -73,7 +96,7 @@ class Painter:
         pass
 
 
-class ColourFinder:
+class ColourDetector:
     def knows(self, name):
         return name != "kite"
 
@@ -82,23 +105,37 @@ class ColourFinder:
         return [[Detection(0.9, box)] if box else [] for box in boxes]
 
 
-def prepare(source, models=None, **settings):
-    return Job.prepare(source / "pairs.json", source / "images", Settings(**settings), Models(**models or {}))
+class GreenScorer:
+    """The verb's score is the object's share of green. Like CLIP, it has no threshold."""
+
+    threshold = None
+
+    def __call__(self, queries):
+        return [dict.fromkeys(q.verbs, q.image.getchannel("G").getextrema()[1] / 255) for q in queries]
 
 
-def run(source, output, count, *, batch_size=4, progress=None, models=None, **settings):
-    job = prepare(source, models, **settings)
-    make_worker = partial(Worker, Painter(), ColourFinder(), job.settings)
-    return job.run(output, count, make_worker, batch_size, progress)
+def prepare(source, output=None, models=None, max_bad=0.3, **settings):
+    spec = WorkerSpec.of(**models or {})
+    return Synthesis(source / "pairs.json", source / "images", output, Settings(**settings), spec, max_bad)
+
+
+def run(source, output, count, *, batch_size=4, progress=None, loaded=lambda spec: None, **options):
+    def make_worker(spec, settings):
+        loaded(spec)
+        return Worker(Painter(), ColourDetector(), GreenScorer(), settings)
+
+    with mock.patch.multiple(
+        "huggingface_hub.constants", HF_HUB_CACHE=str(source / "hub"), HF_HUB_OFFLINE=True
+    ):
+        return prepare(source, output, **options).run(count, make_worker, batch_size, progress)
 
 
 def content(folder):
     """Every file but the page, which has the folder's name in it."""
-    paths = (
-        path for path in folder.rglob("*") if path.is_file() and path.name not in (".lock", "summary.html")
-    )
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name not in (LOCK, "summary.html"))
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def ledger(folder):
-    return [json.loads(line) for line in (folder / "candidates.jsonl").read_text().splitlines()]
+    lines = (folder / "candidates.jsonl").read_text("utf-8-sig").splitlines()
+    return [json.loads(line) for line in lines if line]

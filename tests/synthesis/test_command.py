@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from hoifast import read_settings
-from hoifast.boxes import iou
+from hoifast.boxes import iou, union
 from hoifast.cli import main
 from hoifast.data.hico import read_hico
 from hoifast.synthesis.run import synthesize
@@ -20,6 +20,7 @@ from tests.support.compare import pixel_gap
 from tests.support.ray import local_cluster  # noqa: F401
 from tests.synthesis.stand_ins import content, ledger
 from tools.mini.long_tail import write_long_tail
+from tools.mini.render.interactions import INTERACTIONS
 
 COUNT, STEPS = 16, 6
 
@@ -53,9 +54,10 @@ def test_the_rare_categories_gain_the_most_and_are_labelled_where_they_were_pain
     rare = sum(image.pairs[0].category.id in (494, 578) for image in images)  # 2 of the 66 scenes
     assert rare > COUNT / 2
     for image, record in zip(images, accepted, strict=True):
-        source = sources[record["source"]]
-        assert {pair.category for pair in image.pairs} == {pair.category for pair in source.pairs}
-        assert iou(image.pairs[0].person, source.pairs[0].person) > 0.5
+        source, (*_, person, thing) = sources[record["source"]], record["boxes"]
+        assert image.pairs[0].category.id == record["category_id"] and record["scores"]["verb"] >= 0.2
+        assert {pair.category for pair in image.pairs} in [set(each.categories) for each in INTERACTIONS]
+        assert iou(union(image.pairs[0].person, image.pairs[0].object), union(person, thing)) > 0.5
         new, old = (
             Image.open(folder / "images/train2015" / image.name),
             Image.open(scenes / "images" / source.name),
@@ -93,11 +95,12 @@ def test_two_ray_workers_make_what_one_process_does_though_one_is_killed(scenes,
     assert killed
     ours, theirs = content(out), content(made[0])
     assert sorted(ours) == sorted(theirs)
-    for name, data in ours.items():
+    for name in ours:
         if name.endswith(".png"):
             assert pixel_gap(Image.open(out / name), Image.open(made[0] / name)) <= 1  # another batch size
-        else:
-            assert data == theirs[name]
+    annotations = "annotations/trainval_hico.json"
+    assert read_hico(out / annotations) == read_hico(made[0] / annotations)
+    assert [each["verdict"] for each in ledger(out)] == [each["verdict"] for each in ledger(made[0])]
 
 
 @pytest.mark.usefixtures("local_cluster")
@@ -136,10 +139,13 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(scenes, out, monkeypatch):
     monkeypatch.setattr("hoifast.pipeline.Pipeline.load", pytest.fail)
     plan = json.loads(hoifast(scenes, "-o", out, "--dry-run", "--json", "--count", 1000).stdout)
     assert (plan["sources"], plan["missing"]) == (66, [])
-    assert [row["images"] for row in plan["categories"]] == pytest.approx([400] * 2 + [25] * 8)
+    rare = {row["object"]: (row["images"], row["photos"]) for row in plan["categories"] if row["pairs"] == 1}
+    assert rare["umbrella"] == (50, 1)  # no other photo has one
+    assert rare["sports ball"][0] > 500 and rare["sports ball"][1] == 17
+    assert (plan["images"], plan["most_per_photo"]) == (1000, 50)
     table = hoifast(scenes, "--dry-run", "--images", out).stdout.splitlines()
-    assert table[1].split() == ["494", "hold", "sports", "ball", "1", "40.000%", "6.4"]
-    assert "from 66 source images, of which 66 are missing" in table[-1]
+    assert table[1].split()[:5] == ["494", "hold", "sports", "ball", "1"]
+    assert "16 images in 10 categories rest on" in table[-2] and "66 of the 66 photos" in table[-1]
     assert not out.exists()
 
 
@@ -147,13 +153,16 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(scenes, out, monkeypatch):
     ("arguments", "words"),
     [
         (["--annotations", "nothing.json"], "nothing.json cannot be read"),
-        (["--images", "."], "has none of the annotated images"),
+        (["--images", "."], "66 of the 66 photos"),
         (["--steps", 0], "steps should be"),
         (["--person-score", 2], "--person-score should be"),
         (["--adapter", "none", "--placement", "token"], "needs a ControlNet"),
         (["--adapter", "none", "--control-scale", 1], "needs a ControlNet"),
         (["--detector", "./nothing"], "is no detector"),
         (["--model", "./nothing"], "there is no file or folder"),
+        (["--scorer", "./nothing"], "is no scorer"),
+        (["--category", "ride_unicorn"], "--category 'ride_unicorn' is not"),
+        (["--count", 10_000], "raise --max-per-source"),
         (["--workers", 2], "add --ray"),
         (["--ray", "--device", "cuda:1"], "leave --device out"),
     ],

@@ -9,27 +9,27 @@ from hoifast.boxes import iou
 from hoifast.data.categories import OBJECTS, find
 from hoifast.data.hico import Pair
 from hoifast.imaging.reading import read_image
-from hoifast.synthesis.detectors import load_finder
-from hoifast.synthesis.labels import Target
-from hoifast.synthesis.models import Models
+from hoifast.synthesis.detectors import load_detector
+from hoifast.synthesis.models import WorkerSpec
 from tests.support.checkpoints import SHARED, needs_shared
 from tests.support.grounding_dino import write_grounding_dino
 from tests.support.hub import hub_model
+from tests.synthesis.stand_ins import target_of
 
 CPU = torch.device("cpu")
 
 
 @needs_shared
 def test_detr_accepts_a_real_skier_for_skis_and_not_for_a_bicycle(capfd):
-    finder = load_finder(str(hub_model("facebook/detr-resnet-50")), CPU)
+    detector = load_detector(str(hub_model("facebook/detr-resnet-50")), CPU)
     assert capfd.readouterr() == ("", "")
-    assert all(map(finder.knows, OBJECTS))
-    assert not finder.knows("unicycle")
+    assert all(map(detector.knows, OBJECTS))
+    assert not detector.knows("unicycle")
     photo = read_image(SHARED / "coco/000000000785.jpg")
     person, skis = (281, 45, 500, 392), (200, 355, 625, 410)  # the person's box is COCO's
     skiing, cycling = (Pair(person, skis, find("ride", name)) for name in ("skis", "bicycle"))
-    skiing, cycling = Target.of(skiing, [skiing]), Target.of(cycling, [cycling])
-    people, things, bicycles = finder(
+    skiing, cycling = target_of(skiing, [skiing]), target_of(cycling, [cycling])
+    people, things, bicycles = detector(
         [(photo, "person", 0.5), (photo, "skis", 0.45), (photo, "bicycle", 0.45)]
     )
 
@@ -54,12 +54,12 @@ def noise(seed, width, height):
 def test_grounding_dino_finds_in_a_mixed_batch_what_transformers_finds_alone(grounding_dino):
     wide, tall = noise(0, 80, 60), noise(1, 50, 70)
     queries = [(wide, "person", 1e-4), (tall, "person", 1e-4), (wide, "sports ball", 1e-4)]
-    finder = load_finder(Models(grounding_dino).detector, CPU)
-    assert finder.knows("unicycle")
+    detector = load_detector(str(WorkerSpec.of(grounding_dino).detector), CPU)
+    assert detector.knows("unicycle")
     model = transformers.GroundingDinoForObjectDetection.from_pretrained(grounding_dino)
-    for (image, name, _), found in zip(queries, finder(queries), strict=True):
+    for (image, name, _), found in zip(queries, detector(queries), strict=True):
         with torch.no_grad():
-            outputs = model(**finder.processor(image, f"{name}.", return_tensors="pt"))
+            outputs = model(**detector.processor(image, f"{name}.", return_tensors="pt"))
         scores, size = outputs.logits[0].sigmoid().amax(1), torch.tensor(image.size)
         centres, sides = outputs.pred_boxes[0].chunk(2, dim=1)
         boxes = torch.cat([centres - sides / 2, centres + sides / 2], dim=1).clamp(0, 1) * size.repeat(2)
@@ -68,17 +68,17 @@ def test_grounding_dino_finds_in_a_mixed_batch_what_transformers_finds_alone(gro
             torch.tensor([each.box for each in found]).float(), boxes, atol=0.51, rtol=0
         )
         least = scores.sort().values[2:4].mean().item()
-        assert len(finder([(image, name, least)])[0]) == 3
+        assert len(detector([(image, name, least)])[0]) == 3
 
 
 def test_a_detector_out_of_memory_says_what_to_do(monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    finder = load_finder("mini", CPU)
-    monkeypatch.setattr(finder, "segmenter", exhausted)
-    with pytest.raises(HoifastError, match="smaller --batch-size"):
-        finder([(noise(0, 8, 8), "person", 0.5)])
+    detector = load_detector(str(WorkerSpec.of("mini").detector), CPU)
+    monkeypatch.setattr(detector, "segmenter", exhausted)
+    with pytest.raises(HoifastError, match="smaller `batch_size`"):
+        detector([(noise(0, 8, 8), "person", 0.5)])
 
 
 def test_a_detector_that_lacks_weights_or_cannot_be_had_is_refused(grounding_dino, tmp_path):
@@ -88,10 +88,10 @@ def test_a_detector_that_lacks_weights_or_cannot_be_had_is_refused(grounding_din
     del weights["model.text_projection.weight"]
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(HoifastError, match=r"lacks the weight model\.text_projection\.weight"):
-        load_finder(str(tmp_path), CPU)
-    with pytest.raises(HoifastError, match=r"^cannot load the detector some/name: [^\n]*--detector[^\n]*$"):
-        load_finder("some/name", CPU)  # the tests run offline
+        load_detector(str(tmp_path), CPU)
+    with pytest.raises(HoifastError, match=r"^cannot load the detector some/name: [^\n]*`detector`[^\n]*$"):
+        load_detector("some/name", CPU)  # the tests run offline
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     for name in tmp_path, tmp_path / "missing", "missing.onnx":
         with pytest.raises(InputError, match="is no detector"):
-            Models(name)
+            WorkerSpec.of(name)

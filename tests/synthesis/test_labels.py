@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,8 @@ from hypothesis import strategies as st
 
 from hoifast.data.categories import find
 from hoifast.data.hico import Pair
-from hoifast.synthesis.labels import Detection, Target
+from hoifast.synthesis.labels import Detection
+from tests.synthesis.stand_ins import target_of
 
 RIDE, SIT, IDLE = (find(verb, "bicycle") for verb in ("ride", "sit_on", "no_interaction"))
 CUP = find("hold", "cup")
@@ -15,19 +18,19 @@ BICYCLE = (120, 80, 280, 190)
 
 def judge(people, things=(BICYCLE,), others=()):
     found = ([Detection(0.9 - k / 100, box) for k, box in enumerate(boxes)] for boxes in (people, things))
-    return Target.of(RIDER, [RIDER, *others]).judge(*found)
+    return target_of(RIDER, [RIDER, *others]).judge(*found)
 
 
 def test_the_labels_are_the_detections_under_every_verb_of_the_group():
     again = Pair((104, 0, 200, 96), (110, 60, 300, 190), SIT)
-    assert Target.of(RIDER, [RIDER, again]).prompt == "a photo of a person riding and sitting on a bicycle"
+    assert target_of(RIDER, [RIDER, again]).prompt == "a photo of a person riding and sitting on a bicycle"
     person = (110, 5, 190, 120)
     assert judge([person], others=[again]) == ("accepted", [Pair(person, BICYCLE, c) for c in (RIDE, SIT)])
 
 
 def test_no_interaction_is_never_labelled_beside_a_verb():
     idle = Pair(RIDER.person, RIDER.object, IDLE)
-    riding, standing = (Target.of(pair, [RIDER, idle]) for pair in (RIDER, idle))
+    riding, standing = (target_of(pair, [RIDER, idle]) for pair in (RIDER, idle))
     assert (riding.categories, standing.categories) == ((RIDE,), (IDLE,))
     assert riding.kept == standing.kept == []
 
@@ -82,10 +85,15 @@ def raster(*boxes):
     return mask
 
 
-@given(boxes, boxes, st.lists(st.builds(Pair, boxes, boxes, st.just(CUP)), min_size=8, max_size=8))
-def test_the_kept_labels_agree_with_counting_pixels(person, thing, others):
-    own, mask = Pair(person, thing, RIDE), raster(person, thing)
-    target = Target.of(own, [own, *others])
+@given(
+    boxes,
+    boxes,
+    st.lists(boxes, max_size=2),
+    st.lists(st.builds(Pair, boxes, boxes, st.just(CUP)), min_size=8, max_size=8),
+)
+def test_the_kept_labels_agree_with_counting_pixels(person, thing, layout, others):
+    own, mask = Pair(person, thing, RIDE), raster(person, thing, *layout)
+    target = replace(target_of(own, [own, *others]), layout=tuple(layout))
     assert target.kept == [
         p for p in others if all(mask[raster(b)].mean() <= 0.4 for b in (p.person, p.object))
     ]

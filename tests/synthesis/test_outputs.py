@@ -1,10 +1,16 @@
 import json
+import re
+from collections import Counter
+from typing import get_args
 
 import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from hoifast.data.hico import read_hico
+from hoifast.synthesis.ledger import Verdict
+from hoifast.synthesis.summary import REJECTIONS
 from tests.support.browser import page  # noqa: F401
 from tests.synthesis.stand_ins import ledger, run
 
@@ -14,11 +20,11 @@ IDS = {"bicycle": (19, 77, 2), "horse": (140, 77, 19), "sports_ball": (496, 45, 
 
 def test_the_ppdm_file_is_where_and_what_qpic_and_gen_vlkt_read(source, out):
     """They open images/train2015/NAME, look a pair's boxes up by position, and drop a box with no area."""
-    run(source, out, 60, sampling="uniform")
+    run(source, out, 60, sampling="uniform", vary_layout=False)
     entries = json.loads((out / "annotations/trainval_hico.json").read_text())
     accepted = [record for record in ledger(out) if record["verdict"] == "accepted"]
     assert [entry["synthesis"] for entry in entries] == [
-        {key: record[key] for key in ("source", "seed", "prompt")} for record in accepted
+        {key: record[key] for key in ("source", "seed", "prompt", "scores")} for record in accepted
     ]
     checked = set()
     for entry in entries:
@@ -85,11 +91,40 @@ def test_the_summary_in_a_browser(source, out, page):  # noqa: F811
     kept = sum(len(record.get("kept", ())) for record in ledger(out))
     assert rows("bands") == [["1 to 9", "5", "16", str(76 + kept), f"{(76 + kept) / 16:.2f}×"]]
     umbrella = next(row for row in rows("categories") if row[0] == "hold umbrella")
-    assert umbrella[1:6] == ["1", "0", "0", "9", "0%"]
-    assert "no object" in umbrella[6]
-    assert "Given up: 9 rejected in a row" in umbrella[6]
+    assert umbrella[1:7] == ["1", "0", "0", "0", "9", "0%"]
+    assert "no object" in umbrella[7]
+    assert "Given up: 9 rejected in a row" in umbrella[7]
     assert rows("skips") == [[hostile, tally.skipped[hostile]]]
-    assert page.evaluate("[...document.images].map(each => each.naturalWidth)") == [48] * 48
+    previews = sum("has_preview" in record for record in ledger(out))
+    assert page.evaluate("[...document.images].map(each => each.naturalWidth)") == [48] * (48 + previews)
+    missed = page.locator(".rejection", has_text="did not find the object")
+    assert missed.locator("img").count() == 6 and "person\xa00.90" in missed.inner_text()
+    assert page.locator(".rejection", has_text="withheld the picture").locator("img").count() == 0
     bars = page.evaluate("[...document.querySelectorAll('.tail rect')].map(each => each.y.baseVal.value)")
     assert all(after <= before for after, before in zip(bars[::2], bars[1::2], strict=True))
     assert len(bars) == 10
+
+
+def test_every_kind_of_rejection_has_an_explanation():
+    assert set(get_args(Verdict)) - {"accepted", "skipped"} == REJECTIONS.keys()
+
+
+def test_the_summary_counts_every_pair_of_the_annotations_though_few_categories_are_drawn(source, out):
+    run(source, out, 12, rare_below=2)
+    written = Counter(
+        f"{pair.category.verb} {pair.category.object}"
+        for image in read_hico(out / "annotations/trainval_hico.json")
+        for pair in image.pairs
+    )
+    table = (out / "summary.html").read_text().partition('id="categories"')[2]
+    rows = re.findall(r"<th>([a-z ]+)<td>\d+<td>(\d+)<td>(\d+)", table)
+    assert Counter({name: int(new) + int(kept) for name, new, kept in rows}) == written
+    assert written["ride bicycle"] == 12  # kept, and never drawn
+
+
+def test_jpeg_images_are_listed_under_their_own_names_and_resume(source, out):
+    for count in 2, 3:
+        run(source, out, count, image_format="jpeg")
+    names = [image.name for image in read_hico(out / "annotations/trainval_hico.json")]
+    assert names == [f"synth_0_0000000{number}.jpg" for number in (1, 2, 3)]
+    assert {Image.open(out / "images/train2015" / name).format for name in names} == {"JPEG"}

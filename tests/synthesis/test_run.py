@@ -15,24 +15,24 @@ from PIL import Image
 from hoifast import HoifastError, InputError
 from hoifast.data.hico import read_hico, to_fredzzhang
 from hoifast.loading.adapter import LORA
-from hoifast.synthesis.store import Store
 from tests.synthesis.stand_ins import Painter, content, ledger, prepare, run, write_source
 
 FROZEN = Path(__file__).parents[1] / "formats/synthesis-1"
 
 
-def one_at_a_time(job, count, give_up, unusable):
+def one_at_a_time(synthesis, count, give_up, unusable, limit):
     """The records as the manual defines them, from the painter's rule, with no work ahead."""
-    records, failures, skipped = [], Counter(), set()
-    for draw in job.plan.draws():
-        category, name = draw.pair.category, draw.image.name
-        if failures[category] == give_up or name in skipped:
+    records, failures, skipped, made = [], Counter(), set(), Counter()
+    for draw in synthesis.order.draws():
+        category, name = draw.category, draw.image.name
+        if failures[category] == give_up or name in skipped or made[name] == limit:
             continue
         accepted = name not in unusable and draw.seed % 10 > 3 and category.object != "umbrella"
         if name in unusable:
             skipped.add(name)
         else:
             failures[category] = 0 if accepted else failures[category] + 1
+        made[name] += accepted
         records.append((name, draw.seed, accepted))
         if sum(record[2] for record in records) == count:
             return records
@@ -43,11 +43,12 @@ def one_at_a_time(job, count, give_up, unusable):
 def test_the_data_set_does_not_depend_on_how_far_ahead_the_work_runs(source, tmp_path, seed):
     (source / "images/horse-1.png").unlink()
     for size in 1, 3, 16:
-        tally = run(source, tmp_path / str(size), 25, batch_size=size, seed=seed, give_up=4)
+        tally = run(source, tmp_path / str(size), 25, batch_size=size, seed=seed, give_up=4, max_per_source=5)
     assert "umbrella" in {category.object for category in tally.given_up}
     assert content(tmp_path / "1") == content(tmp_path / "3") == content(tmp_path / "16")
     records = [(each["source"], each["seed"], "file_name" in each) for each in ledger(tmp_path / "16")]
-    assert records == one_at_a_time(prepare(source, seed=seed), 25, 4, {"horse-1.png"})
+    assert records == one_at_a_time(prepare(source, seed=seed), 25, 4, {"horse-1.png"}, 5)
+    assert max(tally.images_of.values()) == 5
 
 
 def test_only_what_passed_every_check_is_written(source, out):
@@ -108,18 +109,23 @@ def test_a_higher_count_continues_and_a_lower_one_removes_nothing(source, tmp_pa
     run(source, tmp_path / "whole", 9)
     for count in 4, 9:
         run(source, out, count)
-    assert prepare(source).run(out, 2, pytest.fail, 8).accepted == 9  # no model is loaded
+    assert run(source, out, 2, loaded=pytest.fail).accepted == 9
     assert content(out) == content(tmp_path / "whole")
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"seed": 1}, "seed 0, not 1"),
-        ({"give_up": 5}, "give-up 30, not 5"),
-        ({"inpainting": {"steps": 3}}, "steps 45, not 3"),
-        ({"models": {"detector": "facebook/detr-resnet-50"}}, "detector 'IDEA-Research/grounding-dino-base'"),
-        ({"models": {"safety_checker": False}}, "safety-checker True, not False"),
+        ({"seed": 1}, "seed was 0, and is now 1"),
+        ({"give_up": 5}, "give-up was 30, and is now 5"),
+        ({"inpainting": {"steps": 3}}, "steps was 45, and is now 3"),
+        (
+            {"models": {"detector": "facebook/detr-resnet-50"}},
+            "detector was 'IDEA-Research/grounding-dino-base'",
+        ),
+        ({"models": {"safety_checker": False}}, "safety-checker was True"),
+        ({"models": {"scorer": "none"}}, "scorer was"),
+        ({"image_format": "jpeg"}, "image-format was"),
     ],
 )
 def test_other_settings_cannot_continue_a_data_set(source, out, change, words):
@@ -138,11 +144,11 @@ def test_annotations_and_weights_are_known_by_their_content(source, tmp_path, ou
     (source / "pairs.json").write_text(json.dumps(to_fredzzhang(images), indent=1), "utf-16")
     assert run(source, out, 3, models={"detector": detector, "engine": "onnx"}).accepted == 3
     detector.write_text("retrained")
-    with pytest.raises(InputError, match="made with detector"):
+    with pytest.raises(InputError, match="detector was"):
         run(source, out, 4, models={"detector": detector})
     detector.write_text("weights")
     (source / "pairs.json").write_text(json.dumps(to_fredzzhang(images[1:])))
-    with pytest.raises(InputError, match="made with annotations"):
+    with pytest.raises(InputError, match="annotations was"):
         run(source, out, 4, models={"detector": detector})
 
 
@@ -156,7 +162,7 @@ def test_weights_that_were_only_renamed_continue_a_data_set(source, tmp_path, ou
 
     run(source, out, 2, models=copies("first"))
     assert run(source, out, 3, models=copies("me@home")).accepted == 3
-    with pytest.raises(InputError, match="made with loras"):
+    with pytest.raises(InputError, match="loras was"):
         run(source, out, 4, models=copies("weaker", 0.5))
 
 
@@ -182,7 +188,7 @@ def test_a_second_run_into_the_folder_is_refused(source, out):
 def test_a_folder_of_other_files_is_left_alone(source):
     before = content(source)
     for output in source, source / "pairs.json":
-        with pytest.raises(InputError, match="neither empty nor a data set"):
+        with pytest.raises(InputError, match=r"did not make|is a file"):
             run(source, output, 1)
     assert content(source) == before
 
@@ -217,16 +223,43 @@ def test_without_a_stated_size_boxes_are_cut_to_the_image_or_show_that_it_is_ano
     (source / "pairs.json").write_text(json.dumps(entries))
     Image.new("RGB", (44, 29)).save(source / "images/bicycle-0.png")
     Image.new("RGB", (24, 16)).save(source / "images/bicycle-1.png")
-    assert list(run(source, out, 8, sampling="balanced").skipped) == ["bicycle-1.png"]
+    assert list(run(source, out, 8, sampling="balanced", max_bad=0.5, vary_layout=False).skipped) == [
+        "bicycle-1.png"
+    ]
     pairs = [pair for image in read_hico(out / "annotations/trainval_hico.json") for pair in image.pairs]
     assert max(max(pair.person[3], pair.object[3]) for pair in pairs) == 29
     assert max(pair.object[2] for pair in pairs) == 44
 
 
-def test_the_wrong_image_folder_is_refused_before_anything_is_written(source, out):
-    shutil.rmtree(source / "images")
-    with pytest.raises(InputError, match="has none of the annotated images"):
+def test_a_half_copied_image_folder_is_refused_before_anything_is_written(source, out):
+    for path in source.glob("images/bicycle-*"):
+        path.unlink()
+    with pytest.raises(InputError, match=r"8 of the 15 photos .* such as bicycle-0\.png"):
         run(source, out, 1)
+    assert not out.exists()
+
+
+def test_many_unusable_photos_stop_the_run(source, out):
+    for path in source.glob("images/*"):
+        Image.new("RGB", (96, 64)).save(path)
+    with pytest.raises(InputError, match=r"5 of the 15 photos .* labelled at 48×32"):
+        run(source, out, 5)
+
+
+def test_a_photo_that_appears_or_is_mended_is_used_by_the_next_run(source, tmp_path, out):
+    shutil.copytree(source / "images", tmp_path / "sound")
+    (source / "images/sports_ball-0.png").unlink()
+    (source / "images/sports_ball-1.png").write_text("half")
+    assert "sports ball" in {category.object for category in run(source, out, 10).given_up}
+    shutil.copytree(tmp_path / "sound", source / "images", dirs_exist_ok=True)
+    tally = run(source, out, 20)
+    assert (tally.skipped, tally.given_up) == ({}, {})
+    assert {"sports_ball-0.png", "sports_ball-1.png"} <= tally.images_of.keys()
+
+
+def test_a_count_that_the_photos_cannot_reach_is_refused_at_once(source, out):
+    with pytest.raises(InputError, match="15 photos can make at most 30 images"):
+        run(source, out, 31, max_per_source=2)
     assert not out.exists()
 
 
@@ -259,31 +292,3 @@ def test_a_run_ends_when_every_category_is_given_up(tmp_path, out):
     tally = run(source, out, 5, give_up=7)
     assert (tally.accepted, tally.tried, len(tally.given_up)) == (0, 14, 2)
     assert Counter(record["verdict"] for record in ledger(out))["object unknown to the detector"] == 7
-
-
-def test_a_damaged_or_lost_ledger_is_refused_and_no_image_is_removed(source, out):
-    run(source, out, 3)
-    (out / "candidates.jsonl").write_text((out / "candidates.jsonl").read_text().replace("seed", "sod"))
-    with pytest.raises(InputError, match=r"line 1 of .* is damaged"):
-        run(source, out, 4)
-    (out / "candidates.jsonl").unlink()
-    with pytest.raises(InputError, match="is missing"):
-        run(source, out, 4)
-    assert len(list((out / "images/train2015").iterdir())) == 3
-
-
-def test_a_data_set_of_version_1_is_continued_with_the_draws_that_it_would_have_had(source, tmp_path, out):
-    shutil.copytree(FROZEN, out)
-    assert sum(1 for _ in Store(out, {}).present()) == 2
-    for folder in out, tmp_path / "whole":
-        run(source, folder, 6)
-    assert ledger(out) == ledger(tmp_path / "whole")
-
-
-def test_a_newer_version_is_refused(source, out):
-    shutil.copytree(FROZEN, out)
-    (out / "dataset.json").write_text(
-        (out / "dataset.json").read_text().replace('"version": 1', '"version": 2')
-    )
-    with pytest.raises(InputError, match="version 2: upgrade hoifast"):
-        run(source, out, 6)
