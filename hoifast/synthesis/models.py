@@ -81,15 +81,11 @@ class WorkerSpec:
         spec = ModelSpec.of(**options, task="inpaint")
         if isinstance(place_of(spec.resolved().model or ""), Path):
             spec.locate()
-        usual = (DEFAULT_DETECTOR, DEFAULT_CLIP) if spec.resolved().makes_photos else _BUNDLED.values()
-        detector, scorer = (
-            given or default for given, default in zip((detector, scorer), usual, strict=True)
-        )
-        return cls(
-            spec,
-            FilterModel.of("detector", detector),
-            None if scorer == "none" else FilterModel.of("scorer", scorer),
-        )
+        is_photo = spec.resolved().makes_photos
+        detector = detector or (DEFAULT_DETECTOR if is_photo else _BUNDLED["detector"])
+        scorer = scorer or (DEFAULT_CLIP if is_photo else _BUNDLED["scorer"])
+        scoring = None if scorer == "none" else FilterModel.of("scorer", scorer)
+        return cls(spec, FilterModel.of("detector", detector), scoring)
 
     def pinned(self, stored: dict[str, Any]) -> Self:
         """With each hub model at a commit: the one in a data set's `stored` settings, else today's."""
