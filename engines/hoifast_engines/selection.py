@@ -12,8 +12,8 @@ from hoifast_engines.backends.onnx_runtime import OnnxBackend
 from hoifast_engines.backends.pytorch import Backend, TorchBackend, TritonBackend, triton_obstacle
 from hoifast_engines.backends.trt.backend import TrtBackend
 from hoifast_engines.engine import Engine, Networks
-from hoifast_engines.errors import EngineError, Message, Option
-from hoifast_engines.probes import probes
+from hoifast_engines.errors import EngineError, Message, Option, one_line
+from hoifast_engines.probes import probes, repeated, warm
 from hoifast_engines.verification import verify
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,21 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CPU_ENGINES = "openvino", "onnx"
 FULL_SIZE = 10**8  # a U-Net's weights. A smaller one has finished on `torch` before its graphs are made
+
+
+def gpu_obstacle() -> str | None:
+    """Why an NVIDIA GPU that is present cannot be used. A driver that CUDA refuses still counts GPUs."""
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = one_line(error).partition(". ")[0]
+        return (
+            f"this PyTorch, built for CUDA {torch.version.cuda}, cannot use the GPU ({cause}): "
+            "update the NVIDIA driver (CUDA 13 needs 580 or later), or install a PyTorch for an older CUDA"
+        )
+    return None
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -32,6 +47,10 @@ def choose_device(name: str | torch.device) -> torch.device:
         name = f"cuda:{torch.cuda.current_device()}"
     elif name == "auto":
         name = present[-1]
+        if obstacle := gpu_obstacle():
+            log.warning("Running on the CPU, because %s.", obstacle)
+    elif name.startswith("cuda") and (obstacle := gpu_obstacle()):
+        raise ValueError(obstacle)
     if name not in present:
         raise ValueError(f"there is no device {name!r} here: use one of {', '.join(present)}")
     return torch.device(name)
@@ -129,14 +148,35 @@ def timed_faster(rival: Engine) -> Engine | None:
     return None
 
 
-def build(engine: Engine, sizes: Iterable[tuple[int, int]]) -> None:
-    """Builds and verifies the graphs for these (width, height). `trt` is then timed, for `auto` to go by."""
-    native = (engine.networks.native_size,) * 2
+def build(engine: Engine, sizes: Iterable[tuple[int, int]], images: int = 1) -> None:
+    """Builds, verifies and tunes for batches of `images` at each (width, height).
+
+    `trt` is then timed against the tuned engine that `auto` would otherwise take.
+    """
+    native, backend = (engine.networks.native_size,) * 2, engine.backend
     sizes = list(sizes) or [native]
-    with engine.exclusive(), engine.backend.preparing():
+    with engine.exclusive(), backend.preparing():
         for size in sizes:
+            if backend.tuner is not None:
+                warm(engine, size, images)
+                continue
             for name, inputs in probes(engine, size).items():
-                getattr(engine, name)(*inputs)
-    if isinstance(engine.backend, TrtBackend) and native in sizes:
+                batched = isinstance(backend, TrtBackend) and name not in ("decoder", "encoder")
+                getattr(engine, name)(*repeated(inputs, images if batched else 1))
+    if isinstance(backend, TrtBackend) and native in sizes:
         networks, usual = engine.networks.held_on(engine.device), choose_backend("auto", engine.device)
-        timing.race(engine, _verified(networks, usual, named=False, warn=log.warning), engine.backend.library)
+        rival = _verified(networks, usual, named=False, warn=log.warning)
+        build(rival, sizes, images)
+        timing.race(engine, rival, backend.library)
+
+
+def engine_to_build(device: torch.device) -> str:
+    """What `auto` means when engines are built ahead of time. Building `trt` tunes `triton` too."""
+    if device.type != "cuda":
+        return "openvino"
+    try:
+        TrtBackend.on(device)
+    except EngineError as error:
+        log.info("Tuning the triton engine only, because %s", error)
+        return "triton"
+    return "trt"

@@ -39,7 +39,7 @@ def race(engine: Engine, rival: Engine, library: str) -> None:
     result = {"library": library, "seconds": seconds, "against": against}
     cache.obtain(rival.cache_key("timing"), rival.networks.weights.label).remember("timing", result)
     log.info(
-        "A guided step takes %.2f ms on %s and %.2f ms on %s, so --engine auto takes %s.",
+        "A guided step takes %.2f ms on %s and %.2f ms on %s, so `auto` takes %s.",
         *(1e3 * seconds, engine.name, 1e3 * against, rival.name),
         engine.name if seconds < against else rival.name,
     )

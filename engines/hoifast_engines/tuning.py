@@ -38,11 +38,11 @@ class Choice(TypedDict):
     rejected: dict[str, str]  # why each of the others failed
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    """The GPU's median time, with a cold L2 cache as in a network."""
+def microseconds(call: Callable[[], object], milliseconds: int = 10) -> float:
+    """The GPU's median time over `milliseconds` of calls, with a cold L2 cache as in a network."""
     from triton.testing import do_bench
 
-    return 1e3 * do_bench(call, warmup=2, rep=10, return_mode="median")
+    return 1e3 * do_bench(call, warmup=2, rep=milliseconds, return_mode="median")
 
 
 def kernel_microseconds(call: Call) -> float:
@@ -85,18 +85,26 @@ def signature(name: str, *arguments: object) -> str:
     return f"{name}({', '.join(described)})"
 
 
-def _noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """With its strides. Real inputs check poorly: a warm-up's rows are alike, and a request's may be NaN."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    noise = torch.randn(extent, generator=generator, dtype=tensor.dtype, device=tensor.device)
-    return noise.as_strided(tensor.shape, tensor.stride())
+def noise_like(*arguments: Any) -> list[Any]:
+    """With seeded noise, in the same strides, for each tensor.
+
+    Real inputs would make a poor check: a warm-up's rows are alike, and a request's may be NaN.
+    """
+    generator = torch.Generator(arguments[0].device).manual_seed(0)
+
+    def noise(x: Tensor) -> Tensor:
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return torch.randn(extent, generator=generator, dtype=x.dtype, device=x.device).as_strided(
+            x.shape, x.stride()
+        )
+
+    return [noise(each) if isinstance(each, Tensor) else each for each in arguments]
 
 
 def _operation_contest(
     functions: Mapping[str, Callable[..., Tensor]], reference: Callable[..., Tensor], *arguments: Any
 ) -> Choice:
-    generator = torch.Generator(arguments[0].device).manual_seed(0)
-    noise = [_noise_like(each, generator) if isinstance(each, Tensor) else each for each in arguments]
+    noise = noise_like(*arguments)
     expected = reference(*(each.float() if isinstance(each, Tensor) else each for each in noise))
     calls = {name: partial(function, *noise) for name, function in functions.items()}
     return contest(calls, expected, TOLERANCE[arguments[0].dtype], kernel_microseconds)
@@ -119,6 +127,14 @@ class Tuner:
         """The fused operations, each of which calls its winner."""
         fused = operations.fused(self.device)
         return replace(fused, **{name: partial(self._call, name, getattr(fused, name)) for name in TUNABLE})
+
+    @contextmanager
+    def tuning(self) -> Iterator[None]:
+        before, self.enabled = self.enabled, True
+        try:
+            yield
+        finally:
+            self.enabled = before
 
     def choose(self, key: str, decide: Callable[[], Choice]) -> str:
         """The winner's name. If none is stored and tuning is on, `decide` finds it."""

@@ -50,6 +50,8 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
         except EngineError as error:
             engines[name] = str(error)
     machine = {"python": platform.python_version(), "platform": platform.platform(), "device": str(device)}
+    if obstacle := selection.gpu_obstacle():
+        machine["gpu"] = obstacle
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         machine["gpu"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"

@@ -13,7 +13,7 @@ from hoifast.request import checked_sizes
 
 @click.group()
 def engines() -> None:
-    """Build, list and clear compiled engines."""
+    """Build, list and clear compiled engines and tuned kernels."""
 
 
 @engines.command()
@@ -29,23 +29,32 @@ def engines() -> None:
     "--inpaint", is_flag=True, help="Build an inpainting model's: by default, Stable Diffusion 2's."
 )
 @click.option("--pose/--no-pose", default=True, help="Also fetch the detector and build the pose model.")
+@click.option("--batch-size", type=click.IntRange(1), help="Prepare for batches too.  [default: one image]")
 @shared.model_options
 @shared.adapter_options
-def build(sizes: list[tuple[int, int]], inpaint: bool, pose: bool, **options: Any) -> None:
-    """Build a model's engines ahead of their first use. Here --engine auto means trt."""
+def build(
+    sizes: list[tuple[int, int]], inpaint: bool, pose: bool, batch_size: int | None, **options: Any
+) -> None:
+    """Build a model's engines, and choose the fastest kernels for this GPU, ahead of their first use.
+
+    Here --engine auto means triton, and trt too if TensorRT is installed. On a CPU it means openvino.
+    """
     from hoifast.cli.console import display
 
     model = shared.take(options | {"safety_checker": False}, shared.MODEL_OPTIONS)
-    if model["engine"] == "auto":
-        model["engine"] = "trt"
-    if model["engine"] not in ("trt", "onnx"):
-        raise InputError(f"the {model['engine']} engine has nothing to build: use --engine trt or onnx")
+    if model["engine"] == "torch":
+        raise InputError("the torch engine has nothing to build: use another --engine")
     checked_sizes(sizes)
     with display(1) as shown:
         from hoifast.pipeline import Pipeline
+        from hoifast.runtime.registry import find_device
+        from hoifast_engines.selection import engine_to_build
 
-        Pipeline.load(task="inpaint" if inpaint else None, **model).build_engines(sizes, pose=pose)
-        shown.say("The engines are built, and agree with the torch engine.")
+        if model["engine"] == "auto":
+            model["engine"] = engine_to_build(find_device(model["device"]))
+        with Pipeline.load(task="inpaint" if inpaint else None, batch_size=batch_size, **model) as pipeline:
+            pipeline.build_engines(sizes, pose=pose)
+        shown.say(f"The {pipeline.engine} engine is ready, and agrees with the torch engine.")
 
 
 @engines.command("list")
@@ -68,6 +77,7 @@ def list_entries(as_json: bool) -> None:
             "path": str(entry.folder),
             "verdict": entry.recall("verdict"),
             "timing": entry.recall("timing"),
+            "choices": entry.recall("choices"),
         }
         click.echo(json.dumps(record) if as_json else _line(record))
     click.echo(f"{_total(entries)} in {engines_dir()}", err=True)
@@ -75,18 +85,21 @@ def list_entries(as_json: bool) -> None:
 
 @engines.command()
 def clear() -> None:
-    """Delete every engine, verdict and timing. Downloaded models stay."""
+    """Delete every engine, verdict, timing and kernel choice. Downloaded models stay."""
     from hoifast_engines import cache
 
     click.echo(f"Deleted {_total(cache.clear())}.", err=True)
 
 
 def _line(record: dict[str, Any]) -> str:
-    state = "proven" if record["verdict"] else "timed" if record["timing"] else "unproven"
+    is_timing = record["timing"] or record["dtype"] is None  # a GPU's own timings hold for any precision
+    state = "verified" if record["verdict"] else "timed" if is_timing else "unverified"
     columns = (
-        "{engine:<6} {network:<26} {dtype:<8} {megabytes:>6,.0f} MB  {state:<8} {used}  {model}, {device}"
+        "{engine:<6} {network:<26} {dtype:<8} {megabytes:>6,.0f} MB  {state:<10} {used}  {model}, {device}"
     )
-    return columns.format(**record, state=state, megabytes=record["bytes"] / 1e6)
+    return columns.format(
+        **record | {"dtype": record["dtype"] or "any"}, state=state, megabytes=record["bytes"] / 1e6
+    )
 
 
 def _total(entries: list[Any]) -> str:

@@ -112,6 +112,25 @@ class RuntimeConfig:
         return True
 
 
+class BuilderConfig:
+    """Its timing cache, which TensorRT-RTX only takes beside a GPU. A sound one is a row of plus signs."""
+
+    def create_timing_cache(self, serialized_timing_cache):
+        if serialized_timing_cache.strip(b"+"):
+            return None
+        timings = SimpleNamespace(
+            content=serialized_timing_cache, serialize=lambda: memoryview(timings.content)
+        )
+        return timings
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self.timings = cache
+        return True
+
+    def get_timing_cache(self):
+        return self.timings
+
+
 class Gpu:
     """Installs the stand-in. `library` is TensorRT-RTX with it in place of the runtime."""
 
@@ -125,8 +144,8 @@ class Gpu:
         )
         self.library.api = SimpleNamespace(**vars(real.api) | {"Runtime": lambda logger: runtime})
 
-        def build_and_keep(_, graph, profiles, folder, *rest):
-            build(real, graph, profiles, folder, *rest)
+        def build_and_keep(_, graph, profiles, folder, device, stop, timings):
+            build(real, graph, profiles, folder, device, stop)
             plan = (folder / builder.PLAN).read_bytes()
             self.built[hashlib.sha256(plan).digest()] = Engine(self, open_session(graph), profiles)
 

@@ -63,7 +63,7 @@ def test_commands_build_list_and_clear_and_a_warm_start_only_loads(small_folder,
     }
     assert set(records) == {"kernels", *(f"{name} at 16x16" for name in exports)}
     assert 0 < max(records["U-Net at 16x16"]["verdict"].values()) < 1e-4
-    assert run("list").stdout.count(" proven ") == 4
+    assert run("list").stdout.count(" verified ") == 4
 
     script = """
 import sys
@@ -89,9 +89,9 @@ assert "onnxscript" not in sys.modules
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
-        (["--engine", "triton"], 2, "nothing to build"),
+        (["--engine", "torch"], 2, "nothing to build"),
         (["--engine", "onnx", "--size", "4096"], 2, "2048"),
-        (["--device", "cpu"], 1, "pip install 'hoifast[trt]'"),
+        (["--engine", "trt", "--device", "cpu"], 1, "pip install 'hoifast[trt]'"),
     ],
 )
 def test_build_refuses_in_one_line(arguments, code, message):

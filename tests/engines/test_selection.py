@@ -44,12 +44,28 @@ def test_a_missing_device_is_refused_with_those_that_are_here():
         selection.choose_device("cuda:99")
 
 
+def test_a_driver_that_is_too_old_is_named(monkeypatch, caplog):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please update")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert selection.choose_device("auto").type != "cuda" and not caplog.text
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert selection.choose_device("cpu") == CPU and not caplog.text
+    assert selection.choose_device("auto").type != "cuda"
+    assert "Running on the CPU" in caplog.text and "too old (found version 12040)" in caplog.text
+    with pytest.raises(ValueError, match=r"too old.*580"):
+        selection.choose_device("cuda")
+
+
 def test_onnx_takes_the_cpu_even_beside_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     assert (find_device("auto"), find_device("auto", "onnx")) == (CUDA, CPU)
-    with pytest.raises(EngineError, match="--device cpu"):
+    with pytest.raises(EngineError, match="device='cpu'"):
         selection.choose_backend("onnx", CUDA)
 
 

@@ -18,7 +18,7 @@ from hoifast_engines.engine import Engine
 from hoifast_engines.errors import EngineError
 from hoifast_engines.probes import probes
 from tests.engines import stand_in
-from tests.engines.toys import CPU, Mixer, Skewed, mixer_inputs, mixer_usage
+from tests.engines.toys import CPU, Mixer, Skewed, mixer_inputs, mixer_usage, weights_in
 from tests.perception import toys
 from tests.support.compare import pixel_gap
 from tests.support.pipelines import PROMPT, load
@@ -100,10 +100,44 @@ def test_profiles_share_their_weights(gpu):
     network = Mixer(width=2048)
     backend = TrtBackend.on(CPU)
     backend.largest_bucket = 4
-    backend.runner(network, mixer_usage(Weights()))(*mixer_inputs(1, 1, width=2048))
+    backend.runner(network, mixer_usage(Weights()))(*mixer_inputs(6, 1, width=2048))
     (entry,) = cache.entries()
     assert len(entry.cache_key["profiles"]) == 6
     assert 0.9 < entry.size / network.weight.nbytes < 1.2
+
+
+def test_large_batches_are_built_when_one_comes_and_never_after_a_warm_up(gpu, tmp_path):
+    def profiles_after(*batches, warmed=False):
+        backend = TrtBackend.on(CPU)
+        backend.largest_bucket, backend.warmed = 4, warmed
+        runner = backend.runner(Mixer(), mixer_usage(weights))
+        for rows in batches:
+            inputs = mixer_inputs(rows, 2)
+            torch.testing.assert_close(runner(*inputs), Mixer()(*inputs))
+        return sorted(len(entry.cache_key["profiles"]) for entry in cache.entries())
+
+    weights = weights_in(tmp_path / "weights", b"mixer")
+    assert profiles_after(1, warmed=True) == [] and not gpu.scratch_used
+    assert profiles_after(1, 5) == [4]
+    runs = len(gpu.scratch_used)
+    assert (
+        profiles_after(8, warmed=True) == [4] and len(gpu.scratch_used) == runs + 1 + 4
+    )  # a warm-up, and 4 of 2
+    assert profiles_after(1, 8) == [4, 6]
+    runs = len(gpu.scratch_used)
+    assert profiles_after(1, 4) == [4, 6] and len(gpu.scratch_used) == runs + 2 + 2  # 4 rows in one run
+
+
+@pytest.mark.parametrize(("stored", "after"), [(None, b"+"), (b"++", b"+++"), (b"damaged", b"+")])
+def test_a_build_adds_to_the_stored_timing_cache(gpu, tmp_path, stored, after):
+    gpu.library.rtx = False
+    path = TrtBackend.on(CPU)._timings()
+    if stored:
+        path.write_bytes(stored)
+    config = stand_in.BuilderConfig()
+    with builder._timing_cache(config, path):
+        config.get_timing_cache().content += b"+"
+    assert TrtBackend.on(CPU)._timings().read_bytes() == after
 
 
 @pytest.mark.parametrize(("rtx", "capturable"), [(False, True), (True, True), (True, False)])
@@ -199,6 +233,7 @@ def test_a_step_is_timed_on_a_pair_and_two_degraded_latents(small_folder):
     [
         (stand_in.Context, "IExecutionContext"),
         (stand_in.Engine, "ICudaEngine"),
+        (stand_in.BuilderConfig, "IBuilderConfig"),
         (stand_in.RuntimeConfig, "IRuntimeConfig"),
     ],
 )

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache as once
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hoifast_engines import cache
 from hoifast_engines.backends.export import export
-from hoifast_engines.backends.pytorch import Backend
+from hoifast_engines.backends.pytorch import Backend, TorchBackend
 from hoifast_engines.backends.runners import Network, Outputs, Plan, Rows, Runner, StaticRunner
 from hoifast_engines.graph_spec import GraphSpec, Profile, cache_key
 from hoifast_engines.placement import on_device
@@ -22,6 +23,8 @@ from hoifast_engines.verification import GraphCheck
 from hoifast_kernels.operations import Operations
 
 log = logging.getLogger(__name__)
+
+LARGE_BATCH = 6  # rows. Fewer lose little by running two at a time
 
 Program = Callable[[list[Tensor]], Plan]  # a loaded graph: it makes a plan for the buffers of any profile
 
@@ -44,6 +47,10 @@ class CompiledBackend(Backend):
     @abstractmethod
     def load(self, folder: Path, profiles: list[Profile]) -> Program: ...
 
+    @property
+    def builds(self) -> bool:
+        return self.stand_in is None and super().builds
+
     def release_scratch(self) -> None:
         """Gives back the working memory that its plans share. They take what they need again."""
 
@@ -55,14 +62,22 @@ class CompiledBackend(Backend):
             return place
 
         def spare() -> Runner:
-            assert self.stand_in is not None
-            return self.stand_in.runner(on_device(network, self.device), spec)
+            return (self.stand_in or TorchBackend()).runner(on_device(network, self.device), spec)
 
         return Graphs(self, spec, write, lambda: on_device(network, self.device), once(spare))
 
 
+class Loaded(NamedTuple):
+    runner: Runner
+    size: int  # in bytes; 0 if it is no graph, and stands in for a missing one
+    complete: bool  # it has all the buckets
+
+
 class Graphs:
-    """One network's runner. It has a graph for each image size, which is built when first called for."""
+    """One network's runner. It has a graph for each image size, which is built when first called for.
+
+    That graph has the two smallest buckets. The first large batch replaces it with one that has them all.
+    """
 
     def __init__(
         self,
@@ -74,23 +89,34 @@ class Graphs:
     ) -> None:
         self.backend, self.spec, self.write = backend, spec, write
         self.reference, self.spare = reference, spare
-        self.loaded: OrderedDict[Profile, tuple[Runner, int]] = OrderedDict()  # with its bytes
+        self.loaded: OrderedDict[Profile, Loaded] = OrderedDict()
 
     def __call__(self, *inputs: Rows) -> Outputs:
         examples = [rows[0] for rows in inputs]
-        key = self.spec.shapes(examples, 1, 1)
-        if key not in self.loaded:
-            self.loaded[key] = self._open(examples)
+        key, large = self.spec.shapes(examples, 1, 1), len(inputs[0]) >= LARGE_BATCH
+        loaded = self.loaded.get(key)
+        if loaded is None or (self.backend.builds and not (loaded.complete if large else loaded.size)):
+            del loaded  # so that `_open` can free it
+            self.loaded[key] = self._open(key, examples, large=large)
         self.loaded.move_to_end(key)
-        return self.loaded[key][0](*inputs)
+        return self.loaded[key].runner(*inputs)
 
     def is_ready(self, *inputs: Rows) -> bool:
-        """Whether the graph for such inputs is built and has passed its comparison."""
-        entry = cache.find(self._facts([rows[0] for rows in inputs]))
+        """Whether a graph for such inputs is built and has passed its comparison."""
+        examples = [rows[0] for rows in inputs]
+        return any(self._is_verified(spec, examples) for spec in self._specs(examples))
+
+    def _specs(self, examples: Sequence[Tensor]) -> tuple[GraphSpec, GraphSpec]:
+        """The complete one, and the small one."""
+        spec = self.spec.at_size_of(examples)
+        return spec, replace(spec, buckets=spec.buckets[:2])
+
+    def _is_verified(self, spec: GraphSpec, examples: Sequence[Tensor]) -> bool:
+        entry = cache.find(self._cache_key(spec, examples))
         return entry is not None and entry.recall("verdict") is not None
 
-    def _facts(self, examples: Sequence[Tensor]) -> cache.CacheKey:
-        backend, spec = self.backend, self.spec.at_size_of(examples)
+    def _cache_key(self, spec: GraphSpec, examples: Sequence[Tensor]) -> cache.CacheKey:
+        backend = self.backend
         return cache_key(
             backend.name,
             spec.weights,
@@ -101,12 +127,13 @@ class Graphs:
             profiles=spec.profiles(examples),
         )
 
-    def _open(self, examples: Sequence[Tensor]) -> tuple[Runner, int]:
-        backend, spec = self.backend, self.spec.at_size_of(examples)
+    def _open(self, key: Profile, examples: Sequence[Tensor], *, large: bool) -> Loaded:
+        backend, (complete, small) = self.backend, self._specs(examples)
+        spec = complete if (large and backend.builds) or self._is_verified(complete, examples) else small
         title, profiles = spec.title(examples), spec.profiles(examples)
-        if backend.stand_in is not None and not self.is_ready(*([row] for row in examples)):
-            log.info("The %s has no %s engine, and auto builds none: it runs without.", title, backend.name)
-            return self.spare(), 0
+        if not (backend.builds or self._is_verified(spec, examples)):
+            log.info("The %s has no %s engine for these inputs, so it runs without.", title, backend.name)
+            return Loaded(self.spare(), 0, complete=False)
 
         def build(folder: Path) -> None:
             log.info("Building the %s engine of the %s, once. %s", backend.name, title, backend.patience)
@@ -114,21 +141,22 @@ class Graphs:
             backend.build(lambda place: self.write(examples, place), profiles, folder)
             log.info("Built it in %.0f s.", time.monotonic() - began)
 
-        entry = cache.obtain(self._facts(examples), spec.weights.label, build)
-        self._make_room(entry.size)
+        entry = cache.obtain(self._cache_key(spec, examples), spec.weights.label, build)
+        self._make_room(key, entry.size)
         # The reference runs first, so that its weights have left the device when the graph's arrive.
-        proof = None if entry.recall("verdict") else GraphCheck(self.reference(), spec, examples)
+        comparison = None if entry.recall("verdict") else GraphCheck(self.reference(), spec, examples)
         runner = StaticRunner(backend.load(entry.folder, profiles), spec.buckets, len(profiles))
-        if proof is not None:
-            entry.remember("verdict", proof.check(runner, backend.name))
+        if comparison is not None:
+            entry.remember("verdict", comparison.check(runner, backend.name))
             runner.plans.clear()  # the comparison ran the largest batches, which may never come again
             backend.release_scratch()
-        return runner, entry.size
+        return Loaded(runner, entry.size, spec == complete)
 
-    def _make_room(self, size: int) -> None:
-        device = self.backend.device
-        while (
-            self.loaded and size + sum(held for _, held in self.loaded.values()) > self.backend.resident_bytes
+    def _make_room(self, key: Profile, size: int) -> None:
+        """Unloads the graph that is being replaced, and then the least recently used."""
+        device, limit = self.backend.device, self.backend.resident_bytes
+        while key in self.loaded or (
+            self.loaded and size + sum(each.size for each in self.loaded.values()) > limit
         ):
             torch.get_device_module(device).synchronize(device)  # it may still be running
-            self.loaded.popitem(last=False)
+            del self.loaded[key if key in self.loaded else next(iter(self.loaded))]

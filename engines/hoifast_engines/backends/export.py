@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hoifast_engines.backends.runners import Outputs
-from hoifast_engines.errors import EngineError
+from hoifast_engines.errors import EngineError, Option
 from hoifast_engines.graph_spec import GraphSpec
 from hoifast_engines.placement import on_device
 from hoifast_kernels.operations import REFERENCE, Operations
@@ -70,7 +70,9 @@ def export(network: nn.Module, spec: GraphSpec, examples: Sequence[Tensor], path
             program = torch.onnx.export(traced, opset_version=OPSET, verbose=False)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
-            raise EngineError(f"the {spec.name} cannot be exported ({cause}). Use --engine torch") from error
+            raise EngineError(
+                f"the {spec.name} cannot be exported ({cause}). Use ", Option("engine", "torch")
+            ) from error
         assert program is not None
         program.save(path, external_data=True)
     del traced, program

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hoifast_engines.backends.compiled import CompiledBackend, Program
 from hoifast_engines.backends.runners import Outputs, Plan
-from hoifast_engines.errors import EngineError, one_line
+from hoifast_engines.errors import EngineError, Option, one_line
 from hoifast_engines.graph_spec import Profile
 from hoifast_kernels.operations import REFERENCE
 
@@ -31,20 +31,22 @@ def _explained(call: Callable[..., Any], *arguments: Any) -> Any:
         return call(*arguments)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         cause = one_line(error)
-        raise EngineError(f"ONNX Runtime failed ({cause}). Use --engine torch") from error
+        raise EngineError(f"ONNX Runtime failed ({cause}). Use ", Option("engine", "torch")) from error
 
 
 class OnnxBackend(CompiledBackend):
     name = "onnx"
     library = f"ONNX Runtime {onnxruntime.__version__}"
     patience = "That takes up to a few minutes."
-    largest_bucket = 2  # a CPU gains little from more, and every bucket has to be proven
+    largest_bucket = 2  # a CPU gains little from more, and every bucket has to be verified
     resident_bytes = 4 * 10**9
     dtypes = (torch.float32, torch.float16)
 
     def __init__(self, device: torch.device) -> None:
         if device.type != "cpu":
-            raise EngineError(f"the onnx engine runs on the CPU, not on {device}. Use --device cpu")
+            raise EngineError(
+                f"the onnx engine runs on the CPU, not on {device}. Use ", Option("device", "cpu")
+            )
         super().__init__(device, REFERENCE)
 
     def build(self, write: Callable[[Path], Path], profiles: list[Profile], folder: Path) -> None:

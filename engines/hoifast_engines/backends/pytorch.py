@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Backend(ABC):
     has_fallback = False  # once it is `warmed`, it runs what it has not built on `torch`
     warmed = False
     tuner: Tuner | None = None  # if its kernels have candidates
+    _preparing = 0
 
     @cached_property
     def closing(self) -> threading.Event:
@@ -40,15 +41,18 @@ class Backend(ABC):
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """For work ahead of time, which no request waits for: kernels are tuned as they are called."""
-        if self.tuner is None or self.tuner.enabled:
-            yield
-            return
-        self.tuner.enabled = True
+        """For work ahead of time, which no request waits for: graphs are built, and kernels are tuned."""
+        self._preparing += 1
         try:
-            yield
+            with self.tuner.tuning() if self.tuner else nullcontext():
+                yield
         finally:
-            self.tuner.enabled = False
+            self._preparing -= 1
+
+    @property
+    def builds(self) -> bool:
+        """After a warm-up no request builds a graph, because all others would wait for it."""
+        return self._preparing > 0 or not self.warmed
 
     def adopt(self, path: Path, network: Network, shape: tuple[int, ...], rows: int | None) -> Network:
         """May replace `network`, which runs the ONNX file `path` on fp32 [rows or any, *shape]."""

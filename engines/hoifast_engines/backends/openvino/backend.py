@@ -2,8 +2,8 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -37,23 +37,9 @@ class OpenVinoBackend(Backend):
         self.core, self.graph_ops, self.warn = ov.Core(), operations(), warn
         native = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.dtypes = (torch.float32, torch.bfloat16) if native else (torch.float32,)
-        self._preparing = 0
 
     def runner(self, network: nn.Module, spec: GraphSpec) -> Runner:
         return Graphs(self, network, spec)
-
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        self._preparing += 1
-        try:
-            yield
-        finally:
-            self._preparing -= 1
-
-    @property
-    def builds(self) -> bool:
-        """After a warm-up no request makes a graph, because all others would wait for its comparison."""
-        return self._preparing > 0 or not self.warmed
 
 
 class Program:

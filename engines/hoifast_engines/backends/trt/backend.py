@@ -8,14 +8,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from hoifast_engines.backends.compiled import CompiledBackend, Graphs, Program
+from hoifast_engines import cache
+from hoifast_engines.backends.compiled import LARGE_BATCH, CompiledBackend, Graphs, Program
 from hoifast_engines.backends.pytorch import triton_obstacle
 from hoifast_engines.backends.runners import Network, Outputs, eager
 from hoifast_engines.backends.trt import builder
 from hoifast_engines.backends.trt.library import Library, for_device
 from hoifast_engines.backends.trt.program import Scratch, TrtProgram
 from hoifast_engines.digests import Weights
-from hoifast_engines.graph_spec import GraphSpec, Profile
+from hoifast_engines.graph_spec import GraphSpec, Profile, device_key
 from hoifast_kernels import operations
 
 
@@ -40,7 +41,14 @@ class TrtBackend(CompiledBackend):
         with TemporaryDirectory(dir=folder) as interim:
             graph = write(Path(interim) / "graph.onnx")
             torch.cuda.empty_cache()  # TensorRT cannot use what PyTorch's allocator holds in reserve
-            builder.build(self.trt, graph, profiles, folder, self.device, self.closing)
+            builder.build(self.trt, graph, profiles, folder, self.device, self.closing, self._timings())
+
+    def _timings(self) -> Path | None:
+        """Where the timing cache is stored. TensorRT-RTX times nothing while it builds."""
+        if self.trt.rtx:
+            return None
+        key = device_key(self.name, self.device, library=self.library, network="timing cache")
+        return cache.obtain(key, "any model").folder / "timings.cache"
 
     def load(self, folder: Path, profiles: list[Profile]) -> Program:
         torch.cuda.empty_cache()
@@ -57,7 +65,7 @@ class TrtBackend(CompiledBackend):
         def run(inputs: Tensor) -> Outputs:
             return graphs(inputs.to(self.device))
 
-        run(torch.zeros(1, *shape))  # so that it is built, or refused, before any sampling
+        run(torch.zeros(LARGE_BATCH, *shape))  # so that all of it is built, or refused, before any sampling
         return run
 
 

@@ -4,7 +4,9 @@ import json
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 
 from hoifast_engines.backends.trt.library import Library
 from hoifast_engines.graph_spec import Profile
+from hoifast_engines.storage import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +48,24 @@ def _monitor(api: Any) -> Any:
     return Monitor()
 
 
-def _compile(library: Library, graph: Path, profiles: list[Profile], folder: Path, monitor: Any) -> None:
+@contextmanager
+def _timing_cache(config: Any, path: Path) -> Iterator[None]:
+    """TensorRT's timings of its kernels go by a layer's shapes, so they serve other weights and LoRAs too."""
+    stored = b""
+    with suppress(OSError):
+        stored = path.read_bytes()
+    for content in stored, b"":  # one that is damaged, or that TensorRT refuses, starts again
+        timings = config.create_timing_cache(content)  # it has to outlive the build
+        if timings is not None and config.set_timing_cache(timings, False):
+            break
+    yield
+    with suppress(OSError), atomic_write(path) as scratch:
+        scratch.write_bytes(config.get_timing_cache().serialize())
+
+
+def _compile(
+    library: Library, graph: Path, profiles: list[Profile], folder: Path, monitor: Any, timings: Path | None
+) -> None:
     api = library.api
     builder = api.Builder(library.logger)
     network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -65,7 +85,9 @@ def _compile(library: Library, graph: Path, profiles: list[Profile], folder: Pat
             profile.set_shape(name, shape, shape, shape)
         library.need(config.add_optimization_profile(profile) >= 0, f"take the shapes {shapes}")
 
-    (folder / PLAN).write_bytes(library.need(builder.build_serialized_network(network, config), "build it"))
+    with _timing_cache(config, timings) if timings else nullcontext():
+        plan = library.need(builder.build_serialized_network(network, config), "build it")
+    (folder / PLAN).write_bytes(plan)
     (folder / NAMES).write_text(json.dumps([inputs, outputs]))
 
 
@@ -76,13 +98,14 @@ def build(
     folder: Path,
     device: torch.device,
     stop: threading.Event | None = None,
+    timings: Path | None = None,
 ) -> None:
     """TensorRT gets a thread of its own: it would swallow a Ctrl-C that arrived in a callback."""
     monitor, began = _monitor(library.api), time.monotonic()
 
     def work() -> None:
         torch.get_device_module(device).set_device(device)
-        _compile(library, graph, profiles, folder, monitor)
+        _compile(library, graph, profiles, folder, monitor, timings)
 
     with ThreadPoolExecutor(1) as pool:
         try:

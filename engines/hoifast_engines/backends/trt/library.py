@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from hoifast_engines.errors import EngineError
+from hoifast_engines.errors import EngineError, Option
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -41,7 +41,8 @@ class Library:
             cause = "; ".join(self.errors) or "it gave no reason"
             self.errors.clear()
             raise EngineError(
-                f"{self.title} could not {action} ({cause}). Free the GPU's memory, or use --engine triton"
+                f"{self.title} could not {action} ({cause}). Free the GPU's memory, or use ",
+                Option("engine", "triton"),
             )
         return result
 
@@ -65,7 +66,8 @@ def for_device(device: torch.device) -> Library:
     if device.type != "cuda" or torch.version.cuda is None:
         raise EngineError(
             f"the trt engine cannot run: it needs an NVIDIA GPU, and the device is {device.type}. "
-            f"On a machine with one, {INSTALL}; here, use --engine onnx or torch"
+            f"On a machine with one, {INSTALL}; here, use another ",
+            Option("engine"),
         )
     if find_spec("tensorrt"):
         return load("tensorrt")

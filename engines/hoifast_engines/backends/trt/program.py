@@ -36,7 +36,7 @@ class TrtProgram:
         engine = library.need(runtime.deserialize_cuda_engine((folder / PLAN).read_bytes()), "load an engine")
         setting, kernels = api.ExecutionContextAllocationStrategy.USER_MANAGED, None
         if library.rtx:
-            # It compiles kernels on the device. Left lazy, a CUDA graph would record their slow stand-ins.
+            # It compiles kernels on the device. Left lazy, a CUDA graph would capture their slow stand-ins.
             config = engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(setting)
             eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
@@ -54,7 +54,7 @@ class TrtProgram:
 
 
 class TrtPlan:
-    """One profile. It has a context to itself, because a CUDA graph records that context's state."""
+    """One profile. It has a context to itself, because a CUDA graph captures that context's state."""
 
     def __init__(self, program: TrtProgram, buffers: list[Tensor]) -> None:
         engine, need = program.engine, program.library.need
