@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 
-_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)"
+_NUMBER = r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)"
 _TAG = re.compile(r"<(?:lora|lyco):([^:<>]+)(?::([^<>]*))?>")
 _PIECE = re.compile(
     rf"(?P<tag>{_TAG.pattern})|\\(?P<escaped>[()\[\]\\])|:\s*(?P<weight>{_NUMBER})\s*\)|(?P<next>\bBREAK\b)|.",
@@ -17,7 +18,7 @@ _UNSUPPORTED = {
     "Composing prompts": r"\bAND\b",
     "A hypernetwork": r"<hypernet:[^<>]*>",
 }
-EMPHASIS = 1.1
+_FACTORS = {"(": 1.1, "[": 1 / 1.1}
 MAX_WEIGHT = 100.0  # deep nesting would overflow
 
 
@@ -32,43 +33,50 @@ class Phrase:
 
 def parse(prompt: str) -> list[list[Phrase]]:
     """The phrases of each section that `BREAK` sets apart. LoRA tags are left out."""
-    kept: list[tuple[str | None, int]] = []  # each character, or None for BREAK, with its position
-    weights: list[float] = []
-    opened: dict[str, list[int]] = {"(": [], "[": []}
-
-    def close(bracket: str, factor: float) -> None:
-        start = opened[bracket].pop()
-        weights[start:] = [max(-MAX_WEIGHT, min(MAX_WEIGHT, weight * factor)) for weight in weights[start:]]
-
-    for piece in _PIECE.finditer(prompt):
-        text = piece[0]
-        if text in opened:
-            opened[text].append(len(kept))
-        elif (text == ")" or piece["weight"]) and opened["("]:
-            close("(", float(piece["weight"] or EMPHASIS))
-        elif text == "]" and opened["["]:
-            close("[", 1 / EMPHASIS)
+    pieces = list(_PIECE.finditer(prompt))
+    factors, closers = _brackets(pieces)
+    products = {bracket: [1.0] for bracket in _FACTORS}  # of the open brackets of each kind
+    sections: list[list[tuple[float, int]]] = [[]]  # each character's weight and position
+    for index, piece in enumerate(pieces):
+        if index in factors:
+            products[piece[0]].append(_bounded(products[piece[0]][-1] * factors[index]))
+        elif index in closers:
+            products[closers[index]].pop()
+        elif piece["next"]:
+            sections.append([])
         elif not piece["tag"]:
-            group = "escaped" if piece["escaped"] else 0
-            kept += (
-                [(None, piece.start())]
-                if piece["next"]
-                else zip(piece[group], range(*piece.span(group)), strict=True)
-            )
-            weights += [1.0] * (len(kept) - len(weights))
-    for bracket, factor in ("(", EMPHASIS), ("[", 1 / EMPHASIS):  # one left open holds to the end
-        while opened[bracket]:
-            close(bracket, factor)
+            weight = _bounded(products["("][-1] * products["["][-1])
+            sections[-1] += [(weight, at) for at in range(*piece.span("escaped" if piece["escaped"] else 0))]
 
-    sections: list[list[Phrase]] = [[]]
-    for weight, run in groupby(zip(kept, weights, strict=True), lambda each: each[0][0] and each[1]):
-        characters = [character for character, _ in run]
-        if weight is None:
-            sections += [[] for _ in characters]
-        else:
-            text = "".join(str(character) for character, _ in characters)
-            sections[-1].append(Phrase(text, float(weight), tuple(position for _, position in characters)))
-    return sections
+    def phrase(weight: float, run: Iterable[tuple[float, int]]) -> Phrase:
+        positions = tuple(at for _, at in run)
+        return Phrase("".join(prompt[at] for at in positions), weight, positions)
+
+    return [[phrase(*each) for each in groupby(section, itemgetter(0))] for section in sections]
+
+
+def _brackets(pieces: list[re.Match[str]]) -> tuple[dict[int, float], dict[int, str]]:
+    """By index: each opening bracket's factor, and what each closing one closes. Others are text."""
+    factors, closers = {}, {}
+    opened: dict[str, list[int]] = {bracket: [] for bracket in _FACTORS}
+    for index, piece in enumerate(pieces):
+        closes = "(" if piece["weight"] else {")": "(", "]": "["}.get(piece[0])
+        if piece[0] in opened:
+            opened[piece[0]].append(index)
+            factors[index] = _FACTORS[piece[0]]  # one left open holds to the end
+        elif closes and opened[closes]:
+            closers[index] = closes
+            factors[opened[closes].pop()] = _bounded(float(piece["weight"] or _FACTORS[closes]))
+    return factors, closers
+
+
+def _bounded(weight: float) -> float:
+    return max(-MAX_WEIGHT, min(MAX_WEIGHT, weight))
+
+
+def without_tags(prompt: str) -> str:
+    """With spaces in their place, so that every other character keeps its position."""
+    return _TAG.sub(lambda tag: " " * len(tag[0]), prompt)
 
 
 def lora_tags(prompt: str) -> dict[str, str]:

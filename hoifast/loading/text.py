@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from hoifast import prompts
 from hoifast.errors import InputError, Message, Option
+from hoifast.loading.chunks import Chunker, Token
 from hoifast.loading.embeddings import Triggers
 from hoifast.request import InpaintRequest, PromptSyntax, Sampling
 
@@ -20,21 +20,13 @@ if TYPE_CHECKING:
     from hoifast.loading.checkpoint import Checkpoint
 
 MAX_CHUNKS = 3  # each length is another graph or engine
-BACKTRACK = 20  # a full chunk ends at its last comma, if that is within so many tokens
 _SD2_LAYERS = 23  # its text encoder is published without its last layer
 
 
 @dataclass(frozen=True, eq=False)
 class Embedding:
-    hidden: Tensor  # [77 · chunks, D]
+    hidden: Tensor  # [L · chunks, D], where a chunk has L tokens: 77 in Stable Diffusion
     pooled: Tensor | None = None  # SDXL's [P]
-
-
-class Token(NamedTuple):
-    id: int
-    weight: float
-    start: int  # the characters of the prompt that it stands for
-    end: int
 
 
 class TextEncoder:
@@ -64,7 +56,7 @@ class TextEncoder:
         )
 
     def encode(self, texts: Sequence[str]) -> Tensor:
-        """[N, 77, D], of texts that are read without syntax, as captions are in training."""
+        """[N, L, D], of texts that are read without syntax, as captions are in training."""
         return torch.cat(
             [clip.encode([clip.chunks(text, "plain")[0] for text in texts])[0] for clip in self._clips], -1
         )
@@ -72,7 +64,7 @@ class TextEncoder:
     def tokens_within(
         self, prompt: str, start: int, end: int, syntax: PromptSyntax = "plain", count: int = 1
     ) -> Tensor:
-        """fp32 [77 · count]: 1 at the tokens that the model sees of those characters."""
+        """fp32 [L · count]: 1 at the tokens that the model sees of those characters."""
         chosen = torch.zeros(count, self.tokenizer.model_max_length, dtype=torch.float32, device="cpu")
         for row, chunk in enumerate(_filled(self._clips[0].chunks(prompt, syntax), count)):
             for index, token in enumerate(chunk, start=1):
@@ -81,7 +73,8 @@ class TextEncoder:
 
     def object_tokens(self, request: InpaintRequest) -> Tensor:
         """Where the prompt names the object, among the tokens of `pair`."""
-        start, end = request.object_span()
+        words = request.prompt if request.prompt_syntax == "plain" else prompts.without_tags(request.prompt)
+        start, end = request.replace(prompt=words).object_span()
         return self.tokens_within(
             request.prompt, start, end, request.prompt_syntax, self._pair_count(request)
         )
@@ -145,7 +138,7 @@ class _Clip:
     """One text encoder with its tokenizer."""
 
     def __init__(self, tokenizer: Any, model: Any, triggers: Triggers, clip_skip: int, is_xl: bool) -> None:
-        self.tokenizer, self.model, self._triggers, self._is_xl = tokenizer, model, triggers, is_xl
+        self.tokenizer, self.model, self._is_xl = tokenizer, model, is_xl
         layers = model.config.num_hidden_layers
         if clip_skip > layers:
             raise InputError(
@@ -155,55 +148,11 @@ class _Clip:
         self._layer = -(
             max(clip_skip, 2) if is_xl else max(clip_skip - 1, 1) if layers == _SD2_LAYERS else clip_skip
         )
-        self._room = tokenizer.model_max_length - 2  # between the start and end tokens
-        self._comma = tokenizer.convert_tokens_to_ids(",</w>")
-        words = "|".join(map(re.escape, sorted(triggers, key=len, reverse=True))) or "(?!)"
-        self._trigger = re.compile(rf"(?<!\w)({words})(?!\w)", re.IGNORECASE | re.ASCII)
-
-    def chunks(self, prompt: str, syntax: PromptSyntax) -> list[list[Token]]:
-        plain = syntax == "plain"
-        sections = (
-            [[prompts.Phrase(prompt, 1.0, tuple(range(len(prompt))))]] if plain else prompts.parse(prompt)
-        )
-        chunks: list[list[Token]] = []
-        for section in sections:
-            chunk: list[Token] = []
-            for group in (group for phrase in section for group in self._tokenize(phrase)):
-                if chunk and len(chunk) + len(group) > self._room:
-                    commas = [i + 1 for i, token in enumerate(chunk) if token.id == self._comma and not plain]
-                    back = commas and self._room - commas[-1] < BACKTRACK and group[0].id != self._comma
-                    end = commas[-1] if back else len(chunk)
-                    chunks.append(chunk[:end])
-                    chunk = chunk[end:]
-                chunk += group
-                while len(chunk) > self._room:  # an embedding of very many vectors
-                    chunks.append(chunk[: self._room])
-                    chunk = chunk[self._room :]
-            if chunk or section is not sections[-1] or not chunks:
-                chunks.append(chunk)
-        return chunks
-
-    def _tokenize(self, phrase: prompts.Phrase) -> Iterator[list[Token]]:
-        """Each token alone, and an embedding's tokens together."""
-        offset, at = 0, phrase.positions
-        # Lone surrogates, which stand for undecodable bytes on a command line, become one "?" each.
-        for index, text in enumerate(self._trigger.split(phrase.text.encode(errors="replace").decode())):
-            if index % 2 and text.lower() in self._triggers:
-                span = at[offset], at[offset + len(text) - 1] + 1
-                yield [Token(each, phrase.weight, *span) for each in self._triggers[text.lower()]]
-            elif text:  # padding and truncation are state of the tokenizer, which threads would race to set
-                found = self.tokenizer(
-                    text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-                )
-                for each, (start, end) in zip(found.input_ids, found.offset_mapping, strict=True):
-                    yield [
-                        Token(each, phrase.weight, at[offset + min(start, end - 1)], at[offset + end - 1] + 1)
-                    ]
-            offset += len(text)
+        self.chunks = lru_cache(16)(Chunker(tokenizer, triggers).chunks)
 
     @torch.no_grad()
     def encode(self, chunks: Sequence[list[Token]]) -> tuple[Tensor, Tensor | None]:
-        """[N, 77, D], and the first chunk's pooled vector if the encoder has a head for one."""
+        """[N, L, D], and the first chunk's pooled vector if the encoder has a head for one."""
         tokenizer, model = self.tokenizer, self.model
         ids = torch.full((len(chunks), tokenizer.model_max_length), tokenizer.pad_token_id)
         mask, weights = torch.zeros_like(ids), torch.ones(ids.shape, dtype=torch.float32)

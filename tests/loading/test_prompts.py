@@ -35,6 +35,10 @@ def test_brackets_give_the_weights(prompt, expected):
     assert weights(prompt) == [expected]
 
 
+def test_deep_nesting_gives_a_finite_weight():
+    assert weights("(" * 9000 + "a") == weights(f"(a:{'9' * 9000})") == [[("a", prompts.MAX_WEIGHT)]]
+
+
 def test_break_starts_a_section_and_keeps_the_weight():
     assert weights("(a BREAK b)") == [[("a ", 1.1)], [(" b", 1.1)]]
 

@@ -146,7 +146,7 @@ def test_the_shorter_prompt_of_a_pair_predicts_as_it_would_alone(encoder, origin
 
 @pytest.mark.parametrize(
     ("prompt", "negative", "places"),
-    [("((x)) <lora:a> (z:1.2)", "", [2]), ("x BREAK y z", "", [79]), ("z", "x BREAK y", [1, 78])],
+    [("((x)) <lora:a> (z:1.2)", "", [2]), ("x BREAK y z <lora:z:1>", "", [79]), ("z", "x BREAK y", [1, 78])],
 )
 def test_the_object_is_found_among_the_tokens_of_the_pair(encoder, prompt, negative, places):
     request = InpaintRequest(prompt, negative_prompt=negative, object="z")
