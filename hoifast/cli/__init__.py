@@ -72,8 +72,7 @@ def main(context: click.Context) -> None:
     # Set before torch loads. OpenMP's long spin slows a run many times over on a busy machine, and none at
     # all halves the speed of small networks on an idle one.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    if context.invoked_subcommand != "serve":  # the server finishes its requests first
-        context.with_resource(_signals_as_interrupts())
+    context.with_resource(_signals_as_interrupts())
 
 
 for command in generate, refine, inpaint, train, sample, evaluate, synthesize, serve, fetch, engines, doctor:

@@ -43,4 +43,5 @@ def create_app(
 
     access, service = Access(api_key, trust_callers=trust_callers), Service(limits or Limits())
     service.open(pipeline, tasks, sizes, parts)
+    service.phase = "ready"
     return build(service, access, log_prompts)

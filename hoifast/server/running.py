@@ -99,6 +99,7 @@ def run(
         log.info("Listening on %s, and loading the model.", url)
         service.open(stack.enter_context(load()), **offer)
         with _caught(SIGNALS) as signals:
+            service.phase = "ready"  # only now, so that a signal drains whatever was accepted
             log.info("Ready: open %s, or point an OpenAI client at %s/v1.", url, url)
             _wait(lambda: bool(signals or service.pipeline.fault))
             if fault := service.pipeline.fault:  # not every supervisor has a probe, but all notice an exit

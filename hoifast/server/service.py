@@ -34,7 +34,7 @@ OPENAI_MODELS = ("dall-e-", "gpt-image-", "chatgpt-image-")  # chat clients send
 
 
 class Service:
-    """It answers probes from the start, and takes work once it has been opened."""
+    """It answers probes from the start, and takes work once it has been opened and is ready."""
 
     pipeline: Pipeline
     model: Model
@@ -89,7 +89,6 @@ class Service:
         self.load_notes = frozenset(note for loaded in used for note in loaded.notes)
         for note in self.load_notes:
             log.warning("%s", note)
-        self.phase = "ready"
 
     def check_alive(self) -> None:
         if self.state == "failed":
