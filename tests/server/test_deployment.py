@@ -1,4 +1,4 @@
-"""`hoifast serve` as the Dockerfile starts it: from the environment alone, on the folder that `fetch` filled."""
+"""`hoifast serve` as the Dockerfile starts it: from the environment, on the folder that `fetch` filled."""
 
 import os
 import re

@@ -130,6 +130,31 @@ def test_without_a_mask_the_image_has_the_hole(api, mini, photo, mask):
     assert api.upload(EDITS, image=photo.convert("RGBA")).json()["data"][0]["region"] == "subject"
 
 
+@pytest.mark.parametrize(
+    ("fields", "background"),
+    [
+        ({}, "transparent"),
+        ({"output_format": "webp"}, "transparent"),
+        ({"output_format": "jpeg"}, "opaque"),
+        ({"background": "opaque"}, "opaque"),
+    ],
+    ids=str,
+)
+def test_transparency_outside_the_edit_is_kept_where_the_format_can(api, photo, mask, fields, background):
+    response = api.upload(EDITS, image=with_hole(photo, mask), boxes="110,0,160,50", **fields)
+    assert response.json()["background"] == background
+    pixel = image_of(response).convert("RGBA").getpixel((70, 60))
+    assert pixel[3] == 0 if background == "transparent" else pixel == (255,) * 4
+
+
+def test_strokes_on_a_layer_follow_openai_unless_the_request_says_otherwise(api, photo, mask):
+    strokes = with_hole(Image.new("RGB", photo.size, "white"), ImageOps.invert(mask))
+    for fields, box in ({}, (0, 0, *photo.size)), ({"mask_area": "opaque"}, mask.getbbox()):
+        edited = image_of(api.upload(EDITS, image=photo, mask=strokes, **fields))
+        assert ImageChops.difference(edited, photo).getbbox() == box
+    assert '`mask_area` "opaque"' in refusal(api.upload(REFINEMENTS, image=photo, mask=strokes), 422)
+
+
 def test_an_edit_with_a_placed_object(api, mini, photo, mask):
     options = FEW | {"object": "horse", "object_box": (50, 50, 90, 80), "control_scale": 1.5}
     answer = api.openai.images.edit(
