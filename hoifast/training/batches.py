@@ -42,7 +42,7 @@ class Prompts:
         self.table = dict(zip(texts, (row for chunk in chunks for row in chunk), strict=True))
         self.encoder = encoder
         if len(texts) == len(everything):
-            encoder.model.cpu()  # it is not needed again
+            encoder.to("cpu", self.table[""].dtype)  # it is not needed again
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         if all(text in self.table for text in texts):
