@@ -130,9 +130,9 @@ class Model(BaseModel):
     """The served model."""
 
     id: str = Field(description="Its name.")
-    object: Literal["model"] = Field("model", description="OpenAI's clients expect it.")
+    object: Literal["model"] = Field(default="model", description="OpenAI's clients expect it.")
     created: int = Field(description="The Unix time at which it was ready.")
-    owned_by: str = Field("hoifast", description="OpenAI's clients expect it.")
+    owned_by: str = Field(default="hoifast", description="OpenAI's clients expect it.")
     tasks: list[TaskName] = Field(description="What the server offers. `inpaint` is edits.")
     native_size: int = Field(description="The side of the square that `auto` means.")
     has_adapter: bool = Field(description="Whether edits have a ControlNet, which places `object`.")
@@ -143,7 +143,7 @@ class Model(BaseModel):
 class Models(BaseModel):
     """The served model, as a list."""
 
-    object: Literal["list"] = Field("list", description="OpenAI's clients expect it.")
+    object: Literal["list"] = Field(default="list", description="OpenAI's clients expect it.")
     data: list[Model] = Field(description="The one model.")
 
 
@@ -159,7 +159,9 @@ def picture(
     """Without the warnings in `withheld`. It encodes, so it does not belong on the event loop."""
     warnings = tuple(spelled(each, for_clients) for each in result.warnings if each not in withheld)
     result = replace(result, warnings=warnings)  # `explain` draws them too
-    told = Picture(index=index, model=result.origin.model, **result.to_json() | {"summary": result.summary})
+    told = Picture.model_validate(
+        result.to_json() | {"index": index, "model": result.origin.model, "summary": result.summary}
+    )
     if (image := result.image) is None:
         return told
     if uploads and uploads.region:

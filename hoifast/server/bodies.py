@@ -4,6 +4,7 @@ import math
 import re
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -218,16 +219,16 @@ class RefinementBody(PhotoBody):
         if self.mask is None:
             return Uploads(photo)
         mask = read_mask(self.mask.file, photo, area=request.mask_area, max_pixels=max_pixels)
-        return Uploads(photo, {"mask": mask})
+        return Uploads(photo, mask)
 
     def submit(
         self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any
     ) -> list[Future[Result]]:
         (request,) = requests
         if "prompt" in self.sent:
-            return [pipeline.submit_refine(uploads.photo, request, **uploads.masks, **how)]
+            return [pipeline.submit_refine(uploads.photo, request, mask=uploads.mask, **how)]
         options = request.model_dump(exclude_unset=True, exclude={"prompt"}) | {"seed": request.seed}
-        return [pipeline.submit_refine(uploads.photo, **options, **uploads.masks, **how)]
+        return [pipeline.submit_refine(uploads.photo, None, mask=uploads.mask, **options, **how)]
 
 
 class EditBody(PhotoBody):
@@ -242,24 +243,22 @@ class EditBody(PhotoBody):
     )
 
     def _with_masks(self, photo: Image.Image, request: InpaintRequest, max_pixels: int) -> Uploads:
-        masks = {
-            name: read_mask(
-                given.file, photo, name=name, area=request.mask_area, strict=False, max_pixels=max_pixels
-            )
-            for name, given in (("mask", self.mask), ("object_mask", self.object_mask))
-            if given
-        }
+        read = partial(read_mask, photo=photo, area=request.mask_area, strict=False, max_pixels=max_pixels)
+        mask = read(self.mask.file) if self.mask else None
+        place = read(self.object_mask.file, name="object_mask") if self.object_mask else None
         if self.mask or request.boxes:
-            return Uploads(photo, masks, "mask" if self.mask else "boxes")
+            return Uploads(photo, mask, place, "mask" if self.mask else "boxes")
         if (hole := transparent_part(photo)) is not None:
-            return Uploads(photo, masks | {"mask": hole}, "transparency")
-        return Uploads(photo, masks)
+            return Uploads(photo, hole, place, "transparency")
+        return Uploads(photo, None, place)
 
     def submit(
         self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any
     ) -> list[Future[Result]]:
         seeds = range(requests[0].seed, requests[0].seed + self.n)
-        return pipeline.submit_inpaint_seeds(uploads.photo, requests[0], seeds, **uploads.masks, **how)
+        return pipeline.submit_inpaint_seeds(
+            uploads.photo, requests[0], seeds, mask=uploads.mask, object_mask=uploads.object_mask, **how
+        )
 
 
 def _numbers(value: Any) -> list[str]:

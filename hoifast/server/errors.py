@@ -112,8 +112,8 @@ def refusal_for(error: Exception) -> Refusal:
                 else FIELDS.get(field, field)
             )
             return Refusal("invalid_value", spelled(error.message, for_clients), param=param)
-        case NotFinite():
-            return Refusal("not_finite", "sampling gave NaN or infinity: use milder scales", cause=error)
+        case NotFinite():  # its own message quotes the prompt, so it stays out of the log
+            return Refusal("not_finite", "sampling gave NaN or infinity: use milder scales")
         case OutOfMemory():
             message = "the server's GPU is out of memory: ask for a smaller image, or try later"
             return Refusal("out_of_memory", message, cause=error)

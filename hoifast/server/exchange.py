@@ -10,12 +10,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from PIL.Image import Image
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from hoifast.errors import HoifastError
-from hoifast.result import Analysis, Result
+from hoifast.request import InpaintRequest
+from hoifast.result import Result
 from hoifast.server.answers import Picture, Step, picture
 from hoifast.server.bodies import Body, PhotoBody
 from hoifast.server.errors import Refusal, refusal_for
@@ -57,28 +57,23 @@ class Exchange:
     async def start(self, body: Body) -> None:
         """Whatever is wrong with `body` is raised here, while a status can still say so."""
         service, requests = self._service, self._service.requests_of(body)
-        self.record.seed, self.record.images, self.record.prompt = (
-            requests[0].seed,
-            len(requests),
-            requests[0].prompt,
-        )
+        self.record.seed, self.record.images = requests[0].seed, len(requests)
+        self.record.prompt = requests[0].prompt
         self._hold(len(requests))
         self._deadline = time.monotonic() + service.limits.timeout
+        progress = partial(self._report, body) if body.progress else None
         if isinstance(body, PhotoBody):
-            uploads = await service.off_loop(body.read, requests[0], service.limits.max_photo_pixels)
+            self._uploads = uploads = await service.off_loop(
+                body.read, requests[0], service.limits.max_photo_pixels
+            )
             self._hold(len(requests), service.limits.pixels_held(requests, math.prod(uploads.photo.size)))
             if body.task == "inpaint" and uploads.region is None:
-                await service.off_loop(
-                    self._submit, partial(self._analyze, uploads.photo, requests[0].prompt)
-                )
-                analysis = await asyncio.wrap_future(self._futures[0])
-                uploads, requests[0] = await service.off_loop(
-                    uploads.around_subject, analysis.scene, requests[0]
-                )
-            self._uploads = uploads
-            await service.off_loop(self._submit, partial(self._make_images, body, requests))
-        else:  # with no photo to work on, it need not wait for a thread
-            self._submit(partial(self._make_images, body, requests))
+                self._uploads, requests[0] = await self._find_subject(uploads, requests[0])
+        jobs = partial(body.submit, service.pipeline, requests, self._uploads, progress=progress)
+        if self._uploads is None:  # with no photo to work on, it need not wait for a thread
+            self._submit(jobs)
+        else:
+            await service.off_loop(self._submit, jobs)
         for index, future in enumerate(self._futures):
             self._spawn(self._finish(body, index, future))
 
@@ -117,19 +112,18 @@ class Exchange:
         self._service.take(places - self._places, pixels - self._pixels)
         self._places, self._pixels = places, pixels
 
-    def _submit(self, jobs: Callable[[float], list[Future[Any]]]) -> None:
-        self._futures = jobs(max(0, self._deadline - time.monotonic()))
+    def _submit(self, jobs: Callable[..., list[Future[Any]]]) -> None:
+        self._futures = jobs(timeout=max(0, self._deadline - time.monotonic()))
         if self._over:  # the block ended while this thread was at work
             self._cancel_jobs()
 
-    def _analyze(self, photo: Image, prompt: str, timeout: float) -> list[Future[Analysis]]:
-        return [self._service.pipeline.submit_analyze(photo, prompt, timeout=timeout)]
-
-    def _make_images(self, body: Body, requests: list[Any], timeout: float) -> list[Future[Result]]:
-        progress = partial(self._report, body) if body.progress else None
-        return body.submit(
-            self._service.pipeline, requests, self._uploads, progress=progress, timeout=timeout
-        )
+    async def _find_subject(
+        self, uploads: Uploads, request: InpaintRequest
+    ) -> tuple[Uploads, InpaintRequest]:
+        analyze = partial(self._service.pipeline.submit_analyze, uploads.photo, request.prompt)
+        await self._service.off_loop(self._submit, lambda timeout: [analyze(timeout=timeout)])
+        analysis = await asyncio.wrap_future(self._futures[0])
+        return await self._service.off_loop(uploads.around_subject, analysis.scene, request)
 
     def _cancel_jobs(self) -> None:
         for future in self._futures:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import BaseModel
+
 from hoifast.presets import Guidance
 from hoifast.server.answers import Completed, Images, Step
 from hoifast.server.bodies import Body, RefinementBody
@@ -20,7 +22,7 @@ FAILURES: dict[int | str, dict[str, Any]] = {
     }
     for first in (4, 5)
 }
-STREAMED = {"completed": Completed, "progress": Step}
+STREAMED: dict[str, type[BaseModel]] = {"completed": Completed, "progress": Step}
 
 
 def described(body: type[Body], media_type: str, limits: Limits) -> dict[str, Any]:

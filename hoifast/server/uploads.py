@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
 import cv2
@@ -33,7 +33,8 @@ REGION_NAMES = {
 @dataclass(frozen=True)
 class Uploads:
     photo: Image.Image
-    masks: dict[str, Image.Image] = field(default_factory=dict)  # by the name of their option
+    mask: Image.Image | None = None
+    object_mask: Image.Image | None = None
     region: Region | None = None  # what an edit repaints; None until that is known
     subject: str = ""  # its name, if it was detected
 
@@ -49,9 +50,9 @@ class Uploads:
         mask = _with_margin(np.logical_or.reduce([each.mask for each in found]))
         if request.object_box:
             mask = ImageChops.lighter(mask, draw_boxes([request.object_box], mask.size, "object_box"))
-        mask = ImageChops.lighter(mask, self.masks.get("object_mask", mask))
+        mask = ImageChops.lighter(mask, self.object_mask or mask)
         subject = " and ".join(dict.fromkeys(f"the {each.label}" for each in found))
-        return Uploads(self.photo, self.masks | {"mask": mask}, "subject", subject), request
+        return replace(self, mask=mask, region="subject", subject=subject), request
 
 
 def _with_margin(outline: NDArray[np.bool_]) -> Image.Image:

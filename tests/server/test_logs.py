@@ -74,11 +74,14 @@ def test_a_failure_is_logged_once_with_its_cause(api, gate, logged, monkeypatch,
     assert "Traceback" in json.loads(JsonFormatter().format(record))["traceback"]
 
 
-def test_prompts_are_logged_only_on_request(api, serve, mini, photo, logged, caplog):
+def test_prompts_are_logged_only_on_request(api, serve, mini, photo, logged, caplog, monkeypatch):
     logged(api.generate(prompt=SECRET))
     assert logged(api.generate(prompt=[SECRET])).request["param"] == "prompt"
     assert logged(api.upload(EDITS, image=photo, boxes="0,0,50,50", object="zebu")).request["status"] == 422
     assert "limit is 100" in logged(api.generate(prompt=SECRET, steps=101)).request["cause"]
+    with monkeypatch.context() as patch:
+        patch.setattr(mini.models.primary.engine, "decoder", lambda latent: latent[..., :3] * float("nan"))
+        assert logged(api.generate(prompt=SECRET)).request["error"] == "not_finite"
     assert "zebu" not in caplog.text
 
     with running(create_app(mini, log_prompts=True)) as client:
