@@ -32,20 +32,22 @@ from hoifast.request import (
     checked_sizes,
 )
 from hoifast.result import Analysis, Result
-from hoifast.runtime import jobs
+from hoifast.runtime import assembly, jobs
 from hoifast.runtime.executor import OnProgress
 from hoifast.runtime.failures import explained_failures
 from hoifast.runtime.jobs import JobGroup
 from hoifast.runtime.registry import ModelRegistry
 from hoifast.runtime.scheduler import Activity, OnError, Scheduler
 from hoifast.runtime.warmup import WARM_TASKS, WarmTask, warm_up
+from hoifast.sampling.tensors import TENSOR_OPTIONS, TensorOptions, tensors_in
 from hoifast_engines import selection
-from hoifast_engines.engine import device_lock
+from hoifast_engines.device import device_lock
+from hoifast_engines.engine import Engine
 
 T = TypeVar("T")
 
 
-class CallOptions(RequestOptions, total=False):
+class CallOptions(RequestOptions, TensorOptions, total=False):
     """The fields of a `Request`, and how the call runs."""
 
     score: Score | None  # replaces the pose score: a finite number from (image, scene), higher for better
@@ -57,7 +59,7 @@ class RefineCallOptions(CallOptions, total=False):
     mask: ImageSource | None  # what is broken, in place of `boxes`
 
 
-class InpaintCallOptions(InpaintOptions, total=False):
+class InpaintCallOptions(InpaintOptions, TensorOptions, total=False):
     """The fields of an `InpaintRequest`, its masks, and how the call runs."""
 
     mask: ImageSource | None  # what to repaint
@@ -67,7 +69,7 @@ class InpaintCallOptions(InpaintOptions, total=False):
 
 
 class Pipeline:
-    """Make one with `load`. It keeps nothing of a request, and batches the requests of all its callers.
+    """Make one with `load` or `from_pipe`. It keeps nothing of a request, and batches those of all callers.
 
     Each task has a call that waits, one that returns a future, and a coroutine. They take the same options.
     """
@@ -81,7 +83,7 @@ class Pipeline:
             primary.origin.engine,
             primary.engine.device,
         )
-        self.native_size, self.batch_size = primary.engine.networks.native_size, primary.max_batch_size()
+        self.native_size, self.batch_size = primary.model.native_size, primary.max_batch_size()
         self.tasks, self.has_adapter = models.tasks, models.adapter is not None
 
     @classmethod
@@ -122,6 +124,28 @@ class Pipeline:
     def from_spec(cls, spec: ModelSpec) -> Self:
         """As `load`, with its arguments as one value."""
         return cls(ModelRegistry(spec))
+
+    @classmethod
+    def from_pipe(
+        cls,
+        pipe: Any,
+        *,
+        engine: EngineName = "auto",
+        clip_skip: int | None = None,
+        safety_checker: bool = True,
+        batch_size: int | None = None,
+        detector: Detector | str | Path | None = None,
+        pose_model: PoseModel | str | Path | None = None,
+        hand_model: PoseModel | str | Path | None = None,
+        animal_model: PoseModel | str | Path | None = None,
+    ) -> Self:
+        """Takes a diffusers pipeline as it is now: its device, precision, LoRAs and scheduler.
+
+        `pipe` is not changed. A network that cannot be lowered exactly is shared with it, and results say so.
+        Call this again after changing `pipe`.
+        """
+        options = {name: value for name, value in locals().items() if name not in ("cls", "pipe")}
+        return cls(ModelRegistry(assembly.spec_of(pipe, **options), pipe))
 
     # Calls that wait. `progress` runs in the caller's thread, and raising from it cancels the call.
 
@@ -239,9 +263,10 @@ class Pipeline:
         self, requests: Sequence[Request], **options: Unpack[CallOptions]
     ) -> Future[list[Result]]:
         """Requests that differ only in how they improve a draft share it, and what was found in it."""
-        return self._submit(
-            jobs.variants(self.models, _requests(requests, options), options.get("score")), options
-        )[0]
+        group = jobs.variants(
+            self.models, _requests(requests, options), options.get("score"), tensors_in(options)
+        )
+        return self._submit(group, options)[0]
 
     def submit_job(self, job: Job[T]) -> Future[T]:
         """Runs a method of your own in the batch, on the primary model: see `hoifast.methods.job`."""
@@ -290,9 +315,10 @@ class Pipeline:
     def build_engines(self, sizes: Iterable[tuple[int, int]] = (), *, pose: bool = True) -> None:
         """Builds now what first use would, for images of each (width, height); by default the model's own."""
         loaded, checked = self.models.primary, checked_sizes(sizes)
-        with explained_failures():
-            selection.build(loaded.engine, checked)
-        if pose and not loaded.source.inpainting:
+        if isinstance(loaded.engine, Engine):
+            with explained_failures():
+                selection.build(loaded.engine, checked)
+        if pose and not loaded.model.inpaints:
             self.models.load_perception(["body"])
 
     def close(self) -> None:
@@ -311,14 +337,18 @@ class Pipeline:
         self.close()
 
     def _generating(self, prompts: Iterable[Request | str], options: CallOptions) -> JobGroup:
-        return jobs.generate(self.models, _requests(prompts, options), options.get("score"))
+        return jobs.generate(
+            self.models, _requests(prompts, options), options.get("score"), tensors_in(options)
+        )
 
     def _refining(
         self, image: ImageSource, prompt: str | Request | None, options: RefineCallOptions
     ) -> JobGroup:
-        request = Request.of(prompt or "", _without(options, "mask", "score", "progress", "timeout"))
+        request = Request.of(prompt or "", _fields(options, "mask", "score"))
         score, mask = options.get("score"), options.get("mask")
-        return jobs.refine(self.models, image, request, score, mask, has_prompt=prompt is not None)
+        return jobs.refine(
+            self.models, image, request, score, mask, tensors_in(options), has_prompt=prompt is not None
+        )
 
     def _inpainting(
         self,
@@ -327,9 +357,15 @@ class Pipeline:
         options: InpaintCallOptions,
         seeds: Iterable[int] | None = None,
     ) -> JobGroup:
-        request = InpaintRequest.of(prompt, _without(options, "mask", "object_mask", "progress", "timeout"))
+        request = InpaintRequest.of(prompt, _fields(options, "mask", "object_mask"))
         return jobs.inpaint(
-            self.models, image, request, options.get("mask"), options.get("object_mask"), seeds
+            self.models,
+            image,
+            request,
+            options.get("mask"),
+            options.get("object_mask"),
+            seeds,
+            tensors_in(options),
         )
 
     def _stream(
@@ -376,9 +412,11 @@ class Pipeline:
 def _requests(prompts: Iterable[Request | str], options: CallOptions) -> list[Request]:
     if isinstance(prompts, str):
         raise InputError("give a list of prompts or requests, or call generate for one prompt")
-    fields = _without(options, "score", "progress", "timeout")
+    fields = _fields(options, "score")
     return [Request.of(prompt, fields) for prompt in prompts]
 
 
-def _without(options: Mapping[str, Any], *names: str) -> dict[str, Any]:
+def _fields(options: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """The options that belong to the request, and not to the call."""
+    names = "progress", "timeout", *TENSOR_OPTIONS, *others
     return {name: value for name, value in options.items() if name not in names}

@@ -22,7 +22,18 @@ from hoifast.presets import DETECTION_CONSTANTS, FAST_GUIDANCE, FAST_SAMPLING, P
 
 EngineName = Literal["auto", "torch", "triton", "trt", "openvino", "onnx"]
 DtypeName = Literal["auto", "fp16", "bf16", "fp32"]
-SamplerName = Literal["ddim", "ddpm", "euler", "euler-a", "dpm++2m", "dpm++2m-karras"]
+SamplerName = Literal[
+    "ddim",
+    "ddpm",
+    "euler",
+    "euler-a",
+    "dpm++2m",
+    "dpm++2m-karras",
+    "euler-trailing",  # these three are for distilled models: Lightning, Turbo and LCM
+    "euler-a-trailing",
+    "lcm",
+    "pipeline",  # the scheduler of a diffusers pipeline
+]
 MethodName = Literal["pibg+resample", "resample", "pibg", "pose", "boundary", "blur", "sag"]
 InversionName = Literal["replay", "direct", "null-text"]
 TaskName = Literal["generate", "refine", "inpaint"]
@@ -105,6 +116,7 @@ class InpaintOptions(SamplingOptions, total=False):
     object_box: Sequence[float] | None
     placement: PlacementName | None
     control_scale: float | None
+    strength: float | None
 
 
 class Options(BaseModel):
@@ -149,7 +161,9 @@ class Sampling(Options):
     )
     steps: Steps = Field(default=50, description="Denoising steps.")
     sampler: SamplerName = Field(default="ddim", description="The solver that takes the steps.")
-    guidance_scale: float = Field(default=7.5, ge=1, le=100, description="Classifier-free guidance.")
+    guidance_scale: float = Field(
+        default=7.5, ge=0, le=100, description="Classifier-free guidance. At 1 or less there is none."
+    )
     # It changes the defaults of other fields, and nothing else.
     fast: bool = Field(default=False, description="Trade exactness for speed: fewer steps and evaluations.")
 
@@ -193,6 +207,18 @@ class Sampling(Options):
         changed = type(self)(**options | changes)
         changed._repeats = self._repeats
         return changed
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """With a model's own defaults, other than None, for the fields that the caller did not name."""
+        changes = {
+            name: each for name, each in defaults.items() if each is not None and name not in self._named
+        }
+        return self.replace(**changes) if changes else self
+
+    @property
+    def _named(self) -> set[str]:
+        from_fast = {name for name, value in self.FAST.items() if self.fast and getattr(self, name) == value}
+        return self.model_fields_set - from_fast
 
     def _chosen(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in {"seed", *self.model_fields_set}}
@@ -255,7 +281,7 @@ class Request(Sampling):
     )
     resample_guidance_scale: float | None = Field(
         default=None,
-        ge=1,
+        ge=0,
         le=100,
         description="A candidate's guidance scale. By default the request's, or the model's own.",
     )
@@ -297,13 +323,8 @@ class Request(Sampling):
             raise InputError(
                 "SAG has no rounds, so it cannot refine a picture: use another method", field="method"
             )
-        named = self.model_fields_set
-        method = self.method if "method" in named else "pibg" if self._asks_for_pibg else "resample"
-        chosen = {
-            name: getattr(self, name)
-            for name in named
-            if not (self.fast and getattr(self, name) == self.FAST.get(name))
-        }
+        chosen = {name: getattr(self, name) for name in self._named}
+        method = self.method if "method" in chosen else "pibg" if self._asks_for_pibg else "resample"
         if method == "resample":  # with no draft, the sampling options are the candidates'
             return self.replace(
                 method=method,
@@ -382,6 +403,12 @@ class InpaintRequest(Sampling):
         "of its own. By default its box or mask, else token.",
     )
     control_scale: float = Field(default=0.9, ge=0, le=10, description="The ControlNet's strength.")
+    strength: float = Field(
+        default=1.0,
+        ge=0.05,
+        le=1,
+        description="How much of what is there gives way to noise. That share of the steps is taken.",
+    )
 
     if TYPE_CHECKING:
 

@@ -39,7 +39,7 @@ class Result:
     request: Any  # a `Request` or an `InpaintRequest`, with the size filled in
     rounds: tuple[Round, ...]  # entry 0 is the draft or the input; an inpainting has only its result
     origin: png.Origin
-    model_path: Path
+    model_path: Path | None  # None for a diffusers pipeline that was already loaded
     timings: dict[str, float]  # seconds of wall time, which the images of a batch share
     warnings: tuple[str, ...]
     trace: Trace | None = None
@@ -109,7 +109,7 @@ class Result:
             "prompt": self.request.prompt,
             "seed": self.seed,
             "engine": self.engine,
-            "model_path": str(self.model_path),
+            "model_path": self.model_path and str(self.model_path),
             "flagged": self.flagged,
             "timings": self.timings,
             "warnings": list(self.warnings),

@@ -95,7 +95,7 @@ def test_odd_prompts_run_without_complaint(pipe, prompt):
 
 
 def test_what_is_cut_from_a_long_prompt_is_reported(pipe):
-    (warning,) = pipe.generate("x " * 75 + "on a horse", steps=1, rounds=0).warnings
+    (warning,) = pipe.generate("x " * 225 + "on a horse", steps=1, rounds=0).warnings
     assert warning.endswith("cut: on a horse")
 
 

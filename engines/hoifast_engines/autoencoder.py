@@ -35,8 +35,10 @@ def is_finite(outputs: Outputs) -> bool:
     return all(output.isfinite().all() for output in outputs)
 
 
-def run(runner: Runner, half: Half, x: Tensor) -> Outputs:
+def run(runner: Runner, half: Network, x: Tensor) -> Outputs:
     """`x` is [1, h, w, C]. The engine's `runner` is tried first, and PyTorch's form `half` stands in."""
+    if not isinstance(half, Half):  # diffusers' own module has its own tiling and precision
+        return runner(x)
     outputs = _whole_or_tiled(runner, lambda: on_device(half, x.device), half, x)
     if half.dtype != torch.float16 or is_finite(outputs):
         return outputs

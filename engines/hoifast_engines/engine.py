@@ -1,10 +1,7 @@
 """A checkpoint's networks, ready to run on one back end."""
 
 import copy
-import threading
-from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,7 +10,9 @@ from torch import Tensor, nn
 
 from hoifast_engines import autoencoder
 from hoifast_engines.backends.pytorch import Backend
+from hoifast_engines.backends.runners import Network, Runner, eager
 from hoifast_engines.cache import CacheKey
+from hoifast_engines.device import DeviceStream
 from hoifast_engines.digests import Weights
 from hoifast_engines.graph_spec import GraphSpec, cache_key
 from hoifast_engines.networks.conditioning import pooled_width
@@ -24,21 +23,19 @@ from hoifast_engines.networks.control import (
     ObjectAttention,
     require_attention,
 )
+from hoifast_engines.networks.denoiser import Denoiser
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import SalientUNet, UNet
+from hoifast_engines.networks.unlowered import UnloweredUNet, UnloweredVae
 from hoifast_engines.networks.vae import Decoder, Encoder, Half, downscaling
 from hoifast_engines.placement import on_device
 
-_GPU_LOCKS: dict[torch.device, Any] = {}
-
-
-def device_lock(device: torch.device) -> Any:
-    """A GPU's engines share one: while one captures a CUDA graph, none may wait for the whole device."""
-    return _GPU_LOCKS.setdefault(device, threading.RLock()) if device.type == "cuda" else threading.RLock()
-
 
 class Networks:
-    """The inference form of a diffusers U-Net and VAE, and of the ControlNet that may go with them."""
+    """The inference form of a diffusers U-Net and VAE, and of the ControlNet that may go with them.
+
+    Those named in `unlowered` run as they are, on every back end.
+    """
 
     def __init__(
         self,
@@ -49,15 +46,23 @@ class Networks:
         weights: Weights | None = None,
         controlnet: Any = None,
         tokens: int = 77,
+        unlowered: Collection[str] = (),
     ) -> None:
         to = Lowering(device, dtype)
         self.device, self.dtype, self.weights = device, dtype, weights or Weights()
-        self.unet, self.pooled_width = UNet(to, unet), pooled_width(unet.config)
+        self.unet = UnloweredUNet(unet, device, dtype) if "unet" in unlowered else UNet(to, unet)
+        self.pooled_width = pooled_width(unet.config)
         # diffusers' `force_upcast` is on unless a config says otherwise, and only SDXL's pipelines heed it.
-        overflows = dtype == torch.float16 and self.pooled_width and vae.config.force_upcast
-        to_vae = Lowering(device, autoencoder.wide_dtype(device)) if overflows else to
-        self.decoder: Half = Decoder(to_vae, vae)
-        self.encoder: Half = Encoder(to_vae, vae)
+        overflows = bool(dtype == torch.float16 and self.pooled_width and vae.config.force_upcast)
+        self.vae_dtype = autoencoder.wide_dtype(device) if overflows else dtype
+        self.decoder: Network
+        self.encoder: Network
+        if "vae" in unlowered:
+            own = UnloweredVae(vae, upcast=overflows and vae.dtype == torch.float16)
+            self.decoder, self.encoder = own.decode, own.encode
+        else:
+            to_vae = Lowering(device, self.vae_dtype)
+            self.decoder, self.encoder = Decoder(to_vae, vae), Encoder(to_vae, vae)
         self.tokens = tokens  # in a short prompt
         if controlnet is not None:
             require_attention(unet.config)
@@ -72,22 +77,18 @@ class Networks:
         self.upcast_attention: bool = bool(unet.config.upcast_attention)
         self.embeds_guidance: bool = unet.config.time_cond_proj_dim is not None
 
-    @property
-    def vae_dtype(self) -> torch.dtype:
-        return self.decoder.dtype
-
     def with_finite_vae(self) -> Self:
         """The same networks, with a wider VAE if theirs overflows fp16 on a trial picture."""
-        if self.vae_dtype != torch.float16:
+        halves = [half for half in (self.decoder, self.encoder) if isinstance(half, Half)]
+        if self.vae_dtype != torch.float16 or not halves:
             return self
         noise = torch.randn(1, 16, 16, self.latent_channels, generator=torch.Generator().manual_seed(0))
         (picture,) = decoded = self.decoder(noise.to(self.device))
         if autoencoder.is_finite(decoded + self.encoder(picture.clamp(-1, 1))):
             return self
         wide, dtype = copy.copy(self), autoencoder.wide_dtype(self.device)
-        wide.decoder, wide.encoder = (
-            autoencoder.widened(half, dtype) for half in (self.decoder, self.encoder)
-        )
+        wide.vae_dtype = dtype
+        wide.decoder, wide.encoder = (autoencoder.widened(half, dtype) for half in halves)
         return wide
 
     def blank_hint(self, width: int, height: int) -> torch.Tensor:
@@ -105,14 +106,18 @@ class Networks:
         return moved
 
 
-class Engine:
+class Engine(DeviceStream):
     """It holds nothing of any request. Use it, and the tensors it returns, inside `exclusive()`."""
 
     def __init__(self, networks: Networks, backend: Backend) -> None:
+        super().__init__(networks.device)
         self.backend, self.name, self.ops = backend, backend.name, backend.ops
-        self.device, self.conditioning = networks.device, networks.unet.conditioning
+        self.conditioning = networks.unet.conditioning
         self.networks = networks = networks.held_on(torch.device("cpu")) if backend.compiles else networks
-        self._differentiable = networks.unet
+        self._differentiable: Denoiser = networks.unet
+
+        def runner(network: Network, spec: GraphSpec) -> Runner:
+            return backend.runner(network, spec) if isinstance(network, nn.Module) else eager(network)
 
         vae = GraphSpec(
             "VAE decoder", networks.weights, networks.vae_dtype, pixels=networks.factor, upcast_attention=True
@@ -127,12 +132,16 @@ class Engine:
             prompted=prompted,
             upcast_attention=networks.upcast_attention,
         )
-        self.unet = backend.runner(networks.unet, unet)
+        self.unet = runner(networks.unet, unet)
+        self.decoder = runner(networks.decoder, vae)
+        self.encoder = runner(networks.encoder, replace(vae, name="VAE encoder", pixels=1))
+        self.salient_unet: Runner | None = None
+        if not isinstance(networks.unet, UNet):  # the others read its attention layers
+            return
         self.salient_unet = backend.runner(SalientUNet(networks.unet), replace(unet, name="U-Net for SAG"))
-        self.decoder = backend.runner(networks.decoder, vae)
-        self.encoder = backend.runner(networks.encoder, replace(vae, name="VAE encoder", pixels=1))
         if networks.controlnet is not None and networks.mask_embedding is not None:
             self.control_conditioning = on_device(networks.controlnet.conditioning, self.device)
+            self._wait_for_caller()
             controlled = ControlledUNet(networks.unet, networks.controlnet)
             self.controlled_unet = backend.runner(controlled, replace(unet, name="U-Net with ControlNet"))
             self.object_attention = backend.runner(
@@ -142,11 +151,6 @@ class Engine:
                 networks.mask_embedding,
                 replace(unet, name="mask embedding", cells=networks.factor**-2, pixels=1),
             )
-        self._queued: deque[torch.cuda.Event] = deque()
-        self._lock = device_lock(self.device)
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))  # the weights were made there
 
     def decode(self, latent: Tensor) -> Tensor:
         """[h, w, C] to a picture [H, W, 3] in about [−1, 1]."""
@@ -157,33 +161,12 @@ class Engine:
         mean, deviation = autoencoder.run(self.encoder, self.networks.encoder, picture[None])
         return mean[0], deviation[0]
 
-    def differentiable_unet(self) -> UNet:
+    def differentiable_unet(self) -> Denoiser:
         """The PyTorch form, for methods that need gradients. Beside compiled graphs, it is a second copy."""
-        if self.backend.compiles:
+        if self.backend.compiles and isinstance(self._differentiable, UNet):
             self._differentiable = on_device(self._differentiable, self.device)
         return self._differentiable
-
-    def sync_previous_step(self) -> None:
-        """Call it after each step. It waits for the step before, so the device always has one to work on.
-
-        A host that ran further ahead would make a newcomer, or a cancellation, wait for all it had queued.
-        """
-        if self._stream is not None:
-            self._queued.append(self._stream.record_event())
-            if len(self._queued) > 1:
-                self._queued.popleft().synchronize()
 
     def cache_key(self, subject: str) -> CacheKey:
         """The cache's key for something that is known about this engine as a whole."""
         return cache_key(self.name, self.networks.weights, self.networks.dtype, self.device, network=subject)
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """One thread at a time, on the engine's own device and stream, without gradients."""
-        # The caller's modes stay outside: buffers that are made here serve later callers too.
-        plain = torch.autocast(self.device.type, enabled=False)
-        with self._lock, torch.inference_mode(False), torch.no_grad(), plain, ExitStack() as stack:
-            if self._stream is not None:
-                stack.enter_context(torch.cuda.device(self.device))
-                stack.enter_context(torch.cuda.stream(self._stream))
-            yield

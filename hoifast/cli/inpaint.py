@@ -38,6 +38,7 @@ BOX: dict[str, Any] = {"metavar": "X1,Y1,X2,Y2", "type": _parse_box}
     help="Or attention places it: to its words in PROMPT, or to its name alone.  [default: token]",
 )
 @shared.control_scale_option
+@shared.request_option(InpaintRequest, "strength", float)
 @click.option("-n", type=click.IntRange(1, MAX_IMAGES), default=1, show_default=True, help="Images to make.")
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_choice("ddpm")

@@ -65,7 +65,7 @@ served_options: Callable[[Any], Any] = shared.together(
     click.option(
         "--inpaint-model",
         metavar="ID|DIR|FILE|mini",
-        help="For edits.  [default: Stable Diffusion 2 inpainting]",
+        help="For edits.  [default: --model; with an adapter, Stable Diffusion 2 inpainting]",
     ),
     shared.adapter_options,
 )

@@ -27,6 +27,10 @@ A1111_SAMPLERS: dict[SamplerName, str] = {
     "euler-a": "Euler a",
     "dpm++2m": "DPM++ 2M",
     "dpm++2m-karras": "DPM++ 2M Karras",
+    "euler-trailing": "Euler SGM Uniform",
+    "euler-a-trailing": "Euler a SGM Uniform",
+    "lcm": "LCM",
+    "pipeline": "diffusers",
 }
 
 

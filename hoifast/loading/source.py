@@ -114,7 +114,7 @@ def locate(
 ) -> Source:
     """Finds a diffusers folder, a `.safetensors` file or a hub name, downloading what is needed.
 
-    A checkpoint for another `task` is refused. `config` is the diffusers folder or hub name that lends a
+    An inpainting one cannot `generate`. `config` is the diffusers folder or hub name that lends a
     single file its configs and tokenizers. With `half`, a download takes fp16 weights where there are any.
     """
     place = place_of(MINI / (task or "generate") if model == "mini" else model)
@@ -129,8 +129,6 @@ def locate(
         source = _folder(place, Needs(weights, safety_checker, half))
     if task == "generate" and source.inpainting:
         raise InputError(f"{model} is an inpainting checkpoint: give a text-to-image one")
-    if task == "inpaint" and not source.inpainting:
-        raise InputError(f"{model} is no inpainting checkpoint: give one, such as {DEFAULT_MODELS[task]}")
     return source if vae is None else replace(source, vae=_other_vae(vae, source.vae))
 
 

@@ -91,13 +91,15 @@ class ModelSpec:
         if self.name is not None:
             return self
         model = DEFAULT_MODELS[self.task or "generate"] if self.model is None else self.model
-        inpaint_model = self.inpaint_model or ("mini" if model == "mini" else DEFAULT_MODELS["inpaint"])
+        inpaint_model = self.inpaint_model  # None stays where `model` does the inpainting too
+        if inpaint_model is None and self.adapter != "none" and (self.adapter or model == "mini"):
+            inpaint_model = "mini" if model == "mini" else DEFAULT_MODELS["inpaint"]
         spec = replace(
             self,
             model=model,
             inpaint_model=inpaint_model,
             name=_name(model),
-            inpaint_name=_name(inpaint_model),
+            inpaint_name=_name(inpaint_model or model),
         )
         if inpaint_model == "mini":
             spec = replace(spec, inpaint_model=MINI / "inpaint", adapter=self.adapter or MINI / "adapter")
@@ -124,7 +126,7 @@ class ModelSpec:
         return replace(self, revision=index_of(place).parent.name)
 
     def for_inpainting(self) -> Self:
-        """The spec of the second checkpoint, which has none of the first one's additions."""
+        """The second checkpoint's spec, if `resolved` has one. It has none of the first one's additions."""
         spec = self.resolved()
         return replace(
             spec,

@@ -1,23 +1,26 @@
 """GeCHO for one photo: inpaint a crop around the mask, with a ControlNet that says where the object goes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 
 import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Crop, Size
 from hoifast.imaging.edit import Edit
-from hoifast.methods.job import Job
+from hoifast.methods.job import Job, RunPipeline
 from hoifast.methods.state import JobState
 from hoifast.request import InpaintRequest
 from hoifast.rounds import Round, Trace
 from hoifast.sampling.control import Control
 from hoifast.sampling.model import Model
+from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.schedule import Schedule
 from hoifast.sampling.state import SamplingState
 
 Mask = NDArray[np.bool_]
@@ -26,42 +29,47 @@ Mask = NDArray[np.bool_]
 class Canvas:
     """An edit at the model's size. It is made on the host, before any batch has to wait for it."""
 
-    def __init__(self, model: Model, edit: Edit, sizes: Sequence[Size]) -> None:
-        subject, request = edit.hole.getbbox(), edit.request
+    def __init__(self, model: Model | PipelineModel, edit: Edit, sizes: Sequence[Size]) -> None:
+        subject = edit.hole.getbbox()
         assert subject is not None
         self.edit, self.crop = edit, Crop(Composite(edit.photo), subject, sizes)
         self.picture, self.seam = self.crop.extract(self.crop.photo), self.crop.seam(edit.hole)
-        self.hole = _visible(self.crop.extract_mask(edit.hole), model.engine.networks.factor)
+        self.hole = _visible(self.crop.extract_mask(edit.hole), model.factor)
         self.place = None if edit.object_mask is None else self.crop.extract_mask(edit.object_mask)
-        self.name = (request.object or "").replace("_", " ")
-        if request.placement != "token":
-            self.chosen = model.text.tokens_within(self.name, 0, len(self.name))
-            return
-        self.chosen = model.text.tokens_within(request.prompt, *request.object_span())
-        if not self.chosen.any():
+        self.name = (edit.request.object or "").replace("_", " ")
+        self.chosen = None if edit.note or isinstance(model, PipelineModel) else self._object_tokens(model)
+
+    def _object_tokens(self, model: Model) -> Tensor:
+        """1 at the object's tokens, in the prompt whose attention places it."""
+        if self.edit.request.placement != "token":
+            return model.text.tokens_within(self.name, 0, len(self.name))
+        other_way = Option("placement", "prompt")
+        if any(name.endswith("embeds") for name in model.tensors):
             raise InputError(
-                f"the prompt is cut before it names {self.name!r}: name it sooner, or use --placement prompt"
+                "Token-Attention cannot find the object in embeddings: use ", other_way, field="placement"
             )
+        if not (chosen := model.text.object_tokens(self.edit.request)).any():
+            cause = f"the prompt is cut before it names {self.name!r}: name it sooner, or use "
+            raise InputError(cause, other_way, field="prompt")
+        return chosen
 
 
 class Inpainting(JobState):
     request: InpaintRequest
 
     def paint(self, canvas: Canvas) -> Job[None]:
-        model, crop, factor = self.model, canvas.crop, self.model.engine.networks.factor
-        self.notes += [canvas.edit.note] if canvas.edit.note else []
+        model, request, crop, control = self.model, self.request, canvas.crop, None
+        self.notes += [canvas.edit.note] if canvas.edit.note and model.inpaints else []
         with self.timed("inpainting"):
-            hole = torch.from_numpy(canvas.hole).to(model.engine.device)
-            mean, deviation = model.posterior(model.pixels(canvas.picture) * ~hole[..., None])
-            plan, (noise,) = model.plan_from_noise(self.request, *crop.size, between=1)
-            known = torch.cat([hole[::factor, ::factor, None], mean + deviation * noise], -1)
-            control = None if canvas.edit.note else self._control(canvas, hole)
-            yield (
-                state := SamplingState(
-                    replace(plan, inpaint_latents=known), control=control, label="inpainting"
-                )
-            )
-            painted = model.decode(state.latent)
+            if isinstance(model, PipelineModel):
+                inputs = canvas.picture, canvas.hole, request.strength, model.generator(request)
+                painted = yield RunPipeline(partial(model.repaint, request, *inputs), "inpainting")
+            else:
+                hole = torch.from_numpy(canvas.hole).to(model.device)
+                plan = model.plan_inpainting(request, canvas.picture, hole)
+                control = self._control(model, canvas, hole, plan.schedule)
+                yield (state := SamplingState(plan, control=control, label="inpainting"))
+                painted = model.decode(state.latent)
         if self.flagged(painted):
             self.rounds.append(Round(None))
             return
@@ -73,10 +81,10 @@ class Inpainting(JobState):
             Round(crop.paste(painted, canvas.seam, fills_holes=True), box=crop.box)
         )
 
-    def _control(self, canvas: Canvas, hole: torch.Tensor) -> Control:
-        model, request, engine = self.model, self.request, self.model.engine
-        schedule, _ = model.schedule(request.sampler, request.steps)
-        embedding, name = model.prompt(canvas.name)
+    def _control(self, model: Model, canvas: Canvas, hole: Tensor, schedule: Schedule) -> Control | None:
+        if canvas.chosen is None:
+            return None
+        request, engine, name = self.request, model.engine, model.text.embed(canvas.name, "plain").hidden
         strengths = torch.tensor([[0, request.control_scale]] * len(schedule.timesteps))  # guess mode
         if canvas.place is None:
             strengths[0] = 0  # no attention has been seen yet
@@ -89,10 +97,10 @@ class Inpainting(JobState):
             hole,
             hint,
             engine.control_conditioning.time(torch.from_numpy(schedule.timesteps).float()),
-            engine.control_conditioning.text(embedding)[None],
+            engine.control_conditioning.text(name)[None],
             strengths.to(engine.device, torch.float32),
             canvas.chosen.to(engine.device),
-            name[None],
+            engine.conditioning.text(name)[None],
         )
 
 

@@ -1,22 +1,25 @@
 """Iterative inversion and refinement (IIR) for one image: a draft or a photo, then rounds of repair."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from PIL import Image
 
 from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Size
-from hoifast.methods.job import Job
+from hoifast.methods.job import Job, RunPipeline
 from hoifast.methods.pibg import Pibg, sag_guide
 from hoifast.methods.repair import Repair, RepairState
 from hoifast.methods.resample import Resampling
 from hoifast.perception.naming import prompt_for
+from hoifast.request import Sampling
 from hoifast.rounds import Round
-from hoifast.sampling.state import SamplingState
+from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.state import SamplingPlan, SamplingState
 
 Drafts = dict[Hashable, Any]  # what one request has made that another can start from
-DRAFTED_BY = "prompt", "negative_prompt", "seed", "width", "height", "steps", "sampler", "guidance_scale"
+DRAFTED_BY = *Sampling.model_fields.keys() - {"fast"}, "width", "height"
 
 
 def improve(state: RepairState, pibg: Repair, resampling: Repair) -> Job[None]:
@@ -36,14 +39,12 @@ def improve(state: RepairState, pibg: Repair, resampling: Repair) -> Job[None]:
 
 def generate(state: RepairState, size: Size, sizes: Sequence[Size], drafts: Drafts) -> Job[None]:
     """Samples a draft of `size` and improves it. Weak regions are resampled at one of `sizes`."""
-    model, request = state.model, state.request
+    request = state.request
     sag = request.guidance if request.method == "sag" else None
     key = sag, *(getattr(request, name) for name in DRAFTED_BY)
     if key not in drafts:
         with state.timed("draft"):
-            plan, _ = model.plan_from_noise(request, *size)
-            yield (draft := SamplingState(plan, sag_guide(plan, sag) if sag else None, label="draft"))
-            drafts[key] = plan, model.decode(draft.latent)
+            drafts[key] = yield from _draft(state, size)
     plan, image = drafts[key]
     if (analysed := (key, request.rounds > 0 and request.guidance, request.resamples)) in drafts:
         state.record(drafts[analysed])
@@ -71,6 +72,17 @@ def refine(
             state.notes.append(f"The picture has no prompt, so it was given {prompt!r}.")
         yield from improve(state, Pibg(state, sizes=sizes), Resampling(state, sizes, broken))
         state.sum_up()
+
+
+def _draft(state: RepairState, size: Size) -> Job[tuple[SamplingPlan | None, Image.Image]]:
+    """The first image, after the plan that makes it again."""
+    model, request = state.model, state.request
+    if isinstance(model, PipelineModel):
+        return None, (yield RunPipeline(partial(model.draft, request, size), "draft"))
+    plan = model.plan_from_noise(request, size)
+    guide = sag_guide(plan, request.guidance) if request.method == "sag" else None
+    yield (draft := SamplingState(plan, guide, label="draft"))
+    return plan, model.decode(draft.latent)
 
 
 def _start_from(state: RepairState, image: Image.Image | Composite) -> Job[bool]:

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,15 +15,15 @@ from hoifast.sampling.state import SamplingPlan, SamplingState
 from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
 
 
-def offset_batch(cells: int) -> int:
-    """How many steps of direct inversion are taken at once, for a latent of so many cells."""
-    return max(1, min(8, BATCH_LATENT_PIXELS // cells))
+def offset_batch(latent_pixels: int) -> int:
+    """How many steps of direct inversion are taken at once, for a latent of this area."""
+    return max(1, min(8, BATCH_LATENT_PIXELS // latent_pixels))
 
 
 def invert(model: Model, request: Request, latent: Tensor) -> Job[SamplingPlan]:
     """DDIM inversion with the conditional prediction, then `request.inversion`'s repair of its error."""
     plan = model.plan(request, latent)
-    conditional = [context[1:] for context in plan.contexts]
+    conditional = [context[-1:] for context in plan.contexts]
     upward = SamplingState(
         SamplingPlan(plan.schedule.inverted(), plan.times.flip(0), conditional, 1.0, latent),
         label="inversion",
@@ -31,7 +32,9 @@ def invert(model: Model, request: Request, latent: Tensor) -> Job[SamplingPlan]:
     path = upward.latents[::-1]  # path[i] is where step i should start, and path[-1] is the latent
     plan = replace(plan, start=path[0], path=path[1:])
     if request.inversion == "null-text":
-        tuning = NullTextState(plan, model.prompt(request.negative_prompt)[0])
+        negative, size = model.embeddings(request)[0], model.size_of(latent)
+        condition = partial(model.engine.conditioning.text, pooled=negative.pooled, size=size)
+        tuning = NullTextState(plan, negative.hidden.to(latent.device), condition)
         yield tuning
         return tuning.plan
     return (yield from _direct(plan, path))

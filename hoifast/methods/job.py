@@ -9,15 +9,17 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from PIL import Image
 from torch import Tensor
 
 from hoifast.request import Request
+from hoifast.sampling.pipelines import OnStep
 from hoifast.sampling.state import SamplingState
 
 
 @dataclass(frozen=True)
 class SampleTogether:
-    """Samples these states to their end, in one batch. They have one shape and as many steps."""
+    """Samples these states to their end, in one batch. They have one batch key and as many steps."""
 
     states: Sequence[SamplingState]
 
@@ -27,6 +29,14 @@ class StepOnce:
     """One step of each of these states, as a batch of their own."""
 
     states: Sequence[SamplingState]
+
+
+@dataclass(frozen=True)
+class RunPipeline:
+    """Is answered with the picture from one call of a diffusers pipeline. No other job moves meanwhile."""
+
+    call: Callable[[OnStep], Image.Image]
+    label: str
 
 
 @dataclass(frozen=True)
@@ -45,5 +55,5 @@ class Postprocess:
 
 
 T = TypeVar("T")
-Operation = SamplingState | SampleTogether | StepOnce | DetectScenes
+Operation = SamplingState | SampleTogether | StepOnce | RunPipeline | DetectScenes
 Job = Generator[Operation, Any, T]

@@ -1,6 +1,6 @@
 """Null-text inversion (Mokady et al., 2022): tune each step's unconditional embedding to follow a path."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,22 +8,24 @@ from torch import Tensor
 
 from hoifast.sampling.state import SamplingPlan, SamplingState
 from hoifast_engines.engine import Engine
-from hoifast_engines.networks.unet import UNet
+from hoifast_engines.networks.denoiser import Denoiser
 from hoifast_kernels import guided_update
 
 UPDATES = 10
-BATCH_LATENT_PIXELS = (
-    64 * 64
-)  # the backward pass keeps every activation, so a batch is no more than a 512×512 image
+# The backward pass keeps every activation, so a batch is no more than a 512×512 image.
+BATCH_LATENT_PIXELS = 64 * 64
 
 
 class NullTextState(SamplingState):
-    """A pass that `tune` prepares before each step. At the end its run follows `plan.path`."""
+    """A state that `tune` prepares before each step. At the end its plan follows `plan.path`.
 
-    def __init__(self, plan: SamplingPlan, embedding: Tensor) -> None:
+    `embedding` is the negative prompt's, and `condition` makes a context of one like it.
+    """
+
+    def __init__(self, plan: SamplingPlan, embedding: Tensor, condition: Callable[[Tensor], Tensor]) -> None:
         assert plan.path is not None
-        self.contexts = list(plan.contexts)
-        super().__init__(replace(plan, contexts=self.contexts), label="null-text")
+        self.pairs, self.condition = list(plan.contexts), condition
+        super().__init__(replace(plan, contexts=self.pairs), label="null-text")
         self.embedding, self.targets = embedding.float(), plan.path
         self.tuned_step = -1
 
@@ -43,13 +45,11 @@ def tune(engine: Engine, states: Sequence[NullTextState]) -> None:
     for first in range(0, len(states), size):
         some = states[first : first + size]
         for state, embedding in zip(some, _optimised(engine.differentiable_unet(), some), strict=True):
-            state.contexts[state.step] = torch.stack(
-                [engine.conditioning.text(embedding), state.contexts[state.step][1]]
-            )
+            state.pairs[state.step] = torch.stack([state.condition(embedding), state.pairs[state.step][1]])
             state.embedding, state.tuned_step = embedding, state.step
 
 
-def _optimised(unet: UNet, states: Sequence[NullTextState]) -> list[Tensor]:
+def _optimised(unet: Denoiser, states: Sequence[NullTextState]) -> list[Tensor]:
     """A fresh Adam for each row, which stops on its own."""
     columns = zip(
         *(
@@ -58,7 +58,7 @@ def _optimised(unet: UNet, states: Sequence[NullTextState]) -> list[Tensor]:
                 state.plan.times[state.step],
                 state.table[state.step],
                 state.targets[state.step],
-                state.contexts[state.step][1:],
+                state.pairs[state.step][1:],
             )
             for state in states
         ),
@@ -75,7 +75,8 @@ def _optimised(unet: UNet, states: Sequence[NullTextState]) -> list[Tensor]:
     for _ in range(UPDATES):
         embeddings = torch.stack([tuned[row] for row in rows]).requires_grad_()
         with torch.enable_grad():
-            (outputs,) = unet(latents[rows], times[rows], unet.conditioning.text(embeddings)[:, None])
+            contexts = [states[row].condition(each) for row, each in zip(rows, embeddings, strict=True)]
+            (outputs,) = unet(latents[rows], times[rows], torch.stack(contexts)[:, None])
             pairs = torch.cat([outputs, conditional_outputs[rows]], 1)
             following, _, _ = guided_update.reference(latents[rows], pairs, table[rows])
             losses = (following - targets[rows]).square().mean((1, 2, 3))

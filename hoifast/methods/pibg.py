@@ -19,6 +19,7 @@ from hoifast.perception.scene import REFERENCE_SIDE
 from hoifast.presets import Guidance
 from hoifast.request import MethodName, Request
 from hoifast.rounds import Round
+from hoifast.sampling.model import Model
 from hoifast.sampling.schedule import Schedule
 from hoifast.sampling.state import Guide, SamplingPlan, SamplingState
 from hoifast_engines.engine import Engine
@@ -41,6 +42,7 @@ class Pibg:
 
     def propose(self, start: Round, number: int) -> Job[Round | None]:
         state, model, request = self.state, self.state.model, self.state.request
+        assert isinstance(model, Model)  # any other refuses these methods
         picture, scene = start.picture, start.scene
         if picture is None or scene is None:
             return None
@@ -53,7 +55,7 @@ class Pibg:
         else:
             canvas = Composite.of(picture).render()
 
-        schedule, _ = model.schedule(request.sampler, request.steps)
+        schedule = model.schedule(request.sampler, request.steps)
         guide = pibg_guide(model.engine, schedule, canvas.size, maps, request)
         if guide is None or guide.masks is None:
             state.notes.append(f"Round {number} did not run, because it had nothing to guide.")

@@ -17,6 +17,7 @@ from hoifast.perception.scene import Scene
 from hoifast.request import Request
 from hoifast.rounds import Repaired, Round
 from hoifast.sampling.model import Model
+from hoifast.sampling.pipelines import PipelineModel
 
 Score = Callable[[Image.Image, Scene], float]
 
@@ -32,7 +33,7 @@ class RepairState(JobState):
     request: Request
 
     def __init__(
-        self, model: Model, request: Request, safety: SafetyCheck | None, score: Score | None
+        self, model: Model | PipelineModel, request: Request, safety: SafetyCheck | None, score: Score | None
     ) -> None:
         super().__init__(model, request, safety)
         self.score = score

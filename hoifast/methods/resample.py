@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import cv2
 import numpy as np
@@ -11,13 +12,16 @@ from PIL import Image
 
 from hoifast.boxes import Box, overlap, union
 from hoifast.imaging.crop import Crop, Size
-from hoifast.methods.job import Job, SampleTogether
+from hoifast.methods.job import Job, RunPipeline, SampleTogether
 from hoifast.methods.region import Region, depth_in, faces_of, regions_of
 from hoifast.methods.repair import RepairState
 from hoifast.methods.verdict import judge
 from hoifast.perception.scene import Scene
 from hoifast.request import Sampling
 from hoifast.rounds import Attempt, Candidate, Round
+from hoifast.sampling.model import Model
+from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.schedule import DISTILLED, most_steps
 from hoifast.sampling.state import SamplingState
 
 MAX_REGIONS = 6  # in one round
@@ -94,29 +98,40 @@ class Resampling:
         self, picture: Image.Image, mask: NDArray[np.bool_], seeds: Sequence[int], label: str
     ) -> Job[list[Image.Image]]:
         """`picture` with `mask` [H, W] repainted, once for each seed."""
-        model, request = self.state.model, self.state.request
-        steps = request.resample_steps or self.calibration.steps
-        scales = request.resample_guidance_scale, self.calibration.guidance_scale, request.guidance_scale
-        sampling = Sampling.model_construct(  # the whole schedule may be longer than a request's
-            prompt=request.prompt,
-            negative_prompt=request.negative_prompt,
-            sampler="dpm++2m",
-            steps=min(math.ceil(steps / request.strength), 999),
-            guidance_scale=next(scale for scale in scales if scale is not None),
-        )
+        model, strength = self.state.model, self.state.request.strength
+        requests = [self._sampling(seed) for seed in seeds]
+        if isinstance(model, PipelineModel):
+            painted = []
+            for each in requests:
+                generator = torch.Generator().manual_seed(each.seed)
+                call = partial(model.repaint, each, picture, mask, strength, generator)
+                painted.append((yield RunPipeline(call, label)))
+            return painted
         latent = model.encode(picture)
         covered = cv2.resize(
             mask.astype(np.float32), (latent.shape[1], latent.shape[0]), interpolation=cv2.INTER_AREA
         )
         editable = torch.from_numpy(covered > min(0.25, covered.max() / 2))[..., None].to(latent.device)
-        plans = (
-            model.plan_from_latent(
-                sampling.model_copy(update={"seed": seed}), latent, editable, request.strength
-            )
-            for seed in seeds
-        )
+        plans = (model.plan_from_latent(each, latent, editable, strength) for each in requests)
         yield SampleTogether(states := [SamplingState(plan, label=label) for plan in plans])
         return [model.decode(each.latent) for each in states]
+
+    def _sampling(self, seed: int) -> Sampling:
+        """A candidate takes the last `strength` of these steps."""
+        model, request = self.state.model, self.state.request
+        distilled = request.sampler in DISTILLED
+        steps = request.resample_steps or min(self.calibration.steps, request.steps if distilled else 999)
+        most = most_steps(model.scheduler_config, request.sampler) if isinstance(model, Model) else 999
+        scales = request.resample_guidance_scale, self.calibration.guidance_scale, request.guidance_scale
+        return Sampling.model_construct(  # the whole schedule may be longer than a request's
+            prompt=request.prompt,
+            negative_prompt=request.negative_prompt,
+            prompt_syntax=request.prompt_syntax,
+            seed=seed,
+            sampler=request.sampler if distilled else "dpm++2m",
+            steps=min(math.ceil(steps / request.strength), most),
+            guidance_scale=next(scale for scale in scales if scale is not None),
+        )
 
     def _opacity(self, crop: Crop, region: Region | None, scene: Scene) -> NDArray[np.floating]:
         """[H, W], from 0 to 1. It fades inward, and toward a face."""

@@ -12,12 +12,13 @@ from torch import Tensor
 from hoifast.request import Sampling
 from hoifast.rounds import Repaired, Round, Trace
 from hoifast.sampling.model import Model
+from hoifast.sampling.pipelines import PipelineModel
 
 SafetyCheck = Callable[[Tensor], list[bool]]
 
 
 class JobState:
-    def __init__(self, model: Model, request: Sampling, safety: SafetyCheck | None) -> None:
+    def __init__(self, model: Model | PipelineModel, request: Sampling, safety: SafetyCheck | None) -> None:
         self.model, self.request, self.safety = model, request, safety
         self.rounds: list[Round] = []
         self.best_round = 0
@@ -26,11 +27,7 @@ class JobState:
         self.finish: Callable[[], None] | None = None  # what is left to do, if it needs no device
         self.timings: dict[str, float] = defaultdict(float)
         self._uploaded: dict[int, tuple[Image.Image, Tensor]] = {}  # by id, which holding the image reserves
-        self.notes = [
-            f"The {name} is too long for the text encoder. This was cut: {cut}"
-            for name, text in (("prompt", request.prompt), ("negative prompt", request.negative_prompt))
-            if (cut := model.text.cut(text))
-        ]
+        self.notes = list(model.notes(request))
 
     def upload(self, images: Sequence[Image.Image]) -> Tensor:
         """uint8 [N, 3, H, W]. The last ones stay on the device, for the detector after the safety checker."""

@@ -10,13 +10,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from hoifast.methods.job import DetectScenes, Job, Operation, Postprocess, SampleTogether, StepOnce
+from hoifast.methods.job import (
+    DetectScenes,
+    Job,
+    Operation,
+    Postprocess,
+    RunPipeline,
+    SampleTogether,
+    StepOnce,
+)
 from hoifast.methods.null_text import NullTextState, tune
 from hoifast.perception.perceiver import Perceiver
 from hoifast.runtime.detection import detect
 from hoifast.runtime.failures import GuardedFuture, detached, explained
 from hoifast.sampling.state import SamplingState
 from hoifast.sampling.step import advance
+from hoifast_engines.device import DeviceStream
 from hoifast_engines.engine import Engine
 from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
 
@@ -44,6 +53,7 @@ class JobHandle(Generic[T]):
     future: Future[T] = field(default_factory=GuardedFuture)
     operation: Operation | Future[Any] | None = None  # what it waits for; None before it starts
     returned: bool = False  # its job has, though a `Postprocess` may still be at work
+    overdue: Callable[[], bool] = bool  # whether the scheduler is waiting to end it
 
     def __post_init__(self) -> None:
         # `wait` and `as_completed` learn of a cancellation only from this call.
@@ -79,10 +89,10 @@ class JobHandle(Generic[T]):
         except BaseException as error:  # which may be that it was cancelled just now
             self.fail(error)
 
-    def report(self, state: SamplingState) -> None:
+    def report(self, stage: str, step: int, steps: int) -> None:
         if self.progress is not None:
             try:
-                self.progress(Progress(self.index, state.label, state.step, state.steps))
+                self.progress(Progress(self.index, stage, step, steps))
             except BaseException as error:
                 self.fail(error)
 
@@ -91,7 +101,7 @@ class JobHandle(Generic[T]):
             self.future.set_exception(detached(explained(error)))
 
 
-def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle[Any]]) -> None:
+def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[JobHandle[Any]]) -> None:
     """Gives each job one piece of what it waits for: a detection, a denoising step, or both."""
 
     def gathered(kind: type, key: Callable[[Any], Hashable]) -> list[list[Any]]:
@@ -102,6 +112,7 @@ def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle
         return list(groups.values())
 
     def step(operations: list[SampleTogether] | list[StepOnce]) -> Sequence[object]:
+        assert isinstance(engine, Engine)
         states = [state for each in operations for state in each.states]
         if untuned := [state for state in states if isinstance(state, NullTextState) and not state.tuned]:
             tune(engine, untuned)
@@ -121,12 +132,35 @@ def step_batch(engine: Engine, perceiver: Perceiver, handles: Sequence[JobHandle
         for group in gathered(StepOnce, id):
             for handle, _ in _answered(step, group):
                 handle.resume()
-        for group in gathered(SampleTogether, lambda operation: operation.states[0].shape):
+        for group in gathered(SampleTogether, lambda operation: operation.states[0].batch_key):
             for handle, state in (each for batch in _batches(group) for each in _answered(step, batch)):
-                handle.report(state)
+                handle.report(state.label, state.step, state.steps)
                 if state.step == state.steps and not handle.future.done():
                     handle.resume()
+        for (handle,) in gathered(RunPipeline, id):
+            _run_pipeline(handle)
         engine.sync_previous_step()
+
+
+class _Interrupted(Exception):
+    """Ends a diffusers pipeline's loop from within its callback."""
+
+
+def _run_pipeline(handle: JobHandle[Any]) -> None:
+    operation = handle.operation
+    assert isinstance(operation, RunPipeline)
+
+    def on_step(step: int, steps: int) -> None:
+        handle.report(operation.label, step, steps)
+        if handle.future.done() or handle.overdue():
+            raise _Interrupted
+
+    try:
+        handle.resume(operation.call(on_step))
+    except _Interrupted:
+        pass
+    except BaseException as error:
+        handle.fail(error)
 
 
 def _batches(group: list[Any]) -> list[list[Any]]:

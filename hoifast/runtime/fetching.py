@@ -37,7 +37,7 @@ def _checkpoints(spec: ModelSpec, tasks: Collection[TaskName]) -> Iterator[str]:
         source = spec.locate(half)
         revision, inpainting, checked = source.revision, source.inpainting, source.safety_checker is not None
     yield f"{spec.name}@{revision}" if revision else f"{spec.name} (local, so it is not copied)"
-    if "inpaint" in tasks and not inpainting:
+    if "inpaint" in tasks and not inpainting and spec.inpaint_model is not None:
         yield from _checkpoints(spec.for_inpainting(), ["inpaint"])
     if spec.safety_checker and spec.makes_photos and not checked and set(tasks) != {"generate"}:
         commit = locate_default_checker(half).config.parents[1].name

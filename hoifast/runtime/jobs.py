@@ -23,12 +23,16 @@ from hoifast.request import InpaintRequest, Request, TaskName
 from hoifast.result import Analysis, Result
 from hoifast.runtime.models import LoadedModel
 from hoifast.runtime.registry import ModelRegistry
-from hoifast_engines.engine import Engine
+from hoifast.sampling.base import R
+from hoifast.sampling.model import Model
+from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.tensors import NO_TENSORS, TensorOptions
+from hoifast_engines.device import DeviceStream
 
 
 @dataclass(frozen=True)
 class JobGroup:
-    engine: Engine
+    engine: DeviceStream
     jobs: Iterable[Job[Any]]
     batch_size: int  # how many such jobs make a batch
     count: int = 1
@@ -38,16 +42,18 @@ def generate(
     models: ModelRegistry,
     requests: Sequence[Request],
     score: Score | None = None,
+    tensors: TensorOptions = NO_TENSORS,
     drafts: Drafts | None = None,
 ) -> JobGroup:
     if any(request.boxes for request in requests):
         raise InputError(Option("boxes"), " says what is broken in a photo: leave it out, or refine one")
     loaded = models.for_task("generate")
+    model, requests = _for_call(loaded, requests, tensors)
     sized = [loaded.resolve_size(request) for request in requests]
     models.load_perception(part for request in requests if request.rounds for part in request.guidance.parts)
 
     def job(request: Request, width: int, height: int) -> Job[Any]:
-        state = RepairState(loaded.model, request, loaded.safety, score)
+        state = RepairState(model, request, loaded.safety, score)
         steps = iir.generate(state, (width, height), loaded.photo_sizes, {} if drafts is None else drafts)
         return (yield from _with_result(loaded, "generate", state, steps))
 
@@ -55,9 +61,11 @@ def generate(
     return JobGroup(loaded.engine, (job(request, *size) for request, size in sized), batch_size, len(sized))
 
 
-def variants(models: ModelRegistry, requests: Sequence[Request], score: Score | None) -> JobGroup:
+def variants(
+    models: ModelRegistry, requests: Sequence[Request], score: Score | None, tensors: TensorOptions
+) -> JobGroup:
     """One job, which takes the requests one after another so that they can share their drafts."""
-    group = generate(models, requests, score, drafts={})
+    group = generate(models, requests, score, tensors, drafts={})
 
     def all_of_them() -> Job[list[Result]]:
         results = []
@@ -74,6 +82,7 @@ def refine(
     request: Request,
     score: Score | None = None,
     mask: ImageSource | None = None,
+    tensors: TensorOptions = NO_TENSORS,
     *,
     has_prompt: bool = True,
 ) -> JobGroup:
@@ -84,7 +93,8 @@ def refine(
     broken = _broken_part(photo, request, mask)
     loaded = models.for_task("generate")
     loaded.check_warmed(loaded.photo_sizes[0])
-    state = RepairState(loaded.model, request, loaded.photo_safety(), score)
+    model, (request,) = _for_call(loaded, [request], tensors)
+    state = RepairState(model, request, loaded.photo_safety(), score)
     models.load_perception(request.guidance.parts if request.rounds else ())
     steps = iir.refine(state, Composite(photo), loaded.photo_sizes, broken, has_prompt=has_prompt)
     return JobGroup(loaded.engine, [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
@@ -129,18 +139,32 @@ def inpaint(
     mask: ImageSource | None = None,
     object_mask: ImageSource | None = None,
     seeds: Iterable[int] | None = None,
+    tensors: TensorOptions = NO_TENSORS,
 ) -> JobGroup:
     """A job for each of `seeds`, or for the request's own. They share one copy of the photo."""
     edit = Edit.of(image, request, mask, object_mask, has_adapter=models.adapter is not None)
     requests = [edit.request] if seeds is None else [edit.request.replace(seed=seed) for seed in seeds]
     loaded = models.for_task("inpaint")
-    canvas, safety = Canvas(loaded.model, edit, loaded.photo_sizes), loaded.photo_safety()
+    model, requests = _for_call(loaded, requests, tensors)
+    canvas, safety = Canvas(model, edit, loaded.photo_sizes), loaded.photo_safety()
 
     def job(request: InpaintRequest) -> Job[Any]:
-        state = Inpainting(loaded.model, request, safety)
+        state = Inpainting(model, request, safety)
         return (yield from _with_result(loaded, "inpaint", state, state.paint(canvas)))
 
     return JobGroup(loaded.engine, map(job, requests), loaded.max_batch_size(), len(requests))
+
+
+def _for_call(
+    loaded: LoadedModel, requests: Sequence[R], tensors: TensorOptions
+) -> tuple[Model | PipelineModel, list[R]]:
+    """The model with the call's tensors, and the requests with the model's defaults."""
+    if generator := tensors.get("generator"):
+        if len(requests) > 1:
+            raise InputError(Option("generator"), " gives one image's noise: give several images a seed each")
+        requests = [request.replace(seed=generator.initial_seed() % 2**63) for request in requests]
+    model = loaded.model.with_tensors(tensors)
+    return model, [model.completed(request) for request in requests]
 
 
 def _with_result(loaded: LoadedModel, task: TaskName, state: JobState, steps: Job[None]) -> Job[Any]:
@@ -159,7 +183,7 @@ def _with_result(loaded: LoadedModel, task: TaskName, state: JobState, steps: Jo
             state.request,
             tuple(state.rounds),
             loaded.origin.model_copy(update={"task": task}),
-            loaded.source.path,
+            loaded.path,
             {**state.timings, "total": time.perf_counter() - began},
             (*loaded.notes, *state.request.repeats.differences(loaded.origin), *state.notes),
             state.trace,

@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from hoifast.errors import InputError
 from hoifast.imaging.crop import Size, working_sizes
 from hoifast.imaging.origin import Origin
-from hoifast.loading.source import Source, locate_default_checker
+from hoifast.loading.source import locate_default_checker
 from hoifast.loading.spec import ModelSpec
 from hoifast.methods.state import SafetyCheck
-from hoifast.presets import ResampleCalibration
 from hoifast.request import Request
 from hoifast.runtime.failures import explained_failures
-from hoifast.runtime.origins import identity
 from hoifast.sampling.model import Model
+from hoifast.sampling.pipelines import PipelineModel
 from hoifast_engines import selection
-from hoifast_engines.digests import Weights
-from hoifast_engines.engine import Networks
+from hoifast_engines.device import DeviceStream
+from hoifast_engines.engine import Engine
 from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
-
-if TYPE_CHECKING:
-    from hoifast.loading.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
@@ -46,53 +44,34 @@ class Runtime:
 
 
 class LoadedModel:
+    """`assembly` makes it. `identity` has the fields of `Origin` that tell its weights apart."""
+
     def __init__(
-        self, spec: ModelSpec, source: Source, runtime: Runtime, adapter: Adapter | None = None
+        self,
+        spec: ModelSpec,
+        runtime: Runtime,
+        engine: DeviceStream,
+        model: Model | PipelineModel,
+        identity: Mapping[str, Any],
+        path: Path | None,
+        safety: SafetyCheck | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
-        from hoifast.loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
-        from hoifast.loading.safety import load_safety_checker
-        from hoifast.loading.text import TextEncoder
-
-        device, dtype = runtime.device, runtime.dtype
-        label, loras = str(spec.name), spec.loras
-        merged = [*loras, *([adapter.lora] if adapter and adapter.lora else [])]
-        parts = [(source.files, 1.0), *((lora.files, lora.scale) for lora in merged)]
-        names = [label, *(f"{lora.path.name}:{lora.scale:g}" for lora in loras)]
-        if adapter is not None:
-            parts.append(((adapter.controlnet.config, *adapter.controlnet.weights), 1.0))
-            names.append(adapter.path.name)
-        weights = Weights(" + ".join(names), parts)
-
-        self.notes: list[str] = []
-        with explained_failures():
-            backend = selection.choose_backend(spec.engine, device, dtype)
-            backend.closing = runtime.closing
-            checkpoint = load_checkpoint(source, loras, adapter, embeddings=spec.embeddings, dtype=dtype)
-            tokens = checkpoint.tokenizer.model_max_length
-            networks = Networks(
-                checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens
-            )
-            engine = selection.prepare(networks, backend, named=spec.engine != "auto", warn=self.notes.append)
-            with engine.exclusive():
-                text = TextEncoder(checkpoint, spec.clip_skip).to(device, dtype)
-                self.safety: SafetyCheck | None = load_safety_checker(source, device, dtype)
-        calibration = ResampleCalibration.inside(source.configs)
-        self.engine, self.model = engine, Model(engine, text, checkpoint.scheduler_config, calibration)
-        self.spec, self.source, self.runtime = spec, source, runtime
-        self.origin = Origin(
-            **identity(spec, source),
-            adapter=adapter.path.name if adapter else None,
-            adapter_lora=adapter.lora.scale if adapter and adapter.lora else None,
-            engine=engine.name,
-            dtype=next(name for name, value in selection.DTYPES.items() if value == dtype),
+        self.spec, self.runtime, self.engine, self.model = spec, runtime, engine, model
+        self.path, self.safety, self.notes = path, safety, notes
+        self.origin = origin = Origin(
+            **identity,
+            engine=engine.name if isinstance(engine, Engine) else "diffusers",
+            dtype=next(name for name, value in selection.DTYPES.items() if value == runtime.dtype),
         )
-        width, height = checkpoint.latent_size or (checkpoint.unet.config.sample_size,) * 2
-        self.default_size = width * networks.factor, height * networks.factor
-        self.photo_sizes = working_sizes(networks.native_size, networks.factor)
+        self.default_size = model.native_size, model.native_size
+        self.photo_sizes = working_sizes(model.native_size, model.factor)
         self.warmed: dict[Size, bool] = {}  # and whether for SAG too
         self._borrows = spec.safety_checker and spec.makes_photos
         self._borrowed: SafetyCheck | None = None
-        log.info("Running %s on the %s engine (%s, %s).", label, engine.name, device, self.origin.dtype)
+        log.info(
+            "Running %s on the %s engine (%s, %s).", spec.name, origin.engine, engine.device, origin.dtype
+        )
 
     def photo_safety(self) -> SafetyCheck | None:
         """Work on people's photos is checked even where the checkpoint brings no checker."""
@@ -112,6 +91,8 @@ class LoadedModel:
 
     def check_warmed(self, size: Size, *, sag: bool = False) -> None:
         """After a warm-up, no request may start a build, which would hold up all others for minutes."""
+        if not isinstance(self.engine, Engine):
+            return
         backend = self.engine.backend
         if not (self.warmed and backend.compiles) or backend.has_fallback:
             return
@@ -125,8 +106,10 @@ class LoadedModel:
 
     def max_batch_size(self, size: Size | None = None) -> int:
         """How many images of `size`, by default the model's own, make a batch."""
-        networks, chosen = self.engine.networks, self.spec.batch_size
-        width, height = size or (networks.native_size,) * 2
+        if isinstance(self.model, PipelineModel):
+            return 1
+        model, chosen = self.model, self.spec.batch_size
+        width, height = size or (model.native_size,) * 2
         if chosen is None:
-            return max(1, min(16, BATCH_LATENT_PIXELS * networks.factor**2 // (width * height)))
-        return max(1, min(chosen, chosen * networks.native_size**2 // (width * height)))
+            return max(1, min(16, BATCH_LATENT_PIXELS * model.factor**2 // (width * height)))
+        return max(1, min(chosen, chosen * model.native_size**2 // (width * height)))

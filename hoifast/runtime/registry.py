@@ -2,47 +2,52 @@
 
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from hoifast.errors import InputError, PipelineClosed
-from hoifast.loading.files import read_json
-from hoifast.loading.source import ModelTask, Source, place_of
+from hoifast.loading.source import ModelTask, place_of
 from hoifast.loading.spec import ModelSpec
 from hoifast.perception.perceiver import Perceiver
 from hoifast.presets import PartName
 from hoifast.request import TaskName
+from hoifast.runtime import assembly
 from hoifast.runtime.failures import explained_failures
 from hoifast.runtime.models import LoadedModel, Runtime
 from hoifast_engines import selection
+from hoifast_engines.engine import Engine
 
 
 class ModelRegistry:
-    def __init__(self, given: ModelSpec) -> None:
+    def __init__(self, given: ModelSpec, pipeline: Any = None) -> None:
+        """`pipeline` is a loaded diffusers pipeline, which takes the place of the spec's model."""
         self.spec = spec = given.resolved()
         device = find_device(spec.device, spec.engine)
-        self.runtime = Runtime(device, selection.choose_dtype(spec.dtype, device))
+        self.runtime = runtime = Runtime(device, selection.choose_dtype(spec.dtype, device))
         self.perceiver = Perceiver(device, spec.detector, spec.pose_model, spec.hand_model, spec.animal_model)
         self._parts: set[PartName] = set()  # whose pose models are loaded
         self._loading = threading.Lock()
         with explained_failures():
-            selection.choose_backend(spec.engine, device, self.runtime.dtype)  # before any download
-        assert spec.inpaint_model is not None
-        place_of(spec.inpaint_model)  # it loads later, but a mistyped path is refused now
-        self.adapter = spec.open_adapter()
+            selection.choose_backend(spec.engine, device, runtime.dtype)  # before any download
+            if spec.inpaint_model is not None:
+                place_of(spec.inpaint_model)  # it loads later, but a mistyped path is refused now
+            self.adapter = spec.open_adapter()
+            if pipeline is not None:
+                primary = assembly.from_pipeline(pipeline, spec, runtime)
+            else:
+                primary = assembly.from_files(spec, runtime, self.adapter)
 
-        source = spec.locate(self.runtime.half)
-        if source.inpainting and given.inpaint_model is not None:
+        inpaints = primary.model.inpaints
+        if inpaints and given.inpaint_model is not None:
             raise InputError(
                 f"{spec.name} is an inpainting checkpoint itself: leave the second one out",
                 field="inpaint_model",
             )
-        self.tasks: tuple[TaskName, ...] = (
-            ("inpaint",) if source.inpainting else ("generate", "refine", "inpaint")
-        )
-        primary = self._load(spec, source)
-        self._loaded: dict[ModelTask, LoadedModel] = {"inpaint" if source.inpainting else "generate": primary}
-        self.perceiver.adopt = primary.engine.backend.adopt
+        self.tasks: tuple[TaskName, ...] = ("inpaint",) if inpaints else ("generate", "refine", "inpaint")
+        self._loaded: dict[ModelTask, LoadedModel] = {"inpaint" if inpaints else "generate": primary}
+        if isinstance(primary.engine, Engine):
+            self.perceiver.adopt = primary.engine.backend.adopt
 
     @property
     def primary(self) -> LoadedModel:
@@ -52,17 +57,19 @@ class ModelRegistry:
         raise PipelineClosed
 
     def for_task(self, task: ModelTask) -> LoadedModel:
+        """The primary model inpaints too, unless a second one was named or an adapter needs one."""
         primary = self.primary
-        if task == "generate" and primary.source.inpainting:
+        if task == "generate" and primary.model.inpaints:
             raise InputError(f"{primary.origin.model} is an inpainting checkpoint: give a text-to-image one")
-        if task == "generate":
+        if task == "generate" or self.spec.inpaint_model is None:
             return primary
         with self._loading:
             if not self._loaded:
                 raise PipelineClosed
             if task not in self._loaded:
-                spec = self.spec.for_inpainting()
-                self._loaded[task] = self._load(spec, spec.locate(self.runtime.half))
+                with explained_failures():
+                    spec = self.spec.for_inpainting()
+                    self._loaded[task] = assembly.from_files(spec, self.runtime, self.adapter)
             return self._loaded[task]
 
     def load_perception(self, parts: Iterable[PartName]) -> None:
@@ -75,12 +82,6 @@ class ModelRegistry:
     def close(self) -> None:
         with self._loading:
             self._loaded, self.perceiver = {}, Perceiver(self.runtime.device)
-
-    def _load(self, spec: ModelSpec, source: Source) -> LoadedModel:
-        adapter = self.adapter if source.inpainting else None
-        if adapter is not None:
-            adapter.check_fits(read_json(source.unet.config) | {"in_channels": 9})
-        return LoadedModel(spec, source, self.runtime, adapter)
 
 
 def find_device(name: str | torch.device, engine: str = "auto") -> torch.device:

@@ -16,7 +16,7 @@ from hoifast.methods.job import Job
 from hoifast.perception.perceiver import Perceiver
 from hoifast.runtime import openmp
 from hoifast.runtime.executor import JobHandle, OnProgress, Progress, step_batch
-from hoifast_engines.engine import Engine
+from hoifast_engines.device import DeviceStream
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,12 @@ class RequestGroup(Generic[T]):
     """One call's jobs. Each takes 1/`size` of the batch."""
 
     def __init__(
-        self, engine: Engine, handles: Iterable[JobHandle[T]], count: int, size: int, timeout: float | None
+        self,
+        engine: DeviceStream,
+        handles: Iterable[JobHandle[T]],
+        count: int,
+        size: int,
+        timeout: float | None,
     ) -> None:
         if timeout is not None and not timeout >= 0:
             raise InputError(Option("timeout"), f" should be a number of seconds, not {timeout!r}")
@@ -49,8 +54,10 @@ class RequestGroup(Generic[T]):
         """While one job waits for another thread, all do, so that their batches do not depend on its pace."""
         return any(handle.pending for handle in self.running)
 
-    def admit(self) -> None:
+    def admit(self, closing: threading.Event) -> None:
         assert self.next is not None
+        deadline = self.deadline
+        self.next.overdue = lambda: closing.is_set() or time.monotonic() >= deadline
         self.running.append(self.next)
         self.next, self.waiting = next(self.handles, None), self.waiting - 1
 
@@ -83,7 +90,7 @@ class Scheduler:
 
     def submit(
         self,
-        engine: Engine,
+        engine: DeviceStream,
         job: Job[T],
         size: int,
         progress: OnProgress | None = None,
@@ -96,7 +103,7 @@ class Scheduler:
 
     def stream(
         self,
-        engine: Engine,
+        engine: DeviceStream,
         jobs: Iterable[Job[T]],
         count: int,
         size: int,
@@ -224,7 +231,7 @@ class Scheduler:
         with self._changed:
             self._changed.notify_all()
 
-    def _admit(self) -> dict[Engine, list[JobHandle[Any]]]:
+    def _admit(self) -> dict[DeviceStream, list[JobHandle[Any]]]:
         """Fills the batch, from the call with the fewest jobs in it that has waited longest."""
         groups = [group for group in self._groups if not group.held]
         load = sum(len(group.running) / group.size for group in groups)
@@ -234,11 +241,11 @@ class Scheduler:
         ):
             if (load := load + 1 / group.size) > 1 + 1e-9:
                 break  # and no later one goes first, or a large image might wait for ever
-            group.admit()
+            group.admit(self._closing)
             for order in groups, self._groups:  # to the back, so that the calls take turns
                 order.remove(group)
                 order.append(group)
-        batches: dict[Engine, list[JobHandle[Any]]] = defaultdict(list)
+        batches: dict[DeviceStream, list[JobHandle[Any]]] = defaultdict(list)
         for group in groups:
             if group.running:
                 batches[group.engine] += group.running

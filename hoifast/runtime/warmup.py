@@ -16,6 +16,7 @@ from hoifast.runtime.jobs import JobGroup
 from hoifast.runtime.models import LoadedModel
 from hoifast.runtime.registry import ModelRegistry
 from hoifast_engines import probes
+from hoifast_engines.engine import Engine
 
 WarmTask = Literal["generate", "refine", "inpaint", "sag"]
 WARM_TASKS: tuple[WarmTask, ...] = ("generate", "refine", "inpaint")
@@ -37,6 +38,8 @@ def warm_up(
         # Masks of ones make the round run, whatever the picture shows.
         trial = Request("", seed=0, steps=2, rounds=1, method="blur", guidance={"parts": tuple(parts)})
         loaded = registry.for_task("generate")
+        if not isinstance(loaded.engine, Engine):
+            trial = trial.replace(method="resample")
         own = _photo_sizes(loaded, sizes)
         for width, height in dict.fromkeys([*own, *sizes]):
             _prepare(loaded, run, (width, height), sag="sag" in wanted)
@@ -61,19 +64,22 @@ def warm_up(
 
 def _photo_sizes(loaded: LoadedModel, sizes: list[Size]) -> list[Size]:
     """The model's own size, and those of `sizes` with about its area. Photos are kept to them from now on."""
-    native = loaded.engine.networks.native_size
+    native = loaded.model.native_size
     near = [size for size in (*loaded.warmed, *sizes) if 0.7 < size[0] * size[1] / native**2 < 1.4]
     chosen = sorted(
         {(native, native), *near}, key=lambda size: (abs(size[0] - size[1]), size[0] != native, size)
     )
-    if loaded.engine.name != "torch" and not loaded.engine.backend.has_fallback:  # or any size runs at once
-        loaded.photo_sizes = chosen
+    engine = loaded.engine
+    if isinstance(engine, Engine) and engine.name != "torch" and not engine.backend.has_fallback:
+        loaded.photo_sizes = chosen  # on the others, any size runs at once
     return chosen
 
 
 def _prepare(loaded: LoadedModel, run: Callable[[JobGroup], object], size: Size, *, sag: bool) -> None:
     engine, rows = loaded.engine, loaded.max_batch_size(size)
-    if not loaded.source.inpainting:
+    if not isinstance(engine, Engine):
+        return
+    if not loaded.model.inpaints:
         rows = max(
             rows,
             Request.model_fields["candidates"].default,
@@ -82,7 +88,7 @@ def _prepare(loaded: LoadedModel, run: Callable[[JobGroup], object], size: Size,
 
     def job() -> Job[None]:
         with engine.backend.preparing():
-            probes.warm(engine, size, rows, sag=sag)
+            probes.warm(engine, size, rows, sag=sag and engine.salient_unet is not None)
         yield from ()
 
     run(JobGroup(engine, [job()], 1))

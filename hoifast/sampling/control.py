@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hoifast.request import PlacementName
@@ -43,8 +44,8 @@ def steer(
         [c.times[step] for c, step in rows],
         [c.context for c in controls],
         _hints(engine, rows),
-        [c.strengths[step] for c, step in rows],
-        [c.chosen for c in controls],
+        [c.strengths[step, -len(contexts[0]) :] for c, step in rows],
+        [F.pad(c.chosen, (0, contexts[0].shape[1] - len(c.chosen))) for c in controls],
     )
     found = {row: maps[row] for row, c in enumerate(controls) if c.placement == "token"}
     if apart := [
@@ -66,7 +67,7 @@ def _hints(engine: Engine, rows: Sequence[tuple[Control, int]]) -> list[Tensor]:
             maps = torch.stack([c.maps[step - 1] for c, step in moving.values()])
             masks = engine.ops.object_mask(maps, torch.stack([c.hole for c, _ in moving.values()]))
             (embedded,) = engine.mask_embedding(masks[..., None].float())
-            cells = masks[:, ::factor, ::factor].clone()
-            for (row, (c, step)), hint, mask in zip(moving.items(), embedded, cells, strict=True):
+            on_latent = masks[:, ::factor, ::factor].clone()
+            for (row, (c, step)), hint, mask in zip(moving.items(), embedded, on_latent, strict=True):
                 hints[row], c.masks[step] = hint, mask
     return hints

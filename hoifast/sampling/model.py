@@ -1,43 +1,36 @@
-"""A loaded checkpoint as the methods see it: from prompts to plans, and between pictures and latents."""
+"""A Stable Diffusion checkpoint as the methods see it: from requests to plans, and pictures to latents."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from hoifast.errors import NotFinite
+from hoifast.errors import InputError, Message, NotFinite, Option
+from hoifast.loading.text import Embedding, TextEncoder
 from hoifast.presets import ResampleCalibration
-from hoifast.request import SamplerName, Sampling
-from hoifast.sampling.schedule import Schedule, make_schedule
+from hoifast.request import InpaintRequest, Request, SamplerName, Sampling
+from hoifast.sampling.base import ImageModel, R
+from hoifast.sampling.schedule import DISTILLED, Schedule, distilled_sampler, make_schedule, schedule_of
+from hoifast.sampling.solver import Solver
 from hoifast.sampling.state import SamplingPlan
+from hoifast.sampling.tensors import TensorOptions
 from hoifast_engines.engine import Engine
+from hoifast_engines.networks.denoiser import Conditioner
 
-if TYPE_CHECKING:
-    from hoifast.loading.text import TextEncoder
-
-
-def _timed_schedule(
-    engine: Engine, config: Mapping[str, Any], sampler: SamplerName, steps: int
-) -> tuple[Schedule, Tensor]:
-    schedule = make_schedule(config, sampler, steps)
-    return schedule, engine.conditioning.time(torch.from_numpy(schedule.timesteps).float())
+Size = tuple[int, int]
+Draw = Callable[[], Tensor]  # gives the next noise, [h, w, C]
+DISTILLED_STEPS, FEW_STEPS, EMBEDDED_GUIDANCE = 4, 10, 8.0
 
 
-def _prompt(engine: Engine, text: TextEncoder, prompt: str) -> tuple[Tensor, Tensor]:
-    embedding = text.encode([prompt])[0]
-    return embedding, engine.conditioning.text(embedding)
-
-
-class Model:
-    """Use it inside the engine's `exclusive()`."""
+class Model(ImageModel):
+    """Use it inside the engine's `exclusive()`. `scheduler` is its diffusers pipeline's, if any."""
 
     def __init__(
         self,
@@ -45,84 +38,216 @@ class Model:
         text: TextEncoder,
         scheduler_config: Mapping[str, Any],
         calibration: ResampleCalibration,
+        scheduler: Any = None,
     ) -> None:
-        self.engine, self.text, self.calibration = engine, text, calibration
-        # Neither cache refers back to the model, so dropping a pipeline frees its memory at once.
-        self.schedule = lru_cache(8)(partial(_timed_schedule, engine, scheduler_config))
-        self.prompt = lru_cache(8)(partial(_prompt, engine, text))  # (embedding, keys and values)
+        self.engine, self.networks, self.text = engine, engine.networks, text
+        super().__init__(engine.device, calibration, self.networks.native_size, self.networks.factor)
+        self.inpaints, self.scheduler_config, self._scheduler = (
+            self.networks.inpaints,
+            scheduler_config,
+            scheduler,
+        )
+        self._given: dict[int, Embedding] = {}  # the caller's negative (0) and positive (1) embeddings
+        # No cache refers back to the model, so dropping a pipeline frees its memory at once.
+        self.schedule = lru_cache(8)(partial(_schedule, scheduler_config, scheduler))
+        self._times = lru_cache(8)(partial(_times, engine.conditioning))
+        self._contexts = lru_cache(4)(partial(_contexts, engine.conditioning))
 
-    def plan(self, request: Sampling, start: Tensor, step_noise: Tensor | None = None) -> SamplingPlan:
-        schedule, times = self.schedule(request.sampler, request.steps)
-        contexts = torch.stack([self.prompt(text)[1] for text in (request.negative_prompt, request.prompt)])
-        return SamplingPlan(
-            schedule, times, [contexts] * len(times), request.guidance_scale, start, step_noise
+    # Requests.
+
+    def completed(self, request: R) -> R:
+        sampler = distilled_sampler(self.scheduler_config)
+        if sampler is None and self._scheduler and isinstance(request, Request) and not request.fast:
+            sampler = "pipeline"
+        request = request.with_defaults(sampler=sampler)
+        if request.sampler in DISTILLED:
+            request = request.with_defaults(steps=DISTILLED_STEPS)
+            if self.networks.embeds_guidance:
+                request = request.with_defaults(guidance_scale=EMBEDDED_GUIDANCE)
+            elif request.sampler == "lcm" or request.steps <= FEW_STEPS:  # the others suit any model
+                request = request.with_defaults(guidance_scale=0.0)
+        if isinstance(request, InpaintRequest) and self.inpaints and self.networks.pooled_width:
+            request = request.with_defaults(strength=0.99)  # from pure noise, SDXL's shifts the colours
+        self._check(request)
+        return request
+
+    def notes(self, request: Sampling) -> Iterator[str]:
+        yield from super().notes(request)
+        if 1 not in self._given:
+            yield from self.text.notes(request)
+        if request.negative_prompt and request.guidance_scale != 1 and not self._has_negative(request):
+            yield Message(Option("negative_prompt"), " has no effect without classifier-free guidance.")
+
+    def with_tensors(self, tensors: TensorOptions) -> Model:
+        view = super().with_tensors(tensors)
+        embeddings = (_embedding(self.engine, tensors, prefix) for prefix in ("negative_", ""))
+        view._given = {index: each for index, each in enumerate(embeddings) if each}
+        return view
+
+    def embeddings(self, request: Sampling) -> tuple[Embedding, ...]:
+        """The negative prompt's, if there is guidance to use it, and the prompt's, at one length."""
+        pair = [self._given.get(index, each) for index, each in enumerate(self.text.pair(request))]
+        if not self._has_negative(request):
+            return (pair[1],)
+        length = math.lcm(*(len(each.hidden) for each in pair))  # attention cannot tell a repeated prompt
+        return tuple(
+            each
+            if len(each.hidden) == length
+            else replace(each, hidden=each.hidden.repeat(length // len(each.hidden), 1))
+            for each in pair
         )
 
-    def plan_from_noise(
-        self, request: Sampling, width: int, height: int, *, between: int = 0
-    ) -> tuple[SamplingPlan, Tensor]:
-        """Noise is drawn on the CPU, in diffusers' layout and order, so a seed means the same everywhere.
+    def _has_negative(self, request: Sampling) -> bool:
+        return request.guidance_scale >= 1 and not self.networks.embeds_guidance
 
-        With the run come `between` more draws, which were made after its start and before its steps' noise.
-        """
-        networks, generator = self.engine.networks, torch.Generator().manual_seed(request.seed)
-        schedule, times = self.schedule(request.sampler, request.steps)
-        shape = networks.latent_channels, height // networks.factor, width // networks.factor
-        draws = [
-            torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            for _ in range(1 + between + schedule.ancestral * len(times))
-        ]
-        noise = torch.stack(draws).to(self.engine.device).permute(0, 2, 3, 1).contiguous()
-        step_noise = noise[1 + between :] if schedule.ancestral else None
-        return self.plan(request, schedule.start_scale * noise[0], step_noise), noise[1 : 1 + between]
+    def _check(self, request: Sampling) -> None:
+        if request.sampler == "pipeline" and not (self._scheduler and isinstance(request, Request)):
+            raise InputError(
+                Option("sampler", "pipeline"), " is for drafts of a diffusers pipeline: use another sampler"
+            )
+        self.schedule(request.sampler, request.steps)
+        if not isinstance(request, Request):
+            return
+        if request.method == "sag" and self.engine.salient_unet is None:
+            raise InputError(
+                Option("method", "sag"), " reads a lowered U-Net's attention, and this one runs as it is"
+            )
+        if request.inversion == "null-text" and not self._has_negative(request):
+            raise InputError(
+                Option("inversion", "null-text"),
+                " tunes the negative prompt, and there is no guidance to use it: use ",
+                Option("inversion", "direct"),
+            )
+
+    # Plans. Noise is drawn in diffusers' layout and order, so that a seed gives its picture.
+
+    def plan(self, request: Sampling, start: Tensor) -> SamplingPlan:
+        """All of the request's steps from `start`, with no noise on the way."""
+        schedule, scale = self.schedule(request.sampler, request.steps), request.guidance_scale
+        times = self._times(schedule, scale if self.networks.embeds_guidance else 1.0)
+        contexts = self._contexts(self.embeddings(request), self.size_of(start))
+        return SamplingPlan(schedule, times, [contexts] * len(times), scale, start)
+
+    def plan_from_noise(self, request: Sampling, size: Size) -> SamplingPlan:
+        generator = self.generator(request)
+        draw = self._drawing(generator, size)
+        if request.sampler != "pipeline":
+            return self._noised(request, draw(), draw)
+        noise = draw().to(self._noise_dtype(generator))
+        solver = partial(Solver, self._scheduler, request.steps, noise, generator, generator.get_state())
+        return replace(self.plan(request, solver().latent), solver=solver)
 
     def plan_from_latent(
         self, request: Sampling, latent: Tensor, editable: Tensor, strength: float
     ) -> SamplingPlan:
-        """Repaints the `editable` [h, w, 1] latent pixels, as diffusers inpaints with a 4-channel U-Net.
+        """Repaints the `editable` [h, w, 1] latent pixels, in the last `strength` of the request's steps."""
+        draw = self._drawing(torch.Generator().manual_seed(request.seed), self.size_of(latent))
+        return replace(self._noised(request, draw(), draw, latent, strength), editable_mask=editable)
 
-        It takes the last `strength` of the request's steps, and holds the rest to the noised `latent`.
-        """
-        factor, steps = self.engine.networks.factor, max(1, int(request.steps * strength))
-        whole, _ = self.plan_from_noise(request, latent.shape[1] * factor, latent.shape[0] * factor)
-        noise, schedule = whole.start / whole.schedule.start_scale, whole.schedule.last(steps)
-        start, *path = ((latent + sigma * noise) / math.hypot(1, sigma) for sigma in schedule.sigmas.tolist())
+    def plan_inpainting(self, request: InpaintRequest, picture: Image.Image, hole: Tensor) -> SamplingPlan:
+        """An inpainting U-Net is shown what is around `hole` [H, W]; for any other, that is held fixed."""
+        draw, pixels = self._drawing(self.generator(request), picture.size), self.pixels(picture)
+        mask = hole[:: self.factor, :: self.factor, None]
+
+        def sampled(pixels: Tensor) -> Tensor:
+            mean, deviation = self._posterior(pixels)
+            return mean + deviation * draw()
+
+        latent = None if self.inpaints and request.strength == 1 else sampled(pixels)
+        noise = draw()
+        if not self.inpaints:
+            draw()  # diffusers samples the masked picture here, and does not use it
+            return replace(self._noised(request, noise, draw, latent, request.strength), editable_mask=mask)
+        known = torch.cat([mask, sampled(pixels * ~hole[..., None])], -1)
+        return replace(self._noised(request, noise, draw, latent, request.strength), inpaint_latents=known)
+
+    def _noised(
+        self, request: Sampling, noise: Tensor, draw: Draw, latent: Tensor | None = None, strength: float = 1
+    ) -> SamplingPlan:
+        """From `noise`, or from `latent` with as much of it as the last `strength` of the steps remove."""
+        whole, steps = self.plan(request, noise), max(1, int(request.steps * strength))
+        schedule, path = whole.schedule.last(steps), None
+        start = schedule.start_scale * noise
+        if latent is not None:
+            noised = [(latent + sigma * noise) / math.hypot(1, sigma) for sigma in schedule.sigmas.tolist()]
+            start, path = start if strength == 1 else noised[0], [*noised[1:], latent]
         return replace(
             whole,
             schedule=schedule,
             times=whole.times[-steps:],
             contexts=whole.contexts[-steps:],
-            start=whole.start if strength == 1 else start,
-            step_noise=None if whole.step_noise is None else whole.step_noise[:steps],
-            path=[*path, latent],
-            editable_mask=editable,
+            start=start,
+            step_noise=torch.stack([draw() for _ in range(steps)]) if schedule.ancestral else None,
+            path=path,
         )
 
+    def _drawing(self, generator: torch.Generator, size: Size) -> Draw:
+        shape = self.networks.latent_channels, size[1] // self.factor, size[0] // self.factor
+
+        def draw() -> Tensor:
+            dtype = self._noise_dtype(generator)
+            noise = torch.randn(shape, generator=generator, dtype=dtype, device=generator.device)
+            return noise.to(self.device, torch.float32).permute(1, 2, 0).contiguous()
+
+        return draw
+
+    def _noise_dtype(self, generator: torch.Generator) -> torch.dtype:
+        """A caller's generator gives what it would give diffusers."""
+        return self.networks.dtype if generator is self.tensors.get("generator") else torch.float32
+
+    # Pictures.
+
+    def size_of(self, latent: Tensor) -> Size:
+        return latent.shape[1] * self.factor, latent.shape[0] * self.factor
+
     def decode(self, latent: Tensor) -> Image.Image:
-        pixels = _finite(self.engine.decoder(_finite(latent, "the U-Net")[None])[0][0], "the VAE")
+        pixels = _finite(self.engine.decode(_finite(latent, "the U-Net")), "the VAE")
         return Image.fromarray(((pixels / 2 + 0.5).clamp(0, 1) * 255).round().to(torch.uint8).cpu().numpy())
 
     def encode(self, image: Image.Image) -> Tensor:
         """The mean of the VAE's posterior."""
-        return self.posterior(self.pixels(image))[0]
-
-    def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        mean, deviation = self.engine.encoder(pixels[None])
-        return _finite(mean[0], "the VAE"), deviation[0]
+        return self._posterior(self.pixels(image))[0]
 
     def pixels(self, image: Image.Image) -> Tensor:
         """[H, W, 3] in [−1, 1]."""
         return self.upload(image) / 127.5 - 1
 
-    def upload(self, image: Image.Image) -> Tensor:
-        """uint8 [H, W, 3] on the engine's device."""
-        return torch.from_numpy(np.array(image)).to(self.engine.device)
+    def _posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        mean, deviation = self.engine.encode(pixels)
+        return _finite(mean, "the VAE"), deviation
+
+
+def _schedule(config: Mapping[str, Any], scheduler: Any, sampler: SamplerName, steps: int) -> Schedule:
+    return schedule_of(scheduler, steps) if sampler == "pipeline" else make_schedule(config, sampler, steps)
+
+
+def _times(conditioning: Conditioner, schedule: Schedule, guidance_scale: float) -> Tensor:
+    return conditioning.time(torch.from_numpy(schedule.timesteps).float(), guidance_scale)
+
+
+def _contexts(conditioning: Conditioner, embeddings: tuple[Embedding, ...], size: Size) -> Tensor:
+    return torch.stack([conditioning.text(each.hidden, each.pooled, size) for each in embeddings])
+
+
+def _embedding(engine: Engine, tensors: Mapping[str, Any], prefix: str) -> Embedding | None:
+    """The caller's `prompt_embeds`, with SDXL's pooled ones."""
+    names = f"{prefix}prompt_embeds", f"{prefix}pooled_prompt_embeds"
+    hidden, pooled = map(tensors.get, names)
+    if hidden is None and pooled is None:
+        return None
+    for name, width in zip(names, (engine.networks.text_width, engine.networks.pooled_width), strict=True):
+        if (found := tensors[name].shape[-1] if name in tensors else None) != width:
+            fault = "is needed too" if found is None else f"should be {width} wide, not {found},"
+            raise InputError(Option(name), f" {fault if width else 'is of no use'} for this model")
+    assert hidden is not None
+    return Embedding(hidden[0], None if pooled is None else pooled[0])
 
 
 def _finite(tensor: Tensor, source: str) -> Tensor:
     if not tensor.isfinite().all():
         raise NotFinite(
-            f"{source} gave NaN or infinity, so there is no image: try --dtype bf16 or fp32, or lower the "
-            "LoRA and guidance scales"
+            f"{source} gave NaN or infinity, so there is no image: try ",
+            Option("dtype", "bf16"),
+            " or fp32, or lower the LoRA and guidance scales",
         )
     return tensor

@@ -3,8 +3,11 @@
 With y = x_t / √ᾱ = x̂₀ + σ·ε, every step here is
 
     y_next = x̂₀ + σ_down·ε + σ_up·(fresh noise) + k·(x̂₀ − the previous x̂₀)
+
+A latent consistency model's step has σ_down = 0, and first mixes a little of x_t into x̂₀.
 """
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,7 +16,7 @@ import diffusers
 import numpy as np
 from numpy.typing import NDArray
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 from hoifast.request import SamplerName
 
 # What a scheduler config says about the model. The rest belongs to whichever sampler it was saved with.
@@ -29,6 +32,20 @@ MODEL_KEYS = {
     "timestep_spacing",
     "trained_betas",
 }
+LCM_KEYS = {"original_inference_steps", "timestep_scaling"}
+_TRAILING = {"timestep_spacing": "trailing"}
+SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {  # diffusers' class and options for each sampler
+    "ddim": ("DDIMScheduler", {}),
+    "ddpm": ("DDPMScheduler", {}),
+    "euler": ("EulerDiscreteScheduler", {}),
+    "euler-a": ("EulerAncestralDiscreteScheduler", {}),
+    "dpm++2m": ("DPMSolverMultistepScheduler", {}),
+    "dpm++2m-karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
+    "euler-trailing": ("EulerDiscreteScheduler", _TRAILING),
+    "euler-a-trailing": ("EulerAncestralDiscreteScheduler", _TRAILING),
+    "lcm": ("LCMScheduler", {}),
+}
+DISTILLED: tuple[SamplerName, ...] = "euler-trailing", "euler-a-trailing", "lcm"  # Lightning, Turbo and LCM
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +57,7 @@ class Schedule:
     ancestral: bool = False
     multistep: bool = False
     start_scale: float = 1.0  # the first x_t is this times the noise
+    consistency: float | None = None  # a latent consistency model's scaling of timesteps
 
     def inverted(self) -> Self:
         """The same DDIM steps from the image up to the noise."""
@@ -64,42 +82,54 @@ class Schedule:
         if self.multistep:  # DPM++ 2M; its first and last steps are of first order
             h = np.log(sigma[:-1] / target[:-1])
             k[1:-1] = (1 - target / sigma)[1:-1] * h[1:] / (2 * h[:-1])
+        clean = 1 + k
+        if self.consistency:  # c_out·x̂₀ + c_skip·x_t, with σ_data = 0.5
+            scaled = self.consistency * self.timesteps
+            skip = 0.25 / (scaled**2 + 0.25)
+            clean, down, up = scaled / np.hypot(scaled, 0.5) + skip * signal, skip * sigma * signal, target
         return {
             "signal": signal,
             "noise": sigma * signal,
             "from_output": signal if self.predicts_velocity else 1.0,
             "from_latent": sigma * signal if self.predicts_velocity else 0.0,
-            "of_clean": next_signal * (1 + k),
+            "of_clean": next_signal * clean,
             "of_epsilon": next_signal * down,
             "of_previous": -next_signal * k,
             "of_step_noise": next_signal * up,
         }
 
 
+def distilled_sampler(config: Mapping[str, Any]) -> SamplerName | None:
+    """The sampler of a model that was distilled to a few steps, if its scheduler is such a model's."""
+    # Other models that start from the last timestep predict v.
+    trailing = _TRAILING.items() <= config.items() and config.get("prediction_type", "epsilon") == "epsilon"
+    trailing &= not any(config.get(f"use_{spacing}_sigmas") for spacing in ("karras", "exponential", "beta"))
+    for sampler in DISTILLED:
+        kind, options = SCHEDULERS[sampler]
+        if config.get("_class_name") == kind and (trailing or not options):
+            return sampler
+    return None
+
+
+def most_steps(config: Mapping[str, Any], sampler: SamplerName) -> int:
+    return config.get("original_inference_steps", 50) if sampler == "lcm" else 999
+
+
 def make_schedule(config: Mapping[str, Any], sampler: SamplerName, steps: int) -> Schedule:
-    kind = {
-        "ddim": "DDIMScheduler",
-        "ddpm": "DDPMScheduler",
-        "euler": "EulerDiscreteScheduler",
-        "euler-a": "EulerAncestralDiscreteScheduler",
-    }.get(sampler, "DPMSolverMultistepScheduler")
-    unused = set() if sampler == "ddim" else {"set_alpha_to_one"}
-    options = {key: config[key] for key in (MODEL_KEYS - unused) & config.keys()}
-    if sampler == "dpm++2m-karras":
-        options["use_karras_sigmas"] = True
-    scheduler = getattr(diffusers, kind)(**options)
-    prediction = scheduler.config.prediction_type
-    if prediction not in ("epsilon", "v_prediction"):
-        raise InputError(f"this checkpoint predicts {prediction!r}: use one that predicts epsilon or v")
+    if steps > (most := most_steps(config, sampler)):
+        raise InputError(Option("steps"), f" should be at most {most} with {sampler}, not {steps}")
+    kind, options = SCHEDULERS[sampler]
+    keys = MODEL_KEYS if sampler == "ddim" else MODEL_KEYS - {"set_alpha_to_one"}
+    keys = keys | LCM_KEYS if sampler == "lcm" else keys
+    scheduler = getattr(diffusers, kind)(**{key: config[key] for key in keys & config.keys()} | options)
+    velocity = _predicts_velocity(scheduler)
     scheduler.set_timesteps(steps)
     timesteps = scheduler.timesteps.double().numpy()
 
-    if sampler in ("ddim", "ddpm"):
-        alphas = scheduler.alphas_cumprod.double().numpy().clip(2**-24)  # a zero-SNR schedule ends at 0
-        levels = np.sqrt((1 - alphas) / alphas)
-        now = timesteps.astype(int)
+    if sampler in ("ddim", "ddpm", "lcm"):
+        levels, now = _noise_levels(scheduler), timesteps.astype(int)
         # DDIM steps back by a fixed stride, which is not always the next timestep.
-        then = now - len(alphas) // steps if sampler == "ddim" else np.append(now[1:], -1)
+        then = now - len(levels) // steps if sampler == "ddim" else np.append(now[1:], -1)
         last = levels[0] if sampler == "ddim" and not scheduler.config.set_alpha_to_one else 0.0
         sigmas, targets = levels[now], np.where(then >= 0, levels[then], last)
     else:
@@ -110,8 +140,30 @@ def make_schedule(config: Mapping[str, Any], sampler: SamplerName, steps: int) -
         timesteps,
         sigmas,
         targets,
-        predicts_velocity=prediction == "v_prediction",
-        ancestral=sampler in ("ddpm", "euler-a"),
+        predicts_velocity=velocity,
+        ancestral=sampler in ("ddpm", "euler-a", "euler-a-trailing", "lcm"),
         multistep=sampler.startswith("dpm"),
         start_scale=float(scheduler.init_noise_sigma) / np.hypot(1, sigmas[0]) if euler else 1.0,
+        consistency=scheduler.config.timestep_scaling if sampler == "lcm" else None,
     )
+
+
+def schedule_of(scheduler: Any, steps: int) -> Schedule:
+    """Where a diffusers scheduler evaluates the U-Net, which may be more often than `steps`."""
+    scheduler = copy.deepcopy(scheduler)
+    scheduler.set_timesteps(steps)
+    timesteps, levels = scheduler.timesteps.double().numpy(), _noise_levels(scheduler)
+    sigmas = np.interp(timesteps, np.arange(len(levels)), levels)
+    return Schedule(timesteps, sigmas, np.append(sigmas[1:], 0), _predicts_velocity(scheduler))
+
+
+def _noise_levels(scheduler: Any) -> NDArray[np.float64]:
+    """σ at each training timestep."""
+    alphas = scheduler.alphas_cumprod.double().cpu().numpy().clip(2**-24)  # a zero-SNR schedule ends at 0
+    return np.sqrt((1 - alphas) / alphas)
+
+
+def _predicts_velocity(scheduler: Any) -> bool:
+    if (prediction := scheduler.config.prediction_type) not in ("epsilon", "v_prediction"):
+        raise InputError(f"this checkpoint predicts {prediction!r}: use one that predicts epsilon or v")
+    return prediction == "v_prediction"

@@ -1,6 +1,6 @@
 """One image's state in the denoising loop. Latents are fp32 [h, w, C] on the engine's device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hoifast.sampling.control import Control
 from hoifast.sampling.schedule import Schedule
+from hoifast.sampling.solver import Solver
 from hoifast_kernels.coefficients import Coefficients
 
 
@@ -17,19 +18,17 @@ class SamplingPlan:
     """All that it takes to sample an image, and so to sample it again."""
 
     schedule: Schedule
-    times: Tensor  # [steps, T]: the timesteps' projections
-    contexts: Sequence[Tensor]  # a step: [2, tokens, D], unconditional then conditional; inversion has one
+    times: Tensor  # [steps, T]: the timesteps, as the denoiser's conditioning gives them
+    contexts: Sequence[Tensor]  # a step: [2, tokens, D], unconditional then conditional; or the latter alone
     guidance_scale: float
     start: Tensor
-    step_noise: Tensor | None = (
-        None  # [steps, h, w, C]: an ancestral sampler's noise, or direct inversion's offsets
-    )
+    # [steps, h, w, C]: an ancestral sampler's noise, or direct inversion's offsets
+    step_noise: Tensor | None = None
     replay_terms: Sequence[Tensor] | None = None  # a step: the guidance of earlier rounds
-    path: Sequence[Tensor] | None = None  # of an inverted image: the latent after each step
-    editable_mask: Tensor | None = None  # [h, w, 1], bool: if given, all other cells are held to `path`
-    inpaint_latents: Tensor | None = (
-        None  # [h, w, 1 + C]: an inpainting's mask, and its masked picture's latent
-    )
+    path: Sequence[Tensor] | None = None  # of an inverted or a noised image: the latent after each step
+    editable_mask: Tensor | None = None  # [h, w, 1], bool: if given, all other latent pixels follow `path`
+    inpaint_latents: Tensor | None = None  # [h, w, 1 + C]: an inpainting U-Net's mask and masked picture
+    solver: Callable[[], Solver] | None = None  # makes what takes the steps, under the `pipeline` sampler
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +61,7 @@ def coefficient_table(plan: SamplingPlan, guide: Guide | None) -> Tensor:
 
 
 class SamplingState:
-    """A run under way. `advance` moves it."""
+    """A plan that is being sampled. `advance` moves it."""
 
     def __init__(
         self,
@@ -74,6 +73,7 @@ class SamplingState:
     ) -> None:
         self.plan, self.guide, self.control, self.label = plan, guide, control, label
         self.table = coefficient_table(plan, guide)
+        self.solver = plan.solver() if plan.solver else None
         self.step = 0
         self.latents = [plan.start]
         self.clean: Tensor | None = None  # the last step's x̂₀
@@ -88,10 +88,16 @@ class SamplingState:
         return self.latents[-1]
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """Passes of one shape can share a batch."""
-        return (*self.latent.shape, len(self.plan.contexts[0]), self.control is None)
+    def contexts(self) -> Tensor:
+        """The next step's. At a guidance scale of 1 the unconditional prediction cancels, but for a guide."""
+        contexts = self.plan.contexts[self.step]
+        return contexts[-1:] if self.plan.guidance_scale == 1 and self.guide is None else contexts
+
+    @property
+    def batch_key(self) -> Hashable:
+        """States with one key can share a step. It holds the numbers of prompts and of their tokens."""
+        return self.latent.shape, self.contexts.shape, self.control is None
 
     def replayed(self) -> SamplingPlan:
-        """The run that gives this pass's image with no guide."""
+        """The plan that gives the same image with no guide."""
         return replace(self.plan, replay_terms=self.terms)

@@ -12,14 +12,15 @@ from torch import Tensor
 from hoifast.sampling.control import steer
 from hoifast.sampling.state import SamplingState
 from hoifast_engines.engine import Engine
+from hoifast_kernels.coefficients import Coefficients
 
 
 def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
-    """Takes one step of each of `states`, which have one `shape`."""
+    """Takes one step of each of `states`, which have one `batch_key`."""
     latents = torch.stack([state.latent for state in states])
     table = torch.stack([state.table[state.step] for state in states])
     times = [state.plan.times[state.step] for state in states]
-    contexts = [state.plan.contexts[state.step] for state in states]
+    contexts = [state.contexts for state in states]
 
     inputs, saliency = latents, None
     if (known := _stack([state.plan.inpaint_latents for state in states])) is not None:
@@ -27,6 +28,7 @@ def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
     if controls := [state.control for state in states if state.control]:
         outputs = steer(engine, controls, [state.step for state in states], inputs, times, contexts)
     elif any(state.guide and state.guide.masks is None for state in states):
+        assert engine.salient_unet is not None
         outputs, saliency = engine.salient_unet(inputs, times, contexts)
     else:
         (outputs,) = engine.unet(inputs, times, contexts)
@@ -64,7 +66,10 @@ def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
         else torch.where(state.plan.editable_mask, latent, state.plan.path[state.step])
         for state, latent in zip(states, following, strict=True)
     ]
-    for row, state in enumerate(states):  # last, so that a step that fails moves no pass
+    for row, state in enumerate(states):  # last, so that a step that fails moves no state
+        if state.solver is not None:
+            output = outputs[row, 0].lerp(outputs[row, 1], state.plan.guidance_scale)
+            held[row] = state.solver.step(output + terms[row] / Coefficients(*table[row]).from_output)
         state.latents.append(held[row])
         state.terms.append(terms[row])
         state.clean = clean[row]
@@ -80,27 +85,15 @@ def _predict_degraded(
     for row, state in enumerate(states):
         if state.guide is None:
             continue
-        wanted: list[tuple[tuple[int, ...], Tensor]] = [
-            ((k,), degraded[row, k]) for k in (0, 1) if state.guide.evaluated[state.step][k]
-        ]
-        if state.guide.merged and len(wanted) == 2:  # Σ wₖ·ε(x̌ₖ) is (Σ wₖ)·ε(their mean), to first order
-            wanted = [
-                (
-                    (0, 1),
-                    degraded[row, 0].lerp(
-                        degraded[row, 1], state.guide.weights[1] / sum(state.guide.weights)
-                    ),
-                )
-            ]
-        for terms, latent in wanted:
+        guide, context = state.guide, state.contexts[-1:] if state.guide.prompt else state.contexts[:1]
+        wanted: dict[tuple[int, ...], Tensor] = {
+            (k,): degraded[row, k] for k in (0, 1) if guide.evaluated[state.step][k]
+        }
+        if guide.merged and len(wanted) == 2:  # Σ wₖ·ε(x̌ₖ) is (Σ wₖ)·ε(their mean), to first order
+            wanted = {(0, 1): degraded[row, 0].lerp(degraded[row, 1], guide.weights[1] / sum(guide.weights))}
+        for terms, latent in wanted.items():
             served.append((row, terms))
-            inputs.append(
-                (
-                    latent,
-                    state.plan.times[state.step],
-                    state.plan.contexts[state.step].narrow(0, state.guide.prompt, 1),
-                )
-            )
+            inputs.append((latent, state.plan.times[state.step], context))
     if inputs:
         for (row, terms), prediction in zip(served, engine.unet(*zip(*inputs, strict=True))[0], strict=True):
             for k in terms:
@@ -109,7 +102,7 @@ def _predict_degraded(
 
 
 def _masks(state: SamplingState, saliency: Tensor | None) -> Tensor | None:
-    """[2, h, w] for this step. SAG masks the cells that get more than their share of attention."""
+    """[2, h, w] for this step. SAG masks the latent pixels that get more than their share of attention."""
     if state.guide is None:
         return None
     if state.guide.masks is not None:

@@ -11,7 +11,7 @@ from hoifast.files import absolute, exists
 from hoifast.loading.adapter import MANIFEST, VERSION, Adapter, Manifest, architecture
 from hoifast.loading.files import read_json
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
-from hoifast.loading.source import Part, Source
+from hoifast.loading.source import DEFAULT_MODELS, Part, Source
 from hoifast.loading.spec import ModelSpec
 from hoifast.run_folder import Layout, RunFolder
 from hoifast.training import checkpoints
@@ -102,6 +102,9 @@ def configure(
     elif first and not model:
         spec = spec.pinned(first.manifest.training.get("controlnet", {}).get("revision"))
     source = spec.locate()
+    if not source.inpainting:
+        cause = f"{spec.resolved().name} is no inpainting checkpoint"
+        raise InputError(f"{cause}: give one, such as {DEFAULT_MODELS['inpaint']}", field="model")
     if source.text_encoder_2:
         raise InputError(
             f"{spec.resolved().name} is SDXL: adapters are trained for SD 1.x and 2.x", field="model"

@@ -119,15 +119,15 @@ def test_a_photo_keeps_its_size_and_every_pixel_outside_the_mask(painter, size):
 
 
 def test_no_one_waits_while_a_result_is_laid_into_its_photo(painter, monkeypatch):
-    fill, others = Crop.fill, []
+    paste, others = Crop.paste, []
 
-    def slow(*arguments):
+    def slow(*arguments, **options):
         if not others:
             others.append(painter.submit_inpaint(noise_photo(), "", box=BOX, steps=1))
             others[0].result(30)
-        return fill(*arguments)
+        return paste(*arguments, **options)
 
-    monkeypatch.setattr(Crop, "fill", slow)
+    monkeypatch.setattr(Crop, "paste", slow)
     assert painter.inpaint(noise_photo(), "", box=BOX, steps=1).image.size == (128, 128)
 
 
@@ -166,8 +166,8 @@ def test_the_settings_make_the_inpainting_again(painter, tmp_path):
 
 
 def test_an_object_beyond_the_prompts_end_is_refused(painter):
-    with pytest.raises(InputError, match=r"cut before it names 'cup'.*--placement prompt"):
-        painter.submit_inpaint(noise_photo(), "x " * 80 + "cup", object="cup", box=BOX)
+    with pytest.raises(InputError, match=r"cut before it names 'cup'.*placement='prompt'"):
+        painter.submit_inpaint(noise_photo(), "x " * 230 + "cup", object="cup", box=BOX)
 
 
 def test_a_text_to_image_pipeline_loads_its_inpainting_model_when_it_is_needed(
@@ -178,13 +178,13 @@ def test_a_text_to_image_pipeline_loads_its_inpainting_model_when_it_is_needed(
     both = load(tiny_folder, inpaint_model=model, adapter=adapter, safety_checker=False)
     assert pixel_gap(*(pipe.inpaint(noise_photo(), request).image for pipe in (both, painter))) == 0
     with pytest.raises(HoifastError, match="stable-diffusion-2-inpainting"):  # the tests run offline
-        load(tiny_folder).inpaint(noise_photo(), "", box=BOX)
+        load(tiny_folder, adapter=adapter).inpaint(noise_photo(), "", box=BOX)
     with pytest.raises(InputError, match="no inpainting checkpoint"):
-        load(tiny_folder, task="inpaint")
+        load(tiny_folder, task="inpaint", adapter=adapter)
 
 
 def test_inpainting_is_checked_for_safety(tiny_inpainting, tmp_path):
-    with pytest.raises(HoifastError, match=r"safety checker.*--no-safety-checker"):
+    with pytest.raises(HoifastError, match=r"safety checker.*safety_checker"):
         load(tiny_inpainting[0]).inpaint(noise_photo(), "", box=BOX)
     random_pipeline(TINY_INPAINT, safety="flags").save_pretrained(tmp_path)
     result = load(tmp_path).inpaint(noise_photo(), "", box=BOX, steps=1)

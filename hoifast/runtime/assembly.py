@@ -1,0 +1,197 @@
+"""Makes a `LoadedModel` of a checkpoint's files, or of a diffusers pipeline that a program has loaded."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from hoifast.errors import InputError, Option
+from hoifast.loading.files import read_json
+from hoifast.loading.pipelines import load_pipeline
+from hoifast.loading.source import HUB_NAME, Source
+from hoifast.loading.spec import ModelSpec
+from hoifast.loading.text import TextEncoder
+from hoifast.presets import ResampleCalibration
+from hoifast.runtime.models import LoadedModel, Runtime
+from hoifast.runtime.origins import additions, identity
+from hoifast.sampling.model import Model
+from hoifast.sampling.pipelines import PipelineModel
+from hoifast_engines import live, selection
+from hoifast_engines.device import DeviceStream
+from hoifast_engines.digests import Weights
+from hoifast_engines.engine import Engine, Networks
+
+if TYPE_CHECKING:
+    from hoifast.loading.adapter import Adapter
+
+# Their `__call__` is plain classifier-free guidance, as hoifast's own loop is.
+_PLAIN_PIPELINES = {
+    f"{family}{task}Pipeline"
+    for family in ("StableDiffusion", "StableDiffusionXL", "LatentConsistencyModel")
+    for task in ("", "Img2Img", "Inpaint")
+}
+
+
+def from_files(spec: ModelSpec, runtime: Runtime, adapter: Adapter | None) -> LoadedModel:
+    """`adapter` is merged into an inpainting checkpoint, and left to the second checkpoint by any other."""
+    folder = spec.locate_pipeline(runtime.half)
+    source = None if folder else spec.locate(runtime.half)
+    inpaints = source is not None and source.inpainting
+    if adapter is not None and spec.task == "inpaint" and not inpaints:
+        raise InputError(
+            f"{spec.name} is no inpainting checkpoint, which an adapter needs: give "
+            f"{adapter.manifest.base_model}, or use ",
+            Option("adapter", "none"),
+            field="model",
+        )
+    if source is not None:
+        return _from_checkpoint(spec, source, runtime, adapter if inpaints else None)
+    assert folder is not None
+    _refuse_engine(spec, "its family runs in diffusers")
+    pipeline = load_pipeline(folder.path, spec.loras, runtime.dtype).to(runtime.device)
+    model = PipelineModel(pipeline, runtime.device, ResampleCalibration.inside(folder.path))
+    origin = additions(spec) | {"revision": folder.revision}
+    return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, folder.path)
+
+
+def _from_checkpoint(
+    spec: ModelSpec, source: Source, runtime: Runtime, adapter: Adapter | None
+) -> LoadedModel:
+    if adapter is not None:
+        adapter.check_fits(read_json(source.unet.config) | {"in_channels": 9})
+    from hoifast.loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
+    from hoifast.loading.safety import load_safety_checker
+
+    device, dtype, notes = runtime.device, runtime.dtype, list[str]()
+    weights = _weights(spec, source, adapter)
+    checkpoint = load_checkpoint(source, spec.loras, adapter, embeddings=spec.embeddings, dtype=dtype)
+    tokens = checkpoint.tokenizer.model_max_length
+    networks = Networks(
+        checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens
+    )
+    engine = _engine(networks, spec.engine, runtime, notes)
+    with engine.exclusive():
+        text = TextEncoder(checkpoint, spec.clip_skip).to(device, dtype)
+        safety = load_safety_checker(source, device, dtype)
+    model = Model(engine, text, checkpoint.scheduler_config, ResampleCalibration.inside(source.configs))
+    origin = identity(spec, source)
+    if adapter is not None:
+        origin |= {"adapter": adapter.path.name, "adapter_lora": adapter.lora and adapter.lora.scale}
+    loaded = LoadedModel(spec, runtime, engine, model, origin, source.path, safety, notes)
+    if checkpoint.latent_size:
+        loaded.default_size = (
+            checkpoint.latent_size[0] * model.factor,
+            checkpoint.latent_size[1] * model.factor,
+        )
+    return loaded
+
+
+def _weights(spec: ModelSpec, source: Source, adapter: Adapter | None) -> Weights:
+    merged = [*spec.loras, *([adapter.lora] if adapter and adapter.lora else [])]
+    parts = [(source.files, 1.0), *((lora.files, lora.scale) for lora in merged)]
+    names = [str(spec.name), *(f"{lora.path.name}:{lora.scale:g}" for lora in spec.loras)]
+    if adapter is not None:
+        parts.append(((adapter.controlnet.config, *adapter.controlnet.weights), 1.0))
+        names.append(adapter.path.name)
+    return Weights(" + ".join(names), parts)
+
+
+def _engine(networks: Networks, name: str, runtime: Runtime, notes: list[str]) -> Engine:
+    backend = selection.choose_backend(name, runtime.device, runtime.dtype)
+    backend.closing = runtime.closing
+    return selection.prepare(networks, backend, named=name != "auto", warn=notes.append)
+
+
+def _refuse_engine(spec: ModelSpec, reason: str) -> None:
+    if spec.engine not in ("auto", "torch"):
+        raise InputError(Option("engine", spec.engine), f" cannot run {spec.name}, because {reason}")
+
+
+def spec_of(pipeline: Any, **options: Any) -> ModelSpec:
+    """With the pipeline's own name, device and precision."""
+    from diffusers import DiffusionPipeline
+
+    if not isinstance(pipeline, DiffusionPipeline):
+        raise InputError(f"give a diffusers pipeline, not a {type(pipeline).__name__}", field="pipe")
+    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None) or pipeline
+    dtype = next((name for name, each in selection.DTYPES.items() if each == denoiser.dtype), None)
+    if dtype is None:
+        raise InputError(f"the pipeline is in {denoiser.dtype}: use fp32, fp16 or bf16", field="pipe")
+    place = str(pipeline.name_or_path or type(pipeline).__name__)
+    name = place if HUB_NAME.fullmatch(place) and not Path(place).exists() else Path(place).name
+    device = pipeline._execution_device  # of one that offloads, `device` is where the weights wait
+    return replace(
+        ModelSpec.of(device=device if device.type == "cuda" else device.type, dtype=dtype, **options),
+        name=name,
+    )
+
+
+def from_pipeline(pipeline: Any, spec: ModelSpec, runtime: Runtime) -> LoadedModel:
+    """Lowers each network where that is exact, and otherwise shares it. `pipeline` is not changed."""
+    if getattr(getattr(pipeline, "unet", None), "encoder_hid_proj", None) and hasattr(
+        pipeline, "unload_ip_adapter"
+    ):
+        raise InputError("hoifast has no image prompt for the IP-Adapter: unload it", field="pipe")
+    checks = spec.safety_checker and getattr(pipeline, "safety_checker", None)
+    safety = partial(_flags, pipeline, runtime) if checks else None
+    origin, notes = additions(spec), list[str]()
+    if reason := _left_to_diffusers(pipeline):
+        _refuse_engine(spec, reason)
+        model = PipelineModel(pipeline, runtime.device, ResampleCalibration())
+        notes.append(f"diffusers samples this pipeline, because {reason}.")
+        return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, None, safety, notes)
+    from hoifast.loading.checkpoint import Checkpoint
+
+    sources, unlowered = {}, []
+    for part, title in ("unet", "U-Net"), ("vae", "VAE"):
+        sources[part] = live.without_spent_loras(getattr(pipeline, part))
+        if obstacle := live.obstacle(sources[part]):
+            if part == "unet":
+                _refuse_engine(spec, f"its U-Net has {obstacle}")
+            sources[part] = getattr(pipeline, part)
+            unlowered.append(part)
+            notes.append(f"The pipeline's {title} has {obstacle}, so it runs as it is, and not lowered.")
+    networks = Networks(
+        *(sources["unet"], sources["vae"], runtime.device, runtime.dtype),
+        weights=live.LiveWeights(str(spec.name), *sources.values()),
+        tokens=pipeline.tokenizer.model_max_length,
+        unlowered=unlowered,
+    )
+    engine = _engine(networks, "torch" if "unet" in unlowered else spec.engine, runtime, notes)
+    text, scheduler = TextEncoder(Checkpoint.of(pipeline), spec.clip_skip), copy.deepcopy(pipeline.scheduler)
+    own = Model(engine, text, _stated_config(scheduler), ResampleCalibration(), scheduler)
+    return LoadedModel(spec, runtime, engine, own, origin, None, safety, notes)
+
+
+def _stated_config(scheduler: Any) -> dict[str, Any]:
+    """Without what the scheduler's class filled in, where another sampler has defaults of its own."""
+    filled = scheduler.config.get("_use_default_values", ())
+    stated = {name: value for name, value in scheduler.config.items() if name not in filled}
+    return stated | {"_class_name": type(scheduler).__name__}  # `from_config` keeps the former name
+
+
+def _left_to_diffusers(pipeline: Any) -> str | None:
+    """Why hoifast's own denoising loop would not give this pipeline's pictures, if it would not."""
+    if (kind := type(pipeline).__name__) not in _PLAIN_PIPELINES:
+        return f"it is a {kind}"
+    if pipeline.text_encoder is None:
+        return "it lacks its first text encoder"
+    if hasattr(pipeline.unet, "_hf_hook"):
+        return "it offloads its networks"
+    if not hasattr(pipeline.scheduler, "alphas_cumprod") or pipeline.vae.config.get("latents_mean"):
+        return "its latents or noise levels are not Stable Diffusion's"
+    return None
+
+
+def _flags(pipeline: Any, runtime: Runtime, pictures: Tensor) -> list[bool]:
+    """The verdicts of the pipeline's own safety checker."""
+    _, flags = pipeline.run_safety_checker(
+        pictures.to(torch.float32) / 127.5 - 1, runtime.device, runtime.dtype
+    )
+    return [bool(flag) for flag in flags]

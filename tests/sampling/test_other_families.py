@@ -1,0 +1,77 @@
+"""FLUX and SD 3 draft, resample and inpaint through diffusers' own pipelines."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from hoifast import DeadlineExceeded, InputError, Pipeline
+from tests.support.compare import pixel_gap
+from tests.support.families import random_flux, random_sd3
+from tests.support.pipelines import PROMPT, load
+from tests.support.scenes import FixedDetector
+
+PHOTO, BOX = Image.new("RGB", (96, 80), "gray"), (20, 20, 60, 60)
+
+
+@pytest.fixture(scope="module", params=[random_flux, random_sd3], ids=["flux", "sd3"])
+def family(request):
+    stock = request.param()
+    return stock, Pipeline.from_pipe(stock, detector=FixedDetector(), safety_checker=False)
+
+
+def only_the_box_changed(image):
+    changed = (np.asarray(image) != 128).any(2)
+    return changed[20:60, 20:60].sum() == changed.sum() > 0
+
+
+def test_the_draft_is_the_pipelines_own_with_its_defaults_from_memory_and_from_a_folder(family, tmp_path):
+    stock, pipe = family
+    (expected,) = stock(PROMPT, width=64, height=48, generator=torch.Generator().manual_seed(5)).images
+    stock.save_pretrained(tmp_path / "model")
+    for each in pipe, load(tmp_path / "model"):
+        reports = []
+        result = each.generate(PROMPT, seed=5, width=64, height=48, rounds=0, progress=reports.append)
+        assert pixel_gap(result.image, expected) == 0
+        assert [(report.step, report.steps) for report in reports] == [(k + 1, 28) for k in range(28)]
+    result.save(tmp_path / "draft.png")
+
+
+def test_refine_resamples_a_weak_region(family):
+    result = family[1].refine(PHOTO, PROMPT, steps=1, candidates=2, rounds=1, seed=0, box=BOX)
+    first, second = result.rounds[1].attempts[0].candidates
+    assert pixel_gap(first.image, second.image) > 0
+    assert only_the_box_changed(result.image)
+
+
+def test_inpainting_fills_the_box(family):
+    assert only_the_box_changed(family[1].inpaint(PHOTO, PROMPT, box=BOX, steps=1, strength=0.5).image)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": "pibg"}, {"method": "sag"}, {"inversion": "direct"}, {"sampler": "ddim"}],
+)
+def test_what_needs_a_unet_is_refused_by_name(family, options):
+    with pytest.raises(InputError, match=type(family[0]).__name__) as refusal:
+        family[1].submit(PROMPT, **options)
+    assert {refusal.value.field} == options.keys()
+
+
+def test_a_size_that_splits_a_patch_is_refused():
+    with pytest.raises(InputError, match="multiple of 16"):
+        Pipeline.from_pipe(random_sd3()).submit(PROMPT, width=72)
+
+
+def test_a_deadline_ends_the_call_between_its_steps(family):
+    reports = []
+
+    def slow(report):
+        reports.append(report)
+        time.sleep(0.05)
+
+    with pytest.raises(DeadlineExceeded):
+        family[1].submit(PROMPT, width=16, height=16, steps=200, timeout=0.1, progress=slow).result()
+    assert len(reports) <= 3
