@@ -15,6 +15,8 @@ R = TypeVar("R")
 
 def check_workers(ray: str | None, workers: int | None, device: object = None) -> None:
     """Refuses what `parallel_map` cannot do, for a caller that has files to write before it starts."""
+    if workers is not None and workers < 1:
+        raise InputError(Option("workers"), f" should be at least 1, not {workers}")
     if ray is None:
         if workers not in (None, 1):
             raise InputError(f"{workers} workers need Ray: add ", Option("ray"), field="workers")

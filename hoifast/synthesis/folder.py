@@ -68,8 +68,9 @@ class DatasetFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Keeps other runs out, and clears away what a killed one left half done."""
-        with self.run_folder.claim(self.check) as manifest:
-            for path in self.check(manifest):
+        checks: list[list[Path]] = []
+        with self.run_folder.claim(lambda manifest: checks.append(self.check(manifest))) as manifest:
+            for path in checks[-1]:  # the one that was made under the lock
                 path.unlink()
             self.run_folder.write(
                 {"first_version": first_version(manifest), "release": __version__, "settings": self.settings}

@@ -14,6 +14,8 @@ from hoifast.imaging.reading import read_image
 class SourcePhotos:
     def __init__(self, folder: Path, names: list[str], max_bad: float) -> None:
         """`max_bad` is the share of them that may be missing or unusable."""
+        if not 0 <= max_bad <= 1:
+            raise InputError(Option("max_bad"), f" should be from 0 to 1, not {max_bad}")
         self.folder, self.names, self.max_bad = folder, names, max_bad
         self.missing = {name for name in names if not exists(inside(folder, name))}
 

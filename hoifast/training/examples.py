@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hoifast.boxes import Box, area
 from hoifast.data import coco
-from hoifast.data.hico import Labelled, read_hico
+from hoifast.data.hico import Labelled, parse_hico
 from hoifast.errors import InputError, Option
 from hoifast.files import inside, load_json
 from hoifast.training.settings import Data, Stage
@@ -37,6 +37,7 @@ class Examples:
     folder: Path
     digest: str  # of the examples and their files' sizes
     spare: int  # how many more images may turn out unusable
+    left_out: int = 0  # annotations whose object is a person, or too small
 
 
 def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Examples:
@@ -44,7 +45,7 @@ def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Ex
         raise InputError(
             f"there is no folder {data.images}: give the images' folder as ", Option("images"), field="images"
         )
-    found = _annotated(data.annotations, stage, min_area)
+    found, left_out = _annotated(data.annotations, stage, min_area)
     if data.captions:
         found = _captioned(found, data.captions)
     found = list(dict.fromkeys(found))  # one caption makes the same example of a pair's several verbs
@@ -70,15 +71,17 @@ def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Ex
         # Checkpoints keep this digest, so its form is part of their format.
         facts = each.image, sizes[each.image], each.object, each.condition, each.holes, each.captions
         digest.update(json.dumps(facts).encode())
-    return Examples(items, data.images, digest.hexdigest(), allowed - len(missing))
+    return Examples(items, data.images, digest.hexdigest(), allowed - len(missing), left_out)
 
 
-def _annotated(path: Path, stage: Stage, min_area: float | None) -> list[Example]:
+def _annotated(path: Path, stage: Stage, min_area: float | None) -> tuple[list[Example], int]:
     content = load_json(path)
     if not coco.is_coco(content):
-        found = list(_of_pairs(read_hico(path), min_area))
+        images = parse_hico(content, path)
+        found, total = list(_of_pairs(images, min_area)), sum(len(image.pairs) for image in images)
     elif stage == "controlnet":
-        found = list(_of_instances(coco.parse_instances(content, path), min_area))
+        instances = coco.parse_instances(content, path)
+        found, total = list(_of_instances(instances, min_area)), len(instances)
     else:
         raise InputError(f"{path} is in COCO's format, which has no interactions: give a HICO-DET file")
     if not found:
@@ -87,7 +90,7 @@ def _annotated(path: Path, stage: Stage, min_area: float | None) -> list[Example
             Option("min_area"),
             field="annotations",
         )
-    return found
+    return found, total - len(found)
 
 
 def _of_instances(instances: list[coco.Instance], min_area: float | None) -> Iterator[Example]:

@@ -148,6 +148,8 @@ def _announce(trainer: Trainer) -> None:
         f"{len(config.examples.items):,} examples at {config.size} px, in {precision} on "
         f"{accelerator.num_processes} × {accelerator.device.type}."
     )
+    if left_out := config.examples.left_out:
+        log.info(f"Left out {left_out:,} annotations whose object is a person or is too small.")
     if trainer.step:
         log.info(f"Resuming from step {trainer.step:,}.")
     log.info(f"To follow it: tensorboard --logdir {config.work.parent}")

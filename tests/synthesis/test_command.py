@@ -16,6 +16,7 @@ from hoifast.cli import main
 from hoifast.data.hico import read_hico
 from hoifast.synthesis.run import synthesize
 from hoifast.synthesis.settings import Settings
+from tests.evaluation.helpers import write_clip
 from tests.support.compare import pixel_gap
 from tests.support.ray import local_cluster  # noqa: F401
 from tests.synthesis.stand_ins import content, ledger
@@ -133,6 +134,32 @@ def test_giving_everything_up_is_a_failure_with_a_summary(scenes, out):
     assert result.stderr.count("Gave up hold ") == 2
     assert "every category was given up at 0 of 16" in result.stderr.splitlines()[-1]
     assert (out / "summary.html").exists()
+
+
+def test_sigterm_leaves_annotations_for_every_image_and_clip_only_records(scenes, tmp_path, out, monkeypatch):
+    """The CLIP has random weights."""
+
+    def terminate_at_the_third(_, label, done, total):
+        if done == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    write_clip(tmp_path / "clip")
+    monkeypatch.setattr("hoifast.cli.console.Display.count", terminate_at_the_third)
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray sets its own
+    try:
+        hoifast(scenes, "-o", out, "--scorer", tmp_path / "clip", "--batch-size", 2, code=1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    entries = json.loads((out / "annotations/trainval_hico.json").read_text())
+    assert [each["file_name"] for each in entries] == sorted(p.name for p in out.glob("images/*/*"))
+    assert len(entries) == 3 and all(0 <= each["synthesis"]["scores"]["verb"] <= 1 for each in entries)
+
+
+def test_pairs_that_cannot_be_used_are_counted(scenes, tmp_path):
+    entries = json.loads((scenes / "trainval_hico.json").read_text())
+    entries[0]["hoi_annotation"][0]["object_id"] = 9
+    (path := tmp_path / "pairs.json").write_text(json.dumps(entries))
+    assert "1 of the 130 pairs" in hoifast(scenes, "--dry-run", "--annotations", path).stderr
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(scenes, out, monkeypatch):

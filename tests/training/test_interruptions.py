@@ -99,3 +99,15 @@ def test_a_checkpoint_that_is_cut_or_edited_at_random_resumes_exactly_or_is_refu
         else:
             expected = load_file(trained["controlnet"] / CONTROLNET)
             torch.testing.assert_close(load_file(output / CONTROLNET), expected, atol=0, rtol=0)
+
+
+def test_annotations_that_are_left_out_are_counted(train, scenes, tmp_path):
+    entries = json.loads((scenes / "trainval_hico.json").read_text())
+    entries[0]["hoi_annotation"] *= 8
+    entries[1]["hoi_annotation"].append({"subject_id": 0, "object_id": 9, "category_id": 77})
+    entries[2]["annotations"][1]["bbox"] = [5, 5, 6, 6]
+    (path := tmp_path / "pairs.json").write_text(json.dumps(entries))
+    said = train(
+        "controlnet", "-o", tmp_path / "out", "--annotations", path, "--min-area", 5, "--steps", 1
+    ).stderr
+    assert "1 of the 32 pairs" in said and "Left out 1 annotations" in said
