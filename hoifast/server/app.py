@@ -15,8 +15,8 @@ from hoifast.server.errors import CODES, refusal_for
 from hoifast.server.exchange import Exchange
 from hoifast.server.logs import Recording, record_of
 from hoifast.server.pages import page
-from hoifast.server.reading import JSON, MULTIPART, read_form, read_json
-from hoifast.server.reference import FAILURES, add_events, described
+from hoifast.server.reading import read_form, read_json
+from hoifast.server.reference import FAILURES, completed, responses
 from hoifast.server.replies import Paced, reply
 from hoifast.server.service import Service
 from hoifast.server.uploads import preview
@@ -38,10 +38,12 @@ def build(service: Service, access: Access, log_prompts: bool = False) -> FastAP
 
     Placed = Annotated[Exchange, Depends(place)]
 
-    def images(name: str, body: type[Body], media_type: str) -> Any:
-        return app.post(
-            f"/v1/images/{name}", dependencies=guarded, **described(body, media_type, service.limits)
-        )
+    bodies: dict[str, type[Body]] = {}
+
+    def images(path: str, body: type[Body]) -> Any:
+        """The route reads its own body, which FastAPI would do before it checks the key and the queue."""
+        bodies[path] = body
+        return app.post(path, dependencies=guarded, responses=responses(body))
 
     async def work_on_photo(http: Request, exchange: Exchange, kind: type[Body]) -> Response:
         service.check_task(kind.task)
@@ -49,23 +51,23 @@ def build(service: Service, access: Access, log_prompts: bool = False) -> FastAP
             await exchange.start(body := kind.parse(fields))
         return await reply(http, exchange, body)
 
-    @images("generations", GenerationBody, JSON)
+    @images("/v1/images/generations", GenerationBody)
     async def generate(http: Request, exchange: Placed) -> Response:
         """Makes pictures of the prompt, and repairs their weak joints and contacts."""
         service.check_task(GenerationBody.task)
         await exchange.start(body := GenerationBody.parse(await read_json(http)))
         return await reply(http, exchange, body)
 
-    @images("edits", EditBody, MULTIPART)
+    @images("/v1/images/edits", EditBody)
     async def edit(http: Request, exchange: Placed) -> Response:
         """Repaints the mask or the boxes.
 
         With neither, it repaints the image's transparent part, else the detected person and object, else all
-        of the image. The answer's `region` says which.
+        of the image, at a `strength` of 0.75 by default. The answer's `region` says which.
         """
         return await work_on_photo(http, exchange, EditBody)
 
-    @images("refinements", RefinementBody, MULTIPART)
+    @images("/v1/images/refinements", RefinementBody)
     async def refine(http: Request, exchange: Placed) -> Response:
         """Repairs the weak joints and hands in the image, or what the mask or the boxes say is broken."""
         return await work_on_photo(http, exchange, RefinementBody)
@@ -116,6 +118,6 @@ def build(service: Service, access: Access, log_prompts: bool = False) -> FastAP
         return page("docs.html", api=app.openapi(), codes=CODES)
 
     plain_document = app.openapi
-    app.openapi = lambda: add_events(plain_document())  # type: ignore[method-assign]
+    app.openapi = lambda: completed(plain_document(), bodies, service)  # type: ignore[method-assign]
     app.add_middleware(Recording, service.metrics, list(app.routes), log_prompts)
     return app

@@ -1,15 +1,17 @@
 """What OpenAPI's document says of the endpoints that make images. /docs shows that document."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
 from hoifast.presets import Guidance
 from hoifast.server.answers import Completed, Images, Step
-from hoifast.server.bodies import Body, RefinementBody
+from hoifast.server.bodies import Body, PhotoBody, RefinementBody
 from hoifast.server.errors import CODES, ErrorBody
-from hoifast.server.limits import Limits
+from hoifast.server.reading import JSON, MULTIPART
 from hoifast.server.replies import EVENTS
+from hoifast.server.service import Service
 
 FAILURES: dict[int | str, dict[str, Any]] = {
     f"{first}XX": {
@@ -25,23 +27,21 @@ FAILURES: dict[int | str, dict[str, Any]] = {
 STREAMED: dict[str, type[BaseModel]] = {"completed": Completed, "progress": Step}
 
 
-def described(body: type[Body], media_type: str, limits: Limits) -> dict[str, Any]:
-    """A route's arguments. It reads its own body, which FastAPI would do before it checks the key."""
+def responses(body: type[Body]) -> dict[int | str, dict[str, Any]]:
     events = {f"{body.event}.{name}": _reference(model) for name, model in STREAMED.items()}
     stream = {"x-events": events | {"error": _reference(ErrorBody)}}
-    content = {media_type: {"schema": _schema(body, limits)}}
-    return {
-        "responses": {200: {"model": Images, "content": {EVENTS: stream}, "description": "The images."}},
-        "openapi_extra": {"requestBody": {"required": True, "content": content}},
-    }
+    return {200: {"model": Images, "content": {EVENTS: stream}, "description": "The images."}}
 
 
-def add_events(document: dict[str, Any]) -> dict[str, Any]:
-    """FastAPI knows only the models of JSON answers. Those inside the events are among them."""
+def completed(document: dict[str, Any], bodies: Mapping[str, type[Body]], service: Service) -> dict[str, Any]:
+    """Adds what FastAPI does not know: the events, and the bodies, which the routes read themselves."""
     for model in STREAMED.values():
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
-        schema.pop("$defs", None)
+        schema.pop("$defs", None)  # the JSON answers have them too
         document["components"]["schemas"][model.__name__] = schema
+    for path, body in bodies.items():
+        content = {MULTIPART if issubclass(body, PhotoBody) else JSON: {"schema": _schema(body, service)}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
     return document
 
 
@@ -49,11 +49,12 @@ def _reference(model: type) -> dict[str, str]:
     return {"$ref": f"#/components/schemas/{model.__name__}"}
 
 
-def _schema(body: type[Body], limits: Limits) -> dict[str, Any]:
+def _schema(body: type[Body], service: Service) -> dict[str, Any]:
     """The request's fields have the library's descriptions, and this endpoint's defaults."""
     own, fields = body.model_json_schema(), body.request_type.model_json_schema()["properties"]
     options = {name: fields[name] for name in body.options()}
-    for name, default in body.request({"prompt": ""}).model_dump(mode="json").items():
+    limits, usual = service.limits, service.completed(body.task, body.request({"prompt": ""}))
+    for name, default in usual.model_dump(mode="json").items():
         if "default" in options.get(name, {}):
             options[name]["default"] = default
     for name in {"steps", "resample_steps"} & options.keys():

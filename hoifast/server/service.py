@@ -25,6 +25,7 @@ from hoifast.server.metrics import Metrics
 
 if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
+    from hoifast.runtime.models import LoadedModel
 
 log = logging.getLogger(__name__)
 
@@ -68,13 +69,12 @@ class Service:
         offered: list[Any] = list(dict.fromkeys(tuple(tasks) or pipeline.tasks))
         if unable := [task for task in offered if task not in pipeline.tasks]:
             raise InputError(f"{pipeline.name} cannot {unable[0]}: its tasks are {', '.join(pipeline.tasks)}")
-        self._parts = {"body", *parts}
+        self.pipeline, self._parts = pipeline, {"body", *parts}
         if sizes := list(sizes):  # `auto` must still work
-            sizes = list(dict.fromkeys([(pipeline.native_size, pipeline.native_size), *sizes]))
+            sizes = list(dict.fromkeys([pipeline.models.primary.default_size, *sizes]))
         pipeline.warmup(sizes, tasks=offered, parts=sorted(self._parts))
         if "inpaint" in offered:  # an edit with no mask needs the detector
             pipeline.analyze(Image.new("RGB", (pipeline.native_size, pipeline.native_size)))
-        self.pipeline = pipeline
         self.model = Model(
             id=pipeline.name,
             created=int(time.time()),
@@ -85,8 +85,7 @@ class Service:
             limits=self.limits,
         )
         self.metrics.watch(pipeline)
-        used = [pipeline.models.for_task("inpaint" if task == "inpaint" else "generate") for task in offered]
-        self.load_notes = frozenset(note for loaded in used for note in loaded.notes)
+        self.load_notes = frozenset(note for task in offered for note in self._loaded(task).notes)
         for note in self.load_notes:
             log.warning("%s", note)
 
@@ -112,12 +111,20 @@ class Service:
         """One for each image, if they are within what this server offers."""
         self.check_model(body.model)
         requests = body.requests()
-        self.limits.check(requests, self.model.native_size)
+        self.limits.check([self.completed(body.task, requests[0])] * len(requests), self.model.native_size)
         if body.task != "inpaint" and (cold := sorted({*requests[0].guidance.parts} - self._parts)):
             raise InputError(
                 f"this server was started without the pose model for {cold[0]}", field="guidance.parts"
             )
         return requests
+
+    def completed(self, task: TaskName, request: Any) -> Any:
+        """With the model's own defaults, such as a distilled one's few steps, once that model is served."""
+        is_served = self.state in ("ready", "draining") and task in self.model.tasks
+        return self._loaded(task).model.completed(request) if is_served else request
+
+    def _loaded(self, task: TaskName) -> LoadedModel:
+        return self.pipeline.models.for_task("inpaint" if task == "inpaint" else "generate")
 
     def take(self, images: int, pixels: int) -> None:
         if self.accepted + images > self.limits.max_queue:

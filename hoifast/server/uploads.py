@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Region = Literal["mask", "boxes", "transparency", "subject", "image"]
 SUBJECT_MARGIN = 0.35  # room for another pose or object, as a share of the root of the subject's area
+WHOLE_IMAGE_STRENGTH = 0.75  # at 1 the result would owe nothing to the photo
 PREVIEW_SIDE = 1536
 REGION_NAMES = {
     "mask": "the masked area",
@@ -45,6 +46,7 @@ class Uploads:
     def around_subject(self, scene: Scene, request: InpaintRequest) -> tuple[Uploads, InpaintRequest]:
         """Repaints the clearest person and their object, or the whole photo if there is no one."""
         if not scene.people:
+            request = request.with_defaults(strength=WHOLE_IMAGE_STRENGTH)
             return replace(self, region="image"), request.replace(box=(0, 0, *self.photo.size))
         found = scene.people[0], *scene.objects
         mask = _with_margin(np.logical_or.reduce([each.mask for each in found]))

@@ -37,7 +37,8 @@ def test_an_edit_of_a_picture_with_no_one_repaints_all_of_it(api, mini, gate, ph
     edited = image_of(response)
     assert response.json()["data"][0]["region"] == "image"
     assert ImageChops.difference(edited, photo).getbbox() == (0, 0, *photo.size)
-    assert pixel_gap(edited, mini.inpaint(photo, read_settings(edited).request).image) == 0
+    request = read_settings(edited).request
+    assert request.strength == 0.75 and pixel_gap(edited, mini.inpaint(photo, request).image) == 0
 
 
 def test_an_edit_at_one_of_openais_sizes_keeps_its_own_and_says_so(api, photo):

@@ -1,0 +1,49 @@
+"""Which checkpoint serves an edit, and with which defaults."""
+
+import torch
+from diffusers import LCMScheduler
+from safetensors.torch import save_file
+
+from hoifast import read_settings
+from hoifast.server import Limits, create_app
+from tests.server.support import EDITS, GENERATIONS, image_of, running
+from tests.support.checkpoints import random_pipeline
+from tests.support.compare import pixel_gap
+from tests.support.pipelines import PROMPT, load
+
+
+def test_edits_use_the_served_checkpoint_and_its_loras(tiny_folder, tmp_path, photo, mask):
+    save_file({"lora_unet_conv_out.diff_b": torch.ones(4)}, lora := tmp_path / "ink.safetensors")
+    with load(tiny_folder, safety_checker=False) as plain:
+        without = plain.inpaint(photo, PROMPT, mask=mask, steps=2, seed=0).image
+    with load(tiny_folder, loras=[lora], safety_checker=False) as served:
+        with running(create_app(served, tasks=["inpaint"])) as client:
+            response = client.upload(EDITS, image=photo, mask=mask, seed=0)
+        expected = served.inpaint(photo, PROMPT, mask=mask, steps=2, seed=0).image
+    assert response.json()["model"] == tiny_folder.name
+    assert pixel_gap(image_of(response), expected) == 0 < pixel_gap(expected, without)
+
+
+def test_a_server_of_an_inpainting_checkpoint_alone_finds_the_subject(photo, monkeypatch):
+    with load("mini", task="inpaint") as pipeline:
+        monkeypatch.setattr(pipeline, "warmup", lambda *_, **__: None)
+        with running(create_app(pipeline)) as client:
+            assert client.upload(EDITS, image=photo).json()["data"][0]["region"] == "subject"
+
+
+def test_a_distilled_models_own_defaults_are_documented_limited_and_run(tmp_path):
+    distilled = random_pipeline()
+    distilled.scheduler = LCMScheduler.from_config(distilled.scheduler.config)
+    distilled.save_pretrained(tmp_path)
+    with (
+        load(tmp_path) as pipeline,
+        running(create_app(pipeline, tasks=["generate"], limits=Limits(max_steps=8))) as client,
+    ):
+        (body,) = (
+            client.get("/openapi.json")
+            .json()["paths"][GENERATIONS]["post"]["requestBody"]["content"]
+            .values()
+        )
+        ran = read_settings(image_of(client.generate(steps=None))).request
+    for name, value in {"steps": 4, "sampler": "lcm", "guidance_scale": 0}.items():
+        assert body["schema"]["properties"][name]["default"] == getattr(ran, name) == value
