@@ -1,6 +1,7 @@
 """Everything about a run that can be settled, or refused, before torch is imported."""
 
 import filecmp
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,7 +100,7 @@ def configure(
     )
     if exists(work / checkpoints.NAME):
         spec = spec.pinned(checkpoints.read_state(work / checkpoints.NAME).revision)
-    elif first and not model:
+    elif first and first.manifest.base_model == spec.resolved().name:
         spec = spec.pinned(first.manifest.training.get("controlnet", {}).get("revision"))
     source = spec.locate()
     if not source.inpainting:
@@ -120,16 +121,11 @@ def configure(
 
     earlier = first.manifest.training if first else {}
     manifest = Manifest(
-        base_model=spec.resolved().name,
+        base_model=str(spec.resolved().name),
         architecture=architecture(unet),
         training={stage: each for stage, each in earlier.items() if stage != "lora"},
     )
-    stated, saved_by = unet.get("sample_size") or 64, unet.get("_diffusers_version", "")
-    if not recipe.size and (
-        not isinstance(stated, int) or (stated < 64 and re.match(r"0\.[0-8]\.", saved_by))
-    ):
-        raise InputError("this model's config states no reliable image size: give ", Option("size"))
-    size = recipe.size or stated * 2 ** (levels - 1)
+    size = recipe.size or _latent_side(unet) * 2 ** (levels - 1)
     identity = recipe.model_dump(mode="json") | {
         "steps": None if recipe.schedule == "constant" else steps,  # at a constant rate a run can be extended
         "size": size,
@@ -142,6 +138,14 @@ def configure(
     )
     config.check_checkpoint()
     return config
+
+
+def _latent_side(unet: dict[str, Any]) -> int:
+    """As a loaded checkpoint has it, from the config alone. diffusers before 0.9 saved too small a one."""
+    stated = unet.get("sample_size") or 64
+    if not isinstance(stated, int):
+        return math.isqrt(math.prod(stated))
+    return max(stated, 64) if re.match(r"0\.[0-8]\.", unet.get("_diffusers_version", "")) else stated
 
 
 def _base_of(adapter: Adapter) -> str:
