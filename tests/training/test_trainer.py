@@ -64,7 +64,7 @@ def test_the_cosine_schedule_is_torchs_after_its_warmup():
 @pytest.mark.parametrize("stage", ["controlnet", "lora"])
 def test_a_stage_changes_all_of_its_own_weights_and_no_others(make, stage):
     trainer = make(stage, weight_decay=0)
-    networks = {"vae": trainer.batches.vae, "text": trainer.objective.prompts.encoder.model}
+    networks = {"vae": trainer.batches.vae, "text": trainer.objective.prompts.encoder._clips[0].model}
     everything = torch.nn.ModuleDict(networks | dict(trainer.denoiser.named_children()))
     before = {name: weight.clone() for name, weight in everything.state_dict().items()}
     list(trainer.updates())
@@ -146,7 +146,7 @@ def test_timesteps_are_uniform(make):
 def test_prompts_are_encoded_once_unless_the_captions_are_too_many(make, monkeypatch, limit, calls_a_step):
     monkeypatch.setattr(batches, "MAX_PROMPTS", limit)
     trainer = make("controlnet", steps=2)
-    calls = watch(trainer.objective.prompts.encoder.model)
+    calls = watch(trainer.objective.prompts.encoder._clips[0].model)
     list(trainer.updates())
     assert len(calls) == 2 * calls_a_step
 
