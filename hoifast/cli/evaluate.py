@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
-import os
-from itertools import count
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from hoifast.errors import needs_extra
+from hoifast.cli.options import flag
+from hoifast.errors import needs_extra, spelled
 
 if TYPE_CHECKING:
     from hoifast.evaluation.scoring import Evaluation
+    from hoifast.run_folder import RunFolder
 
 
 @click.command(short_help="Score any folder of images on the HOI benchmark's metrics.")
@@ -25,18 +26,20 @@ if TYPE_CHECKING:
     "--detections",
     metavar="FILE",
     multiple=True,
-    help="An HOI detector's CSV file, for HOIF; one for each DIR.  [default: DIR/detections.csv]",
+    help="An HOI detector's CSV file, for HOIF; one for each DIR.  [default: DIR/detections.csv, "
+    "or the hoid.json files of SA-HOI's script]",
 )
 @click.option("--baseline", metavar="NAME", help="What the others are compared with.  [default: the first]")
-@click.option(
-    "--model", type=click.Choice(["mini"]), help="Measure with mini's segmenter and pose model alone."
-)
+@click.option("--model", type=click.Choice(["mini"]), help="Measure with mini's own small models alone.")
 @click.option("--detector", metavar="FILE|none", help="Mask R-CNN weights, or an ONNX segmenter.")
 @click.option("--pose-model", metavar="FILE|none", help="A SimCC ONNX export, in place of RTMPose-m.")
 @click.option("--hand-model", metavar="FILE|none", help="The same for hands.")
 @click.option("--animal-model", metavar="FILE|none", help="The same for animals.")
 @click.option(
     "--clip", metavar="ID|DIR|none", help="For R-accuracy and GeCHO's metrics.  [default: ViT-H/14]"
+)
+@click.option(
+    "--scorer", metavar="FILE|none", help="An ONNX verb classifier, for the built-in HOIF.  [default: --clip]"
 )
 @click.option("--inception", metavar="FILE|none", help="torch-fidelity's weights, for FID and KID.")
 @click.option("--dino", metavar="ID|DIR", help="Add the Fréchet distance on this DINOv2's features.")
@@ -59,20 +62,19 @@ def evaluate(
     as_json: bool,
     **models: Any,
 ) -> None:
-    """Score the images in each DIR: a folder that `hoifast sample` made, or any other.
+    """Score the images in each DIR: a folder that `sample` or `synthesize` made, or any other.
 
     It prints a table, and writes report.html, metrics.json, metrics.csv and images.csv.
     """
     needs_extra("eval", "scipy", "torch_fidelity")
     from hoifast.cli.console import display
+    from hoifast.evaluation import export, scoring
     from hoifast.evaluation.folders import open_folder
+    from hoifast.evaluation.models import Models
+    from hoifast.evaluation.page import reasons
 
-    folder = _destination(output, open_folder(folders[0]).name)
-    with display(1) as shown:
-        from hoifast.evaluation import export, scoring
-        from hoifast.evaluation.models import Models
-        from hoifast.evaluation.page import reasons
-
+    run = _destination(output, open_folder(folders[0]).name)
+    with run.claim(), display(1) as shown:
         evaluation = scoring.evaluate(
             folders,
             real,
@@ -82,7 +84,8 @@ def evaluate(
             batch_size=batch_size,
             progress=shown.count,
         )
-        export.write(evaluation, folder)
+        in_flags = {metric: spelled(reason, flag) for metric, reason in evaluation.not_computed.items()}
+        export.write_claimed(evaluation := replace(evaluation, not_computed=in_flags), run)
     if as_json:
         click.echo(json.dumps(export.to_json(evaluation)))
     else:
@@ -91,17 +94,20 @@ def evaluate(
         shown.say(f"Not computed: {'; '.join(labels)} ({reason}).", "dim")
     for note in (*evaluation.notes, *[scoring.FAVOURED] * (len(evaluation.sets) > 1)):
         shown.say(note, "yellow")
-    shown.say(f"Wrote {folder / 'report.html'}, with the JSON and CSV files beside it.")
+    shown.say(f"Wrote {run.path / 'report.html'}, with the JSON and CSV files beside it.")
 
 
-def _destination(output: str | None, name: str) -> Path:
+def _destination(output: str | None, name: str) -> RunFolder:
+    """A default name is taken at once, so that two evaluations never share one."""
     from hoifast.cli.output import check_writable
+    from hoifast.evaluation.export import LAYOUT
+    from hoifast.run_folder import RunFolder
 
     if output is None:
-        names = (f"{name[:50]}-evaluation{f'-{k}' if k > 1 else ''}" for k in count(1))
-        output = next(each for each in names if not os.path.lexists(each))
+        check_writable(Path())
+        return RunFolder.numbered(Path(f"{name[:50]}-evaluation"), LAYOUT)
     check_writable(folder := Path(output).expanduser())
-    return folder
+    return RunFolder(folder, LAYOUT)
 
 
 def _print_tables(evaluation: Evaluation) -> None:
@@ -124,11 +130,11 @@ def _print_tables(evaluation: Evaluation) -> None:
         )
         table.add_row("Images", *(f"{group.counts[name]:,}" for name in group.scores))
         for key, metric in rows(group.scores).items():
-            cells = []
+            figures = []
             for name, own in group.scores.items():
-                mark, style = marks[verdict(metric, group.differences.get(name, {}).get(key))]
-                cells.append(Text(mark + metric.shown(own[key].value), style) if key in own else Text("–"))
-            table.add_row(metric.title, *cells)
+                mark, style = marks[verdict(group, name, key, evaluation.baseline)]
+                figures.append(Text(mark + metric.shown(own[key].value), style) if key in own else Text("–"))
+            table.add_row(metric.title, *figures)
         console.print(table)
     if any(group.differences for group in evaluation.groups):
         console.print(f"▲ better or ▼ worse than {evaluation.baseline}, by a paired 95% bootstrap interval.")

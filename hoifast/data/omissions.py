@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Option
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,8 @@ class Unusable(InputError):
     """One entry cannot be used. `cause` is the same for entries with the same fault; `value` is its own."""
 
     def __init__(self, cause: str, value: str = "") -> None:
-        super().__init__(f"{cause} ({value:.80})" if value else cause)
-        self.cause, self.value = cause, value[:80]
+        super().__init__(f"{cause} ({value:.200})" if value else cause)
+        self.cause, self.value = cause, value[:200]
 
 
 class Omissions:
@@ -40,20 +40,26 @@ class Omissions:
         except Unusable as error:
             self.add(error.cause, f"{place}: {error.value}" if error.value else place)
 
+    def check(self, total: int, *remedy: str | Option) -> None:
+        """Refuses the file if too many of its `total` entries are left out."""
+        if self.counts.total() > TOLERATED * total:
+            raise InputError(
+                f"{self._summary(total, 'cannot be used')}: ", *remedy or ["correct or remove them"]
+            )
+
     def notes(self, total: int) -> list[str]:
-        """A line to show, if any of the `total` entries is left out. Too many are refused."""
-        if not (count := self.counts.total()):
-            return []
-        commonest = self.counts.most_common(3)
-        causes = [f"{n:,} because {cause} (first at {self.first_places[cause]})" for cause, n in commonest]
-        if others := count - sum(n for _, n in commonest):
-            causes.append(f"{others:,} for other causes")
-        summary = f"{count:,} of the {total:,} {self.noun} in {self.path}"
-        if count > TOLERATED * total:
-            raise InputError(f"{summary} cannot be used, {'; '.join(causes)}: correct or remove them")
-        return [f"{summary} are left out, {'; '.join(causes)}."]
+        """Does `check`, and returns a line to show if anything is left out."""
+        self.check(total)
+        return [f"{self._summary(total, 'are left out')}."] if self.counts else []
 
     def report(self, total: int) -> None:
         """Logs the `notes`."""
         for note in self.notes(total):
             log.warning(note)
+
+    def _summary(self, total: int, outcome: str) -> str:
+        count, commonest = self.counts.total(), self.counts.most_common(3)
+        causes = [f"{n:,} because {cause} (first at {self.first_places[cause]})" for cause, n in commonest]
+        if others := count - sum(n for _, n in commonest):
+            causes.append(f"{others:,} for other causes")
+        return f"{count:,} of the {total:,} {self.noun} in {self.path} {outcome}, {'; '.join(causes)}"

@@ -1,4 +1,4 @@
-"""The HOI benchmark: `sampling.sample` makes its images, and `scoring.evaluate` measures any."""
+"""The benchmark: `sampling` and `gecho` make the two papers' images, and `scoring` measures any."""
 
 from collections.abc import Callable
 

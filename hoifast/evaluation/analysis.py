@@ -9,80 +9,118 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hoifast.errors import HoifastError, InputError
+from hoifast.errors import HoifastError, InputError, Option
 from hoifast.evaluation.bootstrap import Values
 from hoifast.evaluation.cache import Cache, Stored
 from hoifast.evaluation.distances import Array
-from hoifast.evaluation.extractors import Clip, Subject, Vectors
+from hoifast.evaluation.extractors import Embeddings, Subject, Vectors
 from hoifast.evaluation.folders import Entry, ImageSet
 from hoifast.evaluation.geometry import RECORD
 from hoifast.evaluation.interactions import Interaction
-from hoifast.evaluation.models import Instruments
+from hoifast.evaluation.models import FoundModels
 from hoifast.evaluation.retrieval import accuracies, rivals
-from hoifast.imaging.masks import read_mask
+from hoifast.imaging.masks import draw_boxes, read_mask
 from hoifast.imaging.reading import read_image
+from hoifast.perception.encoders import ClipEncoder
 from hoifast.runtime.failures import explained_memory
 from hoifast_engines.digests import digest_of
+
+Pending = dict[str, dict[str, Subject]]  # what each model has yet to see, by its key in the cache
+
+
+def _pending() -> Pending:
+    return defaultdict(dict)
 
 
 class _Picture:
     """A file is read once, so the bytes that name a result are the bytes that made it."""
 
     def __init__(self, folder: Path, entry: Entry) -> None:
-        self.content = (folder / entry.name).read_bytes()
+        self.entry, self.content = entry, (folder / entry.name).read_bytes()
         self.mask = (folder / entry.mask).read_bytes() if entry.mask else b""
-        self.digest, self.mask_digest = (
-            hashlib.sha256(each).hexdigest() for each in (self.content, self.mask)
-        )
+        self.digest = hashlib.sha256(self.content).hexdigest()
+        self.mask_facts = hashlib.sha256(self.mask).hexdigest() if self.mask else entry.boxes
 
     @cached_property
     def whole(self) -> Image.Image:
         return read_image(self.content)
 
-    @cached_property
+    @property
     def masked(self) -> Image.Image:
-        mask = read_mask(self.mask, self.whole)
+        mask = (
+            read_mask(self.mask, self.whole) if self.mask else draw_boxes(self.entry.boxes, self.whole.size)
+        )
         return Image.composite(self.whole, Image.new("RGB", self.whole.size), mask)
+
+    @property
+    def region(self) -> Image.Image:
+        if self.entry.region is None:
+            return self.whole
+        return self.whole.crop(draw_boxes([self.entry.region], self.whole.size).getbbox())
 
 
 class Analysis:
-    def __init__(self, instruments: Instruments, cache: Cache, batch_size: int) -> None:
-        self.instruments, self.cache, self.batch_size = instruments, cache, batch_size
-        self.extractors = instruments.extractors
-        self._keys: dict[tuple[Path, str], dict[str, str]] = defaultdict(dict)  # by folder and role, and name
+    """An image has a view for each model, and for CLIP also the view "masked"."""
+
+    def __init__(self, found: FoundModels, cache: Cache, batch_size: int) -> None:
+        self.found, self.extractors, self.cache, self.batch_size = found, found.extractors, cache, batch_size
+        self._keys: dict[tuple[Path, str], dict[str, str]] = defaultdict(dict)  # by folder and view, and name
 
     def analyse(self, images: ImageSet) -> Iterator[int]:
         """Yields how many more are done. Files that cannot be read move to `images.unreadable`."""
         for start in range(0, len(images.entries), self.batch_size):
-            batch = images.entries[start : start + self.batch_size]
-            waiting: dict[str, dict[str, Subject]] = defaultdict(dict)
+            batch, pictures, pending = images.entries[start : start + self.batch_size], [], _pending()
             for entry in batch:
                 try:
-                    self._queue(images.folder, entry, waiting)
+                    self._queue(images.folder, picture := _Picture(images.folder, entry), pending)
+                    pictures.append(picture)
                 except (InputError, OSError):
                     images.unreadable.append(entry.name)
-            for role, subjects in waiting.items():
-                with explained_memory("use a smaller --batch-size"):
-                    vectors = self.extractors[role](list(subjects.values()))
-                self._keep(subjects, vectors, role)
+            self._extract(pending)
+            if "scorer" in self.extractors:  # it needs the boxes that were just found
+                self._extract(self._queue_pairs(images.folder, pictures))
             yield len(batch)
         unreadable = set(images.unreadable)
         images.entries = [entry for entry in images.entries if entry.name not in unreadable]
 
-    def _queue(self, folder: Path, entry: Entry, waiting: dict[str, dict[str, Subject]]) -> None:
-        picture, object = _Picture(folder, entry), entry.category.object if entry.category else None
-        views = {role: (role, False) for role in self.extractors}
-        if "clip" in views:
-            views["masked"] = ("clip", bool(entry.mask))
-        for view, (role, masked) in views.items():
-            facts = picture.digest, masked and picture.mask_digest, role == "body" and object
-            key = self._keys[folder, view][entry.name] = digest_of([self.extractors[role].identity, *facts])
-            if key not in self.cache:
-                waiting[role][key] = Subject(picture.masked if masked else picture.whole, object)
+    def _queue(self, folder: Path, picture: _Picture, pending: Pending) -> None:
+        entry = picture.entry
+        views: dict[str, tuple[str, str, object]] = {  # the model, what it sees, and what else decides
+            **{role: (role, "whole", None) for role in ("clip", "inception", "dino")},
+            "masked": ("clip", "masked", picture.mask_facts)
+            if picture.mask_facts
+            else ("clip", "whole", None),
+            "body": ("body", "region", [entry.region, entry.category and entry.category.object]),
+        }
+        for view, (role, seen, facts) in views.items():
+            if role in self.extractors:
+                key = digest_of([self.extractors[role].identity, picture.digest, facts])
+                self._keys[folder, view][entry.name] = key
+                if key not in self.cache:
+                    pending[role][key] = Subject(getattr(picture, seen), entry.category)
+
+    def _queue_pairs(self, folder: Path, pictures: Iterable[_Picture]) -> Pending:
+        pending = _pending()
+        for picture in pictures:
+            if (category := picture.entry.category) is not None:
+                body = self._keys[folder, "body"][picture.entry.name]
+                key = digest_of([self.extractors["scorer"].identity, body, category.verb])
+                self._keys[folder, "scorer"][picture.entry.name] = key
+                if key not in self.cache:
+                    image = picture.region
+                    boxes = self.cache[body].view(RECORD)[0]["boxes"] * [*image.size, *image.size]
+                    found = [] if np.isnan(boxes).any() else boxes.tolist()
+                    pending["scorer"][key] = Subject(image, category, found)
+        return pending
+
+    def _extract(self, pending: Pending) -> None:
+        for role, subjects in pending.items():
+            with explained_memory("use a smaller ", Option("batch_size")):
+                self._keep(subjects, self.extractors[role](list(subjects.values())), role)
 
     def _keep(self, keys: Iterable[str], vectors: Vectors, role: str) -> None:
-        if role != "body" and not np.isfinite(vectors).all():
-            raise HoifastError(f"the --{role} model gave NaN or infinity: give another")
+        if role not in ("body", "scorer") and not np.isfinite(vectors).all():
+            raise HoifastError(Option(role), " names a model that gave NaN or infinity: give another")
         self.cache.update(dict(zip(keys, vectors, strict=True)))
 
     def features(self, view: str, images: ImageSet, entries: Sequence[Entry]) -> Stored:
@@ -93,8 +131,14 @@ class Analysis:
         if "body" not in self.extractors or not entries:
             return {}
         records = self.features("body", images, entries)[np.arange(len(entries))].view(RECORD)[:, 0]
-        hands = "hands" in self.instruments.names
-        return {name: records[name] for name in RECORD.names or () if hands or not name.endswith("_hand")}
+        names = [name for name in RECORD.names or () if name != "boxes"]
+        return {name: records[name] for name in names if "hands" in self.found.names or "_hand" not in name}
+
+    def verbs(self, images: ImageSet, entries: Sequence[Entry]) -> Values:
+        """The built-in HOIF, for the `entries` of one category."""
+        if "scorer" not in self.extractors or not entries or not entries[0].category:
+            return {}
+        return {"hoif_builtin": self.features("scorer", images, entries)[np.arange(len(entries))][:, 0]}
 
     def matches(self, images: ImageSet, entries: Sequence[Entry], group: Iterable[Interaction]) -> Values:
         """CLIP's metrics for the `entries` of one category, which competes with those of its `group`."""
@@ -119,10 +163,10 @@ class Analysis:
 
     def _texts(self, texts: Sequence[str]) -> Stored:
         clip = self.extractors["clip"]
-        assert isinstance(clip, Clip)
+        assert isinstance(clip, Embeddings) and isinstance(clip.encoder, ClipEncoder)
         keys = {text: digest_of([clip.identity, "text", text]) for text in dict.fromkeys(texts)}
         new = sorted(text for text, key in keys.items() if key not in self.cache)
         for start in range(0, len(new), self.batch_size):
             batch = new[start : start + self.batch_size]
-            self._keep(map(keys.__getitem__, batch), clip.texts(batch), "clip")
+            self._keep(map(keys.__getitem__, batch), clip.encoder.texts(batch).numpy(force=True), "clip")
         return Stored(self.cache, [keys[text] for text in texts])

@@ -67,12 +67,12 @@ def moments(features: Features) -> dict[str, Array]:
     """The mean and the covariance."""
     count = len(features)
     origin = features[np.arange(1)][0].astype(float)  # sums about a row lose fewer digits than about zero
-    total, products = np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
+    total, outer = np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
     for block in _blocks(features):
         rows = block - origin
         total += rows.sum(0)
-        products += rows.T @ rows
-    return {"mu": origin + total / count, "sigma": (products - np.outer(total, total / count)) / (count - 1)}
+        outer += rows.T @ rows
+    return {"mu": origin + total / count, "sigma": (outer - np.outer(total, total / count)) / (count - 1)}
 
 
 def frechet_distance(first: dict[str, Array], second: dict[str, Array]) -> float:

@@ -1,7 +1,6 @@
 """Writes an evaluation as JSON, as CSV and as a page."""
 
 import csv
-import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,22 +11,27 @@ from hoifast.evaluation.bootstrap import REPLICATES
 from hoifast.evaluation.groups import Scores
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.page import page
+from hoifast.evaluation.published import counterparts
 from hoifast.evaluation.scoring import FAVOURED, Evaluation
+from hoifast.run_folder import Layout, RunFolder
 from hoifast_engines.storage import atomic_write
 
-VERSION = 1
+LAYOUT = Layout("metrics.json", "hoifast-evaluation", 1, outputs=("report.html", "metrics.csv", "images.csv"))
 
 
-def write(evaluation: Evaluation, folder: Path) -> None:
-    texts = {
-        "metrics.json": json.dumps(to_json(evaluation), indent=1) + "\n",
-        "report.html": page(evaluation),
-    }
-    for name, text in texts.items():
-        with atomic_write(folder / name) as scratch:
-            scratch.write_text(text, encoding="utf-8", errors="replace")
-    _write_csv(folder / "metrics.csv", _metric_rows(evaluation))
-    _write_csv(folder / "images.csv", _image_rows(evaluation))
+def write(evaluation: Evaluation, folder: str | Path) -> None:
+    """It replaces an earlier report in `folder`, and refuses to replace files that hoifast did not write."""
+    with (run := RunFolder(Path(folder), LAYOUT)).claim():
+        write_claimed(evaluation, run)
+
+
+def write_claimed(evaluation: Evaluation, run: RunFolder) -> None:
+    html = page(evaluation)
+    run.write(to_json(evaluation))  # first, because it marks the other files as hoifast's
+    with atomic_write(run.path / "report.html") as scratch:
+        scratch.write_text(html, encoding="utf-8", errors="replace")
+    _write_csv(run.path / "metrics.csv", _metric_rows(evaluation))
+    _write_csv(run.path / "images.csv", _image_rows(evaluation))
 
 
 def to_json(evaluation: Evaluation) -> dict[str, Any]:
@@ -37,11 +41,12 @@ def to_json(evaluation: Evaluation) -> dict[str, Any]:
         return {name: {m: own[m]._asdict() for m in METRICS if m in own} for name, own in scores.items()}
 
     return {
-        "format": "hoifast-evaluation",
-        "version": VERSION,
+        "format": LAYOUT.format,
+        "version": LAYOUT.version,
         "release": __version__,
         "baseline": evaluation.baseline,
         "replicates": REPLICATES,
+        "means_over": "images" if evaluation.weighs_images else "categories",
         "models": evaluation.models,
         "sets": {
             each.name: {"images": len(each.entries), "withheld": each.withheld, "unreadable": each.unreadable}
@@ -55,6 +60,10 @@ def to_json(evaluation: Evaluation) -> dict[str, Any]:
                 "scores": plain(group.scores),
                 "pairs": {name: group.pairs[name] for name in group.differences},
                 "differences": plain(group.differences),
+                "unshared": group.unshared,
+                "published": {
+                    name: row._asdict() for name, row in counterparts(evaluation.sets, group).items()
+                },
                 "categories": {label: plain(scores) for label, scores in group.by_category.items()},
             }
             for group in evaluation.groups
@@ -82,8 +91,8 @@ def _image_rows(evaluation: Evaluation) -> Iterator[Sequence[object]]:
     yield "split", "set", "file_name", "category", "caption", *metrics
     for split, name, (entries, values) in parts:
         for row, entry in enumerate(entries):
-            cells = (float(values[metric][row]) if metric in values else None for metric in metrics)
-            yield split, name, entry.name, entry.category and entry.category.label, entry.caption, *cells
+            numbers = (float(values[metric][row]) if metric in values else None for metric in metrics)
+            yield split, name, entry.name, entry.category and entry.category.label, entry.caption, *numbers
 
 
 def _write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hoifast import perception
-from hoifast.errors import InputError
+from hoifast.boxes import Box
+from hoifast.errors import InputError, Option
 from hoifast.evaluation import geometry
+from hoifast.evaluation.interactions import Interaction
 from hoifast.imaging import reading
-from hoifast.loading.files import read_json
+from hoifast.perception.encoders import ClipEncoder, DinoEncoder
 from hoifast.perception.parts import is_animal
 from hoifast.perception.perceiver import Perceiver
+from hoifast.perception.verbs import Query, VerbScorer
 from hoifast.presets import Guidance, PartName
 from hoifast_engines.digests import digest_of, file_digest, source_digest, version
-from hoifast_engines.errors import one_line
 
 Vectors = Sequence[NDArray[np.float32]] | NDArray[np.float32]
 LIBRARIES = (
@@ -33,12 +35,12 @@ LIBRARIES = (
     "transformers",
 )
 LONGEST_SIDE = 1333  # Mask R-CNN sees no more, and every instance has a mask of the image's size
-FILES = ["*.json", "*.txt", "model*.safetensors"]  # what is read of a model in transformers' layout
 
 
 class Subject(NamedTuple):
     image: Image.Image
-    object: str | None = None  # that it should show
+    category: Interaction | None = None  # that it should show
+    boxes: Sequence[Box] = ()  # of its person and its object, if both were found
 
 
 class Extractor:
@@ -63,15 +65,18 @@ class Poses(Extractor):
 
     def __call__(self, subjects: Sequence[Subject]) -> Vectors:
         alike: dict[tuple[int, int], dict[int, Image.Image]] = defaultdict(dict)
-        for index, (image, _) in enumerate(subjects):
+        for index, (image, *_) in enumerate(subjects):
             if max(image.size) > LONGEST_SIDE:
                 image = image.copy()
                 image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
             alike[image.size][index] = image
         records = {}
         for size, batch in alike.items():
-            objects = [subjects[index].object for index in batch]
-            prompts, guidances = list(map(geometry.look_prompt, objects)), list(map(self._guidance, objects))
+            objects = [each.object if (each := subjects[index].category) else None for index in batch]
+            prompts, guidances = (
+                list(map(geometry.detection_prompt, objects)),
+                list(map(self._guidance, objects)),
+            )
             scenes = self.perceiver.detect_scenes(_pixels(batch.values(), self.device), prompts, guidances)
             for index, scene, object in zip(batch, scenes, objects, strict=True):
                 records[index] = geometry.measure(scene, size, object).reshape(1).view(np.float32)
@@ -99,88 +104,48 @@ class Inception(Extractor):
         except Exception as error:  # unpickling a foreign file can raise nearly anything
             raise InputError(
                 f"{self.weights} holds no weights of torch-fidelity's Inception-v3 ({type(error).__name__}): "
-                "give --inception its weights-inception-2015-12-05 file"
+                "give ",
+                Option("inception"),
+                " its weights-inception-2015-12-05 file",
+                field="inception",
             ) from error
         return network.to(self.device)
 
     @torch.inference_mode()
     def __call__(self, subjects: Sequence[Subject]) -> Vectors:
-        resized = (image.resize((299, 299), Image.Resampling.BICUBIC) for image, _ in subjects)
+        resized = (each.image.resize((299, 299), Image.Resampling.BICUBIC) for each in subjects)
         (features,) = self.network(_pixels(resized, self.device))
         return features.numpy(force=True)
 
 
-class _Transformer(Extractor):
-    """A folder in transformers' layout."""
+class Embeddings(Extractor):
+    """CLIP's or DINOv2's, of the whole image."""
 
-    option: str
-    kinds: tuple[str, ...]
+    def __init__(self, encoder: ClipEncoder | DinoEncoder) -> None:
+        super().__init__(encoder.files, encoder.device)
+        self.encoder = encoder
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        files = sorted(file for pattern in FILES for file in folder.glob(pattern))
-        kind = read_json(folder / "config.json").get("model_type")
-        if kind not in self.kinds or not any(file.suffix == ".safetensors" for file in files):
-            raise InputError(f"{folder} holds no {self.kinds[0]} model in safetensors: correct {self.option}")
-        super().__init__(files, device)
-        self.folder = folder
-
-    @cached_property
-    def loaded(self) -> tuple[Any, Any]:
-        from transformers import AutoModel, AutoProcessor
-
-        from hoifast.loading.pretrained import load_pretrained
-
-        try:
-            # The file's own choice of attention could name a kernel to download.
-            network = load_pretrained(AutoModel, self.folder, attn_implementation="sdpa")
-            return network.to(self.device).eval(), AutoProcessor.from_pretrained(self.folder)
-        except Exception as error:  # whatever a damaged file makes its reader raise
-            cause = one_line(error)
-            raise InputError(f"{self.folder} cannot be loaded ({cause}): correct {self.option}") from error
-
-    def _inputs(self, pictures: Iterable[Image.Image], **options: bool) -> torch.Tensor:
-        return self.loaded[1](images=list(pictures), return_tensors="pt", **options).pixel_values.to(
-            self.device
-        )
-
-
-class Dino(_Transformer):
-    """DINOv2's class token, of the whole image: a centre crop would cut the person off a tall reference."""
-
-    option, kinds = "--dino", ("dinov2", "dinov2_with_registers")
-
-    @torch.inference_mode()
     def __call__(self, subjects: Sequence[Subject]) -> Vectors:
-        network, processor = self.loaded
-        size = processor.crop_size["width"], processor.crop_size["height"]
-        whole = (image.resize(size, Image.Resampling.BICUBIC) for image, _ in subjects)
-        return network(self._inputs(whole, do_resize=False, do_center_crop=False)).pooler_output.numpy(
-            force=True
-        )
+        return self.encoder.images(each.image for each in subjects).numpy(force=True)
 
 
-class Clip(_Transformer):
-    """Unit vectors, of images and of texts."""
+class Verbs(Extractor):
+    """The interaction scorer's score for the image's category: 0 with no pair, and NaN if it cannot judge."""
 
-    option, kinds = "--clip", ("clip",)
+    def __init__(self, scorer: VerbScorer, device: torch.device) -> None:
+        super().__init__(scorer.files, device)
+        self.scorer = scorer
 
-    @torch.inference_mode()
     def __call__(self, subjects: Sequence[Subject]) -> Vectors:
-        pixels = self._inputs(image for image, _ in subjects)
-        return _unit(self.loaded[0].get_image_features(pixels).pooler_output)
-
-    @torch.inference_mode()
-    def texts(self, texts: Sequence[str]) -> Vectors:
-        network, processor = self.loaded
-        limit = network.config.text_config.max_position_embeddings
-        tokens = processor.tokenizer(
-            list(texts), padding=True, truncation=True, max_length=limit, return_tensors="pt"
-        )
-        return _unit(network.get_text_features(**tokens.to(self.device)).pooler_output)
-
-
-def _unit(vectors: torch.Tensor) -> NDArray[np.float32]:
-    return torch.nn.functional.normalize(vectors).numpy(force=True)
+        queries = []
+        for image, category, boxes in subjects:
+            assert category
+            person, thing = boxes or [(0, 0, *image.size)] * 2
+            queries.append(Query(image, person, thing, category.object, [category.verb]))
+        scores = [
+            own.get(query.verbs[0], np.nan) for query, own in zip(queries, self.scorer(queries), strict=True)
+        ]
+        return (np.array(scores) * [bool(each.boxes) for each in subjects]).astype(np.float32)[:, None]
 
 
 def _pixels(pictures: Iterable[Image.Image], device: torch.device) -> torch.Tensor:

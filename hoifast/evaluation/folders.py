@@ -1,21 +1,29 @@
 """Finds the images in a folder, whoever made them, and what each is meant to show."""
 
+import filecmp
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
+from hoifast.boxes import Box, union
+from hoifast.data.hico import read_hico
+from hoifast.data.omissions import Omissions
 from hoifast.errors import InputError
-from hoifast.evaluation.interactions import Interaction, from_row, recognise, written_prompt
-from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest
-from hoifast.evaluation.methods import METHODS
-from hoifast.evaluation.tables import on_line, read_table
-from hoifast.files import absolute, inside
-from hoifast.imaging.reading import FORMATS
+from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, from_row, recognise, written_prompt
+from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest, stored_request
+from hoifast.evaluation.methods import ALL_METHODS
+from hoifast.evaluation.tables import Row, on_line, read_table
+from hoifast.files import absolute, inside, load_json
+from hoifast.imaging.reading import FORMATS, HEIC_SUFFIXES
 
 METADATA = "metadata.csv"
+ADA_CM_OUTPUT = "hoid.json"
+_SYNTHETIC_LABELS, _SYNTHETIC_IMAGES = "annotations/trainval_hico.json", "images/train2015"
+_MARGIN = 0.25  # of a pair's box, on each side: the context in which its poses are measured
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +32,8 @@ class Entry:
     category: Interaction | None = None
     caption: str | None = None
     mask: str | None = None  # the file of what was inpainted, named as the image is
+    boxes: tuple[Box, ...] = ()  # or else the boxes that were
+    region: Box | None = None  # where its person and object are looked for, if others may be in the picture
 
     @property
     def stem(self) -> str:
@@ -49,23 +59,26 @@ class ImageSet:
     manifest: Manifest | None = None
     withheld: int = 0  # by the safety checker
     unreadable: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on how it was read
+
+    @property
+    def is_inpainted(self) -> bool:
+        """By GeCHO's protocol or by `synthesize`, whose categories have any number of images."""
+        return any(entry.boxes for entry in self.entries)
 
 
 def open_sets(folders: Sequence[str | Path]) -> tuple[list[ImageSet], ImageSet | None]:
-    """A folder of `hoifast sample` has a set a method, and perhaps the real one. Any other is one set."""
-    sets, real = [], None
+    """A folder of `hoifast sample` has a set a method, and perhaps real images. Any other is one set."""
+    sets, reals = [], []
     for folder in map(open_folder, folders):
         if Manifest.read(folder) is None:
-            found = [open_set(folder)]
-        else:
-            parts = [
-                open_set(folder / part) for part in (*METHODS, REAL) if any(folder.glob(f"{part}/*/*.png"))
-            ]
-            found = [each for each in parts if each.name != REAL]
-            real = real or next((each for each in parts if each.name == REAL), None)
-            if not found:
-                raise InputError(f"{folder} holds no samples yet: run `hoifast sample` until it has some")
-        sets += found
+            sets.append(open_set(folder))
+            continue
+        parts = [part for part in (*ALL_METHODS, REAL) if any(folder.glob(f"{part}/*/*.png"))]
+        if parts in ([], [REAL]):
+            raise InputError(f"{folder} holds no samples yet: run `hoifast sample` until it has some")
+        sets += [open_set(folder / part) for part in parts if part != REAL]
+        reals += [open_set(folder / REAL)] if REAL in parts else []
 
     if len({each.folder for each in sets}) < len(sets):
         raise InputError("a folder is given twice: give each one once")
@@ -75,52 +88,130 @@ def open_sets(folders: Sequence[str | Path]) -> tuple[list[ImageSet], ImageSet |
         while sum(path[-depth:] == own[-depth:] for path in paths) > 1:
             depth += 1
         each.name = _printable("/".join(own[-depth:]))
-    return sets, real
+    return sets, _joined(reals) if reals else None
+
+
+def _joined(reals: Sequence[ImageSet]) -> ImageSet:
+    """One set of all their images, with each copy of a picture counted once."""
+    home, entries = Path(os.path.commonpath([each.folder for each in reals])), []
+    namesakes: dict[str, list[Path]] = {}
+    for each in reals:
+        for entry in each.entries:
+            path, earlier = each.folder / entry.name, namesakes.setdefault(entry.name, [])
+            if not any(filecmp.cmp(path, other, shallow=False) for other in earlier):
+                earlier.append(path)
+                entries.append(replace(entry, name=path.relative_to(home).as_posix()))
+    return replace(reals[0], folder=home, entries=entries)
 
 
 def open_set(folder: str | Path) -> ImageSet:
     folder = open_folder(folder)
     if Manifest.read(folder):
         raise InputError(f"{folder} holds several sets of images: give one of them, such as {folder / REAL}")
-    manifest = Manifest.read(folder.parent) if folder.name in (*METHODS, REAL) else None
-    own = {each.name: each for each in manifest.categories} if manifest else {}
-    names = sorted(_files(folder))
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
+    images = _open_synthetic(folder) if _is_synthetic(folder) else _open_pictures(folder)
+    if not images.entries:
+        raise InputError(f"{folder} holds no pictures: give a folder of {', '.join(FORMATS)} files")
+    return images
 
-    entries = {}
+
+def _open_pictures(folder: Path) -> ImageSet:
+    manifest = Manifest.read(folder.parent) if folder.name in (*ALL_METHODS, REAL) else None
+    names = sorted(_files(folder))
+    own = {each.name: each for each in manifest.categories} if manifest else _numbered_folders(names)
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
+    images, entries = ImageSet(_printable(folder.name), folder, [], manifest), {}
     for name in names:
         path = PurePosixPath(name)
         if path.name == MANIFEST and Manifest.read(inner := folder / path.parent):
             raise InputError(f"{folder} would mix the methods of {inner} in one set: give that folder itself")
-        if path.suffix.lower() in suffixes and not name.endswith(".explain.png"):
+        if path.suffix.lower() in (*suffixes, *HEIC_SUFFIXES) and not name.endswith(".explain.png"):
             clues = (*reversed(path.parent.parts), path.stem, folder.name)
             category = own.get(path.parent.name) or next(filter(None, map(recognise, clues)), None)
             entries[name] = Entry(name, category, category.prompt if category else None)
+    if manifest and manifest.protocol == "gecho":  # each file says what was inpainted in it
+        for name in list(entries):
+            if boxes := (stored_request(folder / name) or {}).get("boxes"):
+                entries[name] = replace(entries[name], boxes=tuple(map(tuple, boxes)))
+            else:
+                images.unreadable.append(entries.pop(name).name)
     if (folder / METADATA).is_file():
-        _describe(entries, folder)
-    if not entries:
-        raise InputError(f"{folder} holds no pictures: give a folder of {', '.join(FORMATS)} files")
-    withheld = sum(name.endswith(WITHHELD) for name in names)
-    return ImageSet(_printable(folder.name), folder, list(entries.values()), manifest, withheld)
+        images.notes += _apply_metadata(entries, folder)
+    images.entries, images.withheld = list(entries.values()), sum(name.endswith(WITHHELD) for name in names)
+    return images
 
 
-def _describe(entries: dict[str, Entry], folder: Path) -> None:
-    """Applies metadata.csv. The masks that it names are not images to score."""
+def _numbered_folders(names: Iterable[str]) -> dict[str, Interaction]:
+    """SA-HOI's authors name a folder by its interaction id. Numbers mean that only if their layout shows."""
+    paths = list(map(PurePosixPath, names))
+    by_id = {str(number): each for number, each in enumerate(HICO, start=1)}
+    present = {by_id.get(path.parent.name) for path in paths if path.parent.name.isdecimal()}
+    is_split = any(present <= set(each) and len(present) > len(each) / 2 for each in IN_SPLIT.values())
+    return by_id if is_split or any(path.name == ADA_CM_OUTPUT for path in paths) else {}
 
-    def existing(name: str) -> str:
-        if (relative := inside(folder, name).relative_to(folder).as_posix()) not in entries:
-            raise InputError(f"{folder} holds no picture {name!r:.80}: correct the name, or remove the line")
-        return relative
 
-    for line, row in read_table(folder / METADATA, "file_name"):
-        with on_line(folder / METADATA, line):
-            entry = entries[existing(row["file_name"])]
-            category = from_row(row) or entry.category
+def _apply_metadata(entries: dict[str, Entry], folder: Path) -> list[str]:
+    """Returns notes on what is left out. The masks that the file names are not images to score."""
+    file, masks, total, from_zero = folder / METADATA, set[str](), 0, 0
+    omissions, described = Omissions(file, "lines"), dict[str, tuple[int, Row]]()
+
+    def relative(name: str) -> str:
+        return inside(folder, name).relative_to(folder).as_posix()
+
+    for line, row in read_table(file, "file_name"):
+        total += 1
+        with on_line(file, line):
+            name, mask = relative(row.pop("file_name")), relative(row["mask"]) if "mask" in row else None
+            masks.add(mask or "")
+            if name not in entries:
+                omissions.add("there is no such picture", f"line {line}: {name:.80}")
+                continue
+            if mask and mask not in entries:
+                raise InputError(f"{folder} holds no picture {mask!r:.80}: correct the mask's name")
+            first_line, first_row = described.setdefault(name, (line, row))
+            if first_row != row:
+                raise InputError(f"{name!r:.80} is described otherwise on line {first_line}: keep one line")
+            entry, stated = entries[name], from_row(row)
+            from_zero += "verb" not in row and precedes(stated, entry.category)
+            category = stated or entry.category
             caption = written_prompt(row) or (category.prompt if category else None)
-            mask = existing(row["mask"]) if "mask" in row else None
-            entries[entry.name] = replace(entry, category=category, caption=caption, mask=mask)
-    for mask in {entry.mask for entry in entries.values() if entry.mask}:
-        del entries[mask]
+            entries[name] = replace(entry, category=category, caption=caption, mask=mask)
+    if from_zero > total / 2:
+        raise InputError(f"hoi_id in {file} is one less than the folders' names say: count from 1 to 600")
+    for mask in masks:
+        entries.pop(mask, None)
+    return omissions.notes(total)
+
+
+def precedes(stated: Interaction | None, meant: Interaction | None) -> bool:
+    """Whether `stated` is what the id of `meant` gives if it counts from 0."""
+    return bool(stated and meant and _NEXT.get(stated.name) == meant.name)
+
+
+_NEXT = {each.name: following.name for each, following in pairwise(HICO)}
+
+
+def _is_synthetic(folder: Path) -> bool:
+    manifest = load_json(path) if (path := folder / "dataset.json").is_file() else None
+    return isinstance(manifest, dict) and manifest.get("format") == "hoifast-synthesis"
+
+
+def _open_synthetic(folder: Path) -> ImageSet:
+    """An image stands for its first pair, which is the one that was painted."""
+    if not (folder / _SYNTHETIC_LABELS).is_file():
+        raise InputError(f"{folder} has no annotations yet: repeat its `hoifast synthesize` to write them")
+    images = ImageSet(_printable(folder.name), folder, [])
+    for labelled in (each for each in read_hico(folder / _SYNTHETIC_LABELS) if each.pairs):
+        pair, name = labelled.pairs[0], inside(Path(_SYNTHETIC_IMAGES), labelled.name).as_posix()
+        category, (x1, y1, x2, y2) = HICO[pair.category.id - 1], union(pair.person, pair.object)
+        across, down = _MARGIN * (x2 - x1), _MARGIN * (y2 - y1)
+        region = x1 - across, y1 - down, x2 + across, y2 + down
+        images.entries.append(
+            Entry(name, category, category.prompt, None, (pair.person, pair.object), region)
+        )
+    images.notes.append(
+        "A filter chose these images, so it favours them on any metric that uses its detector or its scorer."
+    )
+    return images
 
 
 def open_folder(name: str | Path) -> Path:

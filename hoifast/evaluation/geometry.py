@@ -28,6 +28,7 @@ RECORD = np.dtype(
         ("pdd_pair", "f4", (2, 17, 2)),
         ("hodd_body", "f4"),
         ("hodd_hand", "f4"),
+        ("boxes", "f4", (2, 4)),  # of the subject and the object, in widths and heights of the image
     ]
 )
 
@@ -54,6 +55,8 @@ def measure(scene: Scene, size: tuple[int, int], object: str | None) -> NDArray[
         math.sqrt(size[0] * size[1]),
     )
     record["pdd_body"], record["hodd_body"] = normalise(joints, subject.box, HIPS), gaps[nearest] / side
+    if thing is not None:
+        record["boxes"] = np.divide([subject.box, thing.box], [*size, *size])
     if subject.hands is not None:
         record["hodd_hand"] = least_distance(joint_rows([subject.hands]), contours, 0) / side
         arms = np.flatnonzero(arms_in_view(joints))
@@ -85,8 +88,10 @@ def least_distance(joints: Points, contours: Sequence[Points], confidence: float
 
 def _is(instance: Instance, object: str) -> bool:
     """A scene falls back on the nearest thing where the named one is missing, which must not count here."""
-    return any(instance.label in labels for labels in named_labels(look_prompt(object), [instance.label]))
+    return any(
+        instance.label in labels for labels in named_labels(detection_prompt(object), [instance.label])
+    )
 
 
-def look_prompt(object: str | None) -> str:
+def detection_prompt(object: str | None) -> str:
     return f"a person with a {object}" if object else ""

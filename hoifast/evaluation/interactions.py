@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from hoifast.data.categories import CATEGORIES, SPLITS, prompt_for
+from hoifast.data.categories import CATEGORIES, SPLITS, gerund, object_key, prompt_for
 from hoifast.errors import InputError
 from hoifast.evaluation.tables import Row, on_line, read_table
 from hoifast.perception.naming import words
@@ -21,7 +21,7 @@ class Interaction:
     def of(verb: str, object: str, prompt: str = "") -> "Interaction":
         if not words(verb) or not words(object):
             raise InputError(f"a category needs a verb and an object, not {verb!r:.40} and {object!r:.40}")
-        if known := _SPELLINGS.get(_spelling(f"{verb} {object}")):
+        if known := _known(_spelling(f"{verb} {object}")):
             return replace(known, prompt=prompt or known.prompt)
         verb, object = "_".join(verb.lower().split()), " ".join(object.lower().replace("_", " ").split())
         return Interaction(verb, object, prompt or prompt_for([verb], object))
@@ -30,6 +30,11 @@ class Interaction:
     def name(self) -> str:
         """Its folder. Letters, digits and underscores cannot lead elsewhere, and 60 of them fit in a name."""
         return "_".join(words(self.label))[:60]
+
+    @cached_property
+    def key(self) -> tuple[str, str]:
+        """The same however the verb is inflected, and under each usual name of the object."""
+        return gerund(self.verb), object_key(self.object)
 
     @property
     def label(self) -> str:
@@ -59,15 +64,24 @@ _KNOWN_TO_MINI = (
 
 def recognise(name: str) -> Interaction | None:
     """The HICO-DET category that a folder or file is named after, by its verb and object or by its prompt."""
-    return _SPELLINGS.get(tuple(word for word in _spelling(name) if not word.isdigit()))
+    return _known(tuple(word for word in _spelling(name) if not word.isdigit()))
+
+
+def _known(spelling: tuple[str, ...]) -> Interaction | None:
+    """As it is spelled, or with its first word as a gerund, which "rides" and "ride" share."""
+    inflected = (*gerund(spelling[0]).split(), *spelling[1:]) if spelling else ()
+    return _SPELLINGS.get(spelling) or _SPELLINGS.get(inflected)
 
 
 def from_row(row: Row) -> Interaction | None:
     """By the columns `verb` and `object`, or else `hoi_id`."""
     if "verb" in row or "object" in row:
         return Interaction.of(row.get("verb", ""), row.get("object", ""))
-    if not (number := row.get("hoi_id", "").removesuffix(".0")):  # as pandas writes a column with gaps
-        return None
+    return by_id(row["hoi_id"]) if "hoi_id" in row else None
+
+
+def by_id(text: str) -> Interaction:
+    number = text.removesuffix(".0")  # as pandas writes a column with gaps
     if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= len(HICO)):
         raise InputError(f"hoi_id should be from 1 to {len(HICO)}, not {number!r:.40}")
     return HICO[int(number) - 1]
@@ -81,15 +95,16 @@ def choose(
     splits: Iterable[str] = (), names: Iterable[str] = (), file: Path | None = None, *, mini: bool = False
 ) -> list[Interaction]:
     """All that is named. With nothing named, the three splits, or what `mini` can draw."""
-    chosen = [each for split in splits for each in IN_SPLIT[split]] + [_parse(name) for name in names]
+    chosen = [each for split in splits for each in IN_SPLIT[split]] + [by_name(name) for name in names]
     if file is not None:
         chosen += _read(file)
     if not chosen and mini:
-        return [_parse(name) for name in _KNOWN_TO_MINI]
+        return [by_name(name) for name in _KNOWN_TO_MINI]
     return list(dict.fromkeys(chosen or [each for split in IN_SPLIT.values() for each in split]))
 
 
-def _parse(name: str) -> Interaction:
+def by_name(name: str) -> Interaction:
+    """One of HICO-DET's, or VERB:OBJECT."""
     verb, colon, thing = name.partition(":")
     if colon:
         return Interaction.of(verb, thing)

@@ -1,101 +1,115 @@
-"""A folder of samples: METHOD/CATEGORY/NUMBER.png, real/CATEGORY/NAME.png, and a manifest.
+"""A folder of samples: METHOD/CATEGORY/NAME.png, real/CATEGORY/NAME.png, and a manifest.
 
-Files appear whole, so they are themselves the record of what is done. The manifest says what made them.
+The files are themselves the record of what is done. The manifest says what made them.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from PIL import Image
+from pydantic import BaseModel, InstanceOf
 
-from hoifast.errors import InputError, check_version
+from hoifast.errors import InputError
 from hoifast.evaluation.interactions import Interaction
-from hoifast.evaluation.methods import METHODS
-from hoifast.files import claim, load_json
-from hoifast.request import Request
-from hoifast_engines.storage import atomic_write
+from hoifast.evaluation.methods import ALL_METHODS, Protocol
+from hoifast.imaging import png
+from hoifast.request import InpaintRequest, Request
+from hoifast.run_folder import Json, Layout, RunFolder
 
-FORMAT, VERSION = "hoifast-samples", 1
 MANIFEST, REAL = "samples.json", "real"
+LAYOUT = Layout(MANIFEST, "hoifast-samples", 2, subfolders=("*/*",))
 WITHHELD = ".withheld"  # the suffix of an empty file that stands for a flagged image
+_RESAMPLING = "strength", "candidates", "resample_steps", "resample_guidance_scale", "min_confidence", "faces"
 
 
 class Manifest(BaseModel):
-    format: str = FORMAT
-    version: int = VERSION
+    protocol: Protocol = "sa-hoi"
+    seeds: Literal["numbered", "listed"] = "numbered"  # a listed seed is its file's name
     model: str  # a hub name or a file's name, never a path
-    request: Request  # of every image, apart from its prompt, seed and method
-    networks: dict[str, Any]  # by option: a digest of the files, or a hub name
-    references: dict[str, Any] = {}  # what the real crops were chosen from
+    request: InstanceOf[Request] | InstanceOf[InpaintRequest]  # what all images have in common
+    networks: dict[str, Any]  # `ModelSpec.fingerprint`, `shortened`
+    references: dict[str, Any] = {}  # what the real crops, or the photos to inpaint, were chosen from
     categories: list[Interaction]
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        if not (path := folder / MANIFEST).is_file():
+        run = RunFolder(folder, LAYOUT)
+        if (stored := run.read()) is None:
             return None
-        stored = load_json(path)
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            return None  # other programs use that name too
-        check_version(stored.get("version"), VERSION, str(folder))
         try:
-            return cls.model_validate(stored)
-        except ValidationError:
-            raise InputError(f"{path} is damaged: copy the folder again") from None
+            stored = _from_version_1(stored) if stored["version"] == 1 else stored
+            kind = InpaintRequest if stored["protocol"] == "gecho" else Request
+            return cls.model_validate(stored | {"request": kind(**stored["request"])})
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise run.refusal(f"{folder / MANIFEST} is damaged: restore it, or ", run.elsewhere) from None
 
-    def _settings(self) -> dict[str, Any]:
-        request = self.request.model_dump(mode="json")
-        return {"preset": None} | request.pop("guidance") | request | self.networks
+    def continuing(self, stored: Self, run: RunFolder) -> Self:
+        """This run's manifest, for a folder that has `stored`. It may add images but change no setting.
 
+        Only what has made a file binds, so a run that failed to start can be corrected.
+        """
+        if holds(run.path, ALL_METHODS):
+            skipped = () if holds(run.path, ["resample"]) else _RESAMPLING
+            adopted = {"revision": self.networks["revision"]}  # version 1 recorded none
+            run.check_settings(adopted | stored._settings(skipped), self._settings(skipped))
+        uses_references = holds(run.path, ALL_METHODS if self.protocol == "gecho" else [REAL])
+        if uses_references and stored.references and self.references:
+            run.check_settings(stored.references, self.references)
+        used = [each for each in stored.categories if holds(run.path, [*ALL_METHODS, REAL], each.name)]
+        categories = distinct(used + self.categories, f"{run.path} has the first, so ", run.elsewhere)
+        references = self.references or stored.references
+        return self.model_copy(update={"categories": categories, "references": references})
 
-@contextmanager
-def claimed(folder: Path, wanted: Manifest) -> Iterator[None]:
-    """Holds `folder` for one run, which may add methods, categories and seeds but change nothing."""
-    if folder.is_file() or (any(folder.glob("[!.]*")) and not Manifest.read(folder)):
-        raise InputError(f"{folder} holds files that `hoifast sample` did not make: give -o a new folder")
-    wanted = wanted.model_copy(update={"categories": _distinct(wanted.categories, "name each one once")})
-    with claim(folder):
-        if stored := Manifest.read(folder):
-            wanted = _merged(folder, stored, wanted)
-        for scratch in folder.glob("*/*/.*.part"):  # left by a kill
-            scratch.unlink()
-        with atomic_write(folder / MANIFEST) as scratch:
-            scratch.write_text(wanted.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        yield
-
-
-def _merged(folder: Path, stored: Manifest, wanted: Manifest) -> Manifest:
-    """Only what has made a file binds, so a run that failed to start can be corrected."""
-
-    def holds(parts: Iterable[str], category: str = "*") -> bool:
-        return any(any(folder.glob(f"{part}/{category}/[!.]*")) for part in parts)
-
-    if holds(METHODS):
-        _check_same(folder, stored._settings(), wanted._settings())
-    if holds([REAL]) and stored.references and wanted.references:
-        _check_same(folder, stored.references, wanted.references)
-    used = [each for each in stored.categories if holds([*METHODS, REAL], each.name)]
-    categories = _distinct(used + wanted.categories, f"{folder} has the first, so give -o a new folder")
-    return wanted.model_copy(
-        update={"categories": categories, "references": wanted.references or stored.references}
-    )
+    def _settings(self, skipped: Iterable[str]) -> Json:
+        """In the order in which a difference is best named: a preset before its constants."""
+        request = self.request.model_dump(mode="json", exclude=set(skipped))
+        first = {"protocol": self.protocol, "seeds": self.seeds, "preset": None}
+        return first | request.pop("guidance", {}) | request | self.networks
 
 
-def _check_same(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for name, value in wanted.items():
-        if (old := stored.get(name)) != value:
-            raise InputError(
-                f"{folder} was made with other settings ({name} was {old!r:.60}, and is now {value!r:.60}): "
-                "repeat its settings, or give -o a new folder"
-            )
+def _from_version_1(stored: Json) -> Json:
+    """It named settings by their command-line flags."""
+
+    def renamed(settings: Json) -> Json:
+        names = (name.removeprefix("--").replace("-", "_") for name in settings)
+        return {{"lora": "loras"}.get(n, n): value for n, value in zip(names, settings.values(), strict=True)}
+
+    return stored | {
+        "protocol": "sa-hoi",
+        "request": {"prompt_syntax": "plain"} | stored["request"],
+        "networks": renamed(stored["networks"]),
+        "references": renamed(stored.get("references", {})),
+    }
 
 
-def _distinct(categories: Iterable[Interaction], remedy: str) -> list[Interaction]:
+def shortened(fingerprint: Json) -> Json:
+    """With each SHA-256 digest cut to 16 digits."""
+    return json.loads(re.sub(r'"([0-9a-f]{16})[0-9a-f]{48}"', r'"\1"', json.dumps(fingerprint)))
+
+
+def holds(folder: Path, parts: Iterable[str], category: str = "*") -> bool:
+    return any(any(folder.glob(f"{part}/{category}/[!.]*")) for part in parts)
+
+
+def distinct(categories: Iterable[Interaction], *remedy: str) -> list[Interaction]:
     named: dict[str, Interaction] = {}
     for each in categories:
         if (first := named.setdefault(each.name, each)) != each:
             raise InputError(
-                f"{each.name} has two prompts, {first.prompt!r:.80} and {each.prompt!r:.80}: {remedy}"
+                f"{each.name} has two prompts, {first.prompt!r:.80} and {each.prompt!r:.80}: ", *remedy
             )
     return list(named.values())
+
+
+def stored_request(path: Path) -> Json | None:
+    """The request in a PNG file, or {} if it has none. None if a checksum fails. No pixel is decoded."""
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            text = image.info.get(png.KEY)
+            image.verify()
+        return json.loads(text)["request"] if text else {}
+    except (OSError, SyntaxError, ValueError, LookupError, TypeError):  # Pillow's, for a damaged file
+        return None

@@ -19,9 +19,21 @@ class Metric(NamedTuple):
     higher: bool  # is better
     needs: tuple[str, ...]  # models, and "real", "categories", "captions" or "detections"
     digits: int = 2
+    quantity: str | None = None  # the key of `BINS` whose distributions it compares
+
+    @property
+    def is_mean(self) -> bool:
+        """Whether each image has a value of its own."""
+        return "real" not in self.needs
 
     def shown(self, value: float, sign: str = "") -> str:
         return f"{self.scaled(value):{sign}z.{self.digits}f}".replace("-", "−")
+
+    def interval(self, estimate: tuple[float, float | None, float | None], sign: str = "") -> str:
+        _, low, high = estimate
+        if low is None or high is None or low == high:
+            return ""
+        return f"{self.shown(low, sign)}{' to ' if sign or low < 0 else '–'}{self.shown(high, sign)}"
 
     def scaled(self, value: float) -> float:
         return value * _SCALES[self.unit]
@@ -35,7 +47,12 @@ def _distances(name: str, *parts: str) -> dict[str, Metric]:
     extra = {"hand": ("hands",), "animal": ("animal",)}
     return {
         f"{name.lower()}_{part}_{suffix}": Metric(
-            f"{name} {part}, {label}", "Authenticity", "×10⁻²", False, ("real", "body", *extra.get(part, ()))
+            f"{name} {part}, {label}",
+            "Authenticity",
+            "×10⁻²",
+            False,
+            ("real", "body", *extra.get(part, ())),
+            quantity=f"{name.lower()}_{part}",
         )
         for suffix, label in (("kl", "KL"), ("w", "Wasserstein"))
         for part in parts
@@ -57,6 +74,10 @@ METRICS = {
     **_distances("PDD", "body", "hand", "animal", "pair"),
     **_distances("HODD", "body", "hand"),
     "hoif": Metric("HOIF", "Fidelity", "%", True, ("categories", "detections")),
+    "hoif_script": Metric("HOIF, by SA-HOI's script", "Fidelity", "%", True, ("categories", "detections")),
+    "hoif_builtin": Metric(
+        "HOIF, built in (not ADA-CM's)", "Fidelity", "%", True, ("categories", "body", "scorer")
+    ),
     **_accuracies("r", "R-accuracy", "Fidelity"),
     "clip_distance": Metric("CLIP distance", "GeCHO's", "", False, ("captions", "clip"), 4),
     **_accuracies("action", "Action", "GeCHO's"),

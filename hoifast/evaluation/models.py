@@ -6,26 +6,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
 
-from hoifast.errors import HoifastError, InputError
-from hoifast.evaluation.extractors import FILES, Clip, Dino, Extractor, Inception, Poses
-from hoifast.files import absolute, exists
-from hoifast.loading.source import HUB_NAME, MINI
+from hoifast.errors import HoifastError, InputError, Option
+from hoifast.evaluation.extractors import Embeddings, Extractor, Inception, Poses, Verbs
+from hoifast.files import absolute
+from hoifast.loading.source import MINI
+from hoifast.perception.encoders import DEFAULT_CLIP, ClipEncoder, DinoEncoder, fetch_encoder, is_hub_name
 from hoifast.perception.maskrcnn import fetch_weights
 from hoifast.perception.parts import PARTS
 from hoifast.perception.pose import fetch_model
+from hoifast.perception.verbs import ClipScorer, OnnxScorer
 from hoifast.runtime.registry import find_device
 
-CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
-OPTIONS: dict[str, str] = {
-    "detector": "--detector",
-    **{name: "--" + part.option.replace("_", "-") for name, part in PARTS.items()},
-    **{name: f"--{name}" for name in ("clip", "inception", "dino")},
+OPTIONS: dict[str, str] = {  # by a model's role
+    "detector": "detector",
+    **{name: part.option for name, part in PARTS.items()},
+    **{name: name for name in ("clip", "scorer", "inception", "dino")},
 }
 _ON_THE_HUB = ("clip", "dino")
-_OF_MINI = {"detector": MINI / "segmenter.onnx", "body": MINI / "pose.onnx"}
+_OF_MINI = {"detector": MINI / "segmenter.onnx", "body": MINI / "pose.onnx", "scorer": MINI / "verbs.onnx"}
 _DOWNLOADS: dict[str, Callable[[], Path]] = {
     "detector": fetch_weights,
     **{name: partial(fetch_model, part) for name, part in PARTS.items()},
@@ -36,14 +36,17 @@ Choice = str | Path | None  # None is the default, and "none" does without
 
 
 @dataclass
-class Instruments:
-    extractors: dict[str, Extractor] = field(default_factory=dict)  # "body", "clip", "inception", "dino"
+class FoundModels:
+    extractors: dict[str, Extractor] = field(default_factory=dict)  # by role; "body" has all the poses
     names: dict[str, str] = field(default_factory=dict)  # of the models that were found
     missing: dict[str, str] = field(default_factory=dict)  # why the others were not
 
 
 class Models:
-    """Files, and for `clip` and `dino` folders or hub names. With `mini` nothing is downloaded unasked."""
+    """The models that measure: files, and for `clip` and `dino` folders or hub names.
+
+    `scorer` is an ONNX verb classifier, in place of `clip`. With `mini` nothing is downloaded unasked.
+    """
 
     def __init__(
         self,
@@ -55,64 +58,71 @@ class Models:
         hand_model: Choice = None,
         animal_model: Choice = None,
         clip: Choice = None,
+        scorer: Choice = None,
         inception: Choice = None,
         dino: Choice = None,
     ) -> None:
         self.mini, self.device = mini, find_device(device)
-        choices = detector, pose_model, hand_model, animal_model, clip, inception, dino
+        choices = detector, pose_model, hand_model, animal_model, clip, scorer, inception, dino
         self.given = {role: each for role, each in zip(OPTIONS, choices, strict=True) if each is not None}
         for role, each in self.given.items():
-            owner = str(each).partition("/")[0]  # "models/clpi" beside a folder "models" is a typing error
-            hub_name = role in _ON_THE_HUB and HUB_NAME.fullmatch(str(each)) and not exists(absolute(owner))
             kind, is_there = ("folder", os.path.isdir) if role in _ON_THE_HUB else ("file", os.path.isfile)
-            if each != "none" and not hub_name and not is_there(absolute(each)):
-                raise InputError(f"there is no {kind} {each}: correct {OPTIONS[role]}, or leave it out")
+            if (
+                each != "none"
+                and not (role in _ON_THE_HUB and is_hub_name(each))
+                and not is_there(absolute(each))
+            ):
+                option = Option(OPTIONS[role])
+                raise InputError(
+                    f"there is no {kind} {each}: correct ", option, ", or leave it out", field=option.name
+                )
 
-    def find(self, wanted: Collection[str]) -> Instruments:
-        """Downloads what it must of the `wanted` keys of `OPTIONS`, and loads nothing."""
-        found, files = Instruments(), {}
+    def find(self, wanted: Collection[str]) -> FoundModels:
+        """Downloads what it must of the `wanted` keys of `OPTIONS`. The large ones load when first used."""
+        found, files = FoundModels(), dict[str, Path]()
+        scores_by_clip = "scorer" not in self.given and not self.mini
         for role in (role for role in OPTIONS if role in wanted):
-            if role in PARTS and (reason := found.missing.get("body") or found.missing.get("detector")):
-                found.missing[role] = reason
-                continue
-            try:
-                files[role], found.names[role] = self._locate(role)
-            except HoifastError as error:
-                found.missing[role] = str(error)
+            needs = ["detector", "body"] if role in (*PARTS, "scorer") else []
+            needs += ["clip"] if role == "scorer" and scores_by_clip else []
+            if lacking := [found.missing[need] for need in needs if need in found.missing]:
+                found.missing[role] = lacking[0]
+            elif role == "scorer" and scores_by_clip:
+                found.names[role] = found.names["clip"]
+            else:
+                try:
+                    files[role], found.names[role] = self._locate(role)
+                except HoifastError as error:
+                    found.missing[role] = error.message
+
+        extractors, device = found.extractors, self.device
         if "body" in files:
-            poses = {part: files[part] for part in PARTS if part in files}
-            found.extractors["body"] = Poses(files["detector"], poses, self.device)
-        for role, kind in ("clip", Clip), ("inception", Inception), ("dino", Dino):
-            if role in files:
-                found.extractors[role] = kind(files[role], self.device)
+            extractors["body"] = Poses(files["detector"], {p: files[p] for p in PARTS if p in files}, device)
+        if "clip" in files:
+            extractors["clip"] = Embeddings(clip := ClipEncoder(files["clip"], device, "clip"))
+        if "scorer" in found.names:
+            extractors["scorer"] = Verbs(
+                ClipScorer(clip) if scores_by_clip else OnnxScorer(files["scorer"], device), device
+            )
+        if "inception" in files:
+            extractors["inception"] = Inception(files["inception"], device)
+        if "dino" in files:
+            extractors["dino"] = Embeddings(DinoEncoder(files["dino"], device, "dino"))
         return found
 
     def _locate(self, role: str) -> tuple[Path, str]:
+        """Its file or folder, and the name to report."""
         given, option = self.given.get(role), OPTIONS[role]
         if given == "none":
-            raise HoifastError(f"{option} is none")
-        if given is not None:
-            path = absolute(given)
-            return (path, path.name) if exists(path) else (_fetch(str(given), option), str(given))
-        if self.mini and role in _OF_MINI:
+            raise HoifastError(Option(option), " is none")
+        if given is None and self.mini and role in _OF_MINI:
             return _OF_MINI[role], f"mini's {_OF_MINI[role].name}"
-        if role == "dino":
-            raise HoifastError("it is optional: give --dino facebook/dinov2-large, or a smaller one")
-        if self.mini:
-            raise HoifastError(f"mini has no such model: give {option}")
-        if role == "clip":
-            return _fetch(CLIP, option), CLIP
-        path = _DOWNLOADS[role]()
+        if given is None and role == "dino":
+            raise HoifastError(
+                "it is optional: give ", Option(option, "facebook/dinov2-large"), ", or a smaller one"
+            )
+        if given is None and self.mini:
+            raise HoifastError("mini has no such model: give ", Option(option))
+        if role in _ON_THE_HUB and is_hub_name(name := given or DEFAULT_CLIP):
+            return fetch_encoder(name, option), str(name)
+        path = _DOWNLOADS[role]() if given is None else absolute(given)
         return path, path.name
-
-
-def _fetch(name: str, option: str) -> Path:
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=FILES))
-    except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
-        raise HoifastError(
-            f"{name} cannot be downloaded ({type(error).__name__}): give {option} a local copy"
-        ) from error
-    if not any(folder.glob("*.safetensors")):
-        raise HoifastError(f"no weights in safetensors came with {name}: give {option} a local copy")
-    return folder

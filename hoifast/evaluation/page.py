@@ -1,23 +1,33 @@
 """Arranges an evaluation for report.html: its tables, charts and pictures."""
 
+import base64
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 import numpy as np
 
 from hoifast.evaluation import bootstrap, distances
 from hoifast.evaluation.bootstrap import Estimate
+from hoifast.evaluation.detections import SCRIPT_FLOOR
+from hoifast.evaluation.explorer import category_title, explorer_data
 from hoifast.evaluation.groups import Group, Scores
 from hoifast.evaluation.metrics import BINS, METRICS, Metric
 from hoifast.evaluation.models import OPTIONS
+from hoifast.evaluation.published import Published, caveats, counterparts
 from hoifast.evaluation.scoring import FAVOURED, Evaluation
 from hoifast.imaging.reading import read_image
 from hoifast.reports import data_uri, render
 from hoifast.reports.charts import Chart, Mark, chart
 
-PLOTTED = "pcs_body", "pdd_body_kl", "hodd_body_kl", "hoif", "r_top1", "clip_distance"
+PLOTTED = "pcs_body", "pdd_body_kl", "hodd_body_kl", "hoif", "hoif_builtin", "r_top1", "clip_distance"
 RANKING = "pcs_body", "clip_distance", "hoif"  # the first that there is picks the pictures
+
+Pairing = tuple[str, str]  # an `Entry.pairing`
 
 
 class Picture(NamedTuple):
@@ -27,6 +37,7 @@ class Picture(NamedTuple):
 
 def page(evaluation: Evaluation) -> str:
     names = [each.name for each in evaluation.sets]
+    script = Path(__file__).with_name("report.js").read_text(encoding="utf-8")
     return render(
         "evaluation/report.html",
         evaluation=evaluation,
@@ -34,12 +45,17 @@ def page(evaluation: Evaluation) -> str:
         favoured=FAVOURED,
         rows=rows,
         verdict=verdict,
+        beside_published=partial(_beside_published, evaluation),
+        caveats=caveats,
         difference_charts=_difference_charts,
-        category_charts=lambda group: _category_charts(group, names),
+        category_charts=partial(_category_charts, evaluation),
+        explorer=explorer_data(evaluation),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         gallery=_gallery(evaluation),
         reasons=reasons(evaluation),
         options=OPTIONS,
-        constants={"bins": BINS, "bootstrap": bootstrap, "distances": distances},
+        constants={"bins": BINS, "bootstrap": bootstrap, "distances": distances, "floor": SCRIPT_FLOOR},
     )
 
 
@@ -48,11 +64,17 @@ def rows(scores: Scores) -> dict[str, Metric]:
     return {key: metric for key, metric in METRICS.items() if any(key in own for own in scores.values())}
 
 
-def verdict(metric: Metric, difference: Estimate | None) -> str:
-    """Empty unless the interval of the paired difference excludes zero."""
+def verdict(group: Group, name: str, key: str, baseline: str) -> str:
+    """Whether a set is better or worse than the baseline, if the paired interval excludes zero.
+
+    Images without a counterpart can turn the two columns' order round, and then neither is marked.
+    """
+    difference = group.differences.get(name, {}).get(key)
     if difference is None or not difference.excludes_zero:
         return ""
-    return "good" if (difference.value > 0) == metric.higher else "bad"
+    if (group.scores[name][key].value > group.scores[baseline][key].value) != (difference.value > 0):
+        return ""
+    return "good" if (difference.value > 0) == METRICS[key].higher else "bad"
 
 
 def reasons(evaluation: Evaluation) -> dict[str, list[str]]:
@@ -61,6 +83,16 @@ def reasons(evaluation: Evaluation) -> dict[str, list[str]]:
     for key, reason in evaluation.not_computed.items():
         found[reason].append(METRICS[key].label)
     return found
+
+
+def _beside_published(
+    evaluation: Evaluation, group: Group
+) -> tuple[dict[str, Published], Scores, dict[str, Metric]]:
+    """The published rows, the scores of the sets that have one, and the metrics that both sides have."""
+    published = counterparts(evaluation.sets, group)
+    scores = {name: group.scores[name] for name in published}
+    shared = {key for name, row in published.items() for key in row.values.keys() & scores[name].keys()}
+    return published, scores, {key: metric for key, metric in METRICS.items() if key in shared}
 
 
 def _marks(metric: Metric, estimates: Iterable[Estimate | None]) -> list[Mark | None]:
@@ -74,7 +106,9 @@ def _difference_charts(group: Group) -> Iterator[tuple[Metric, Chart]]:
             yield metric, chart([metric.label], marks)
 
 
-def _category_charts(group: Group, names: list[str]) -> Iterator[tuple[Metric, Chart]]:
+def _category_charts(evaluation: Evaluation, group: Group) -> Iterator[tuple[Metric, Chart, dict[str, str]]]:
+    """Each with a link for every label."""
+    names = [each.name for each in evaluation.sets]
     for key in PLOTTED if len(group.members) > 1 else ():
         metric, marks = METRICS[key], {}
         for label, scores in group.by_category.items():
@@ -82,30 +116,37 @@ def _category_charts(group: Group, names: list[str]) -> Iterator[tuple[Metric, C
                 marks[label] = row
         means = {label: np.mean([mark.value for mark in row if mark]) for label, row in marks.items()}
         best_first = sorted(marks, key=means.__getitem__, reverse=metric.higher)
+        links = {
+            label: "#"
+            + urlencode(
+                {"category": category_title(evaluation, group, label), "metric": key}, errors="replace"
+            )
+            for label in marks
+        }
         if marks:
-            yield metric, chart(names, {label: marks[label] for label in best_first}, zero=False)
+            yield metric, chart(names, {label: marks[label] for label in best_first}, zero=False), links
 
 
 def _gallery(evaluation: Evaluation) -> dict[str, Any] | None:
-    """Sections of rows. A row is one file name, with the picture of each set that has it."""
+    """Sections of rows. A row has a file's name, and its picture in each set where it shows one category."""
     sets = {each.name: each for each in evaluation.sets}
     parts = [(name, part) for group in evaluation.groups for name in sets for part in group.by_image[name]]
     key = next((key for key in RANKING if any(key in part.values for _, part in parts)), None)
     if key is None:
         return None
-    found: dict[str, dict[str, tuple[str, float]]] = defaultdict(dict)
+    found: dict[Pairing, dict[str, tuple[str, float]]] = defaultdict(dict)
     for name, (entries, values) in parts:
         for entry, value in zip(entries, values.get(key, ()), strict=False):
             if not np.isnan(value):
-                found[entry.stem][name] = entry.name, float(value)
+                found[entry.pairing][name] = entry.name, float(value)
 
     sign, count = 1 if METRICS[key].higher else -1, 6 if len(sets) == 1 else 4
 
-    def ends(merits: Mapping[str, float]) -> tuple[list[str], list[str]]:
+    def ends(merits: Mapping[Pairing, float]) -> tuple[list[Pairing], list[Pairing]]:
         ranked = sorted(merits, key=merits.__getitem__, reverse=True)
         return ranked[: min(count, (len(ranked) + 1) // 2)], ranked[::-1][: min(count, len(ranked) // 2)]
 
-    best, worst = ends({stem: sign * np.mean([v for _, v in row.values()]) for stem, row in found.items()})
+    best, worst = ends({each: sign * np.mean([v for _, v in row.values()]) for each, row in found.items()})
     sections = {"Best": best, "Worst": worst}
     first, last = evaluation.baseline, next((n for n in reversed(sets) if n != evaluation.baseline), None)
     if last is not None:
@@ -113,15 +154,14 @@ def _gallery(evaluation: Evaluation) -> dict[str, Any] | None:
             s: sign * (row[last][1] - row[first][1]) for s, row in found.items() if {first, last} <= set(row)
         }
         up, down = ends(gains)
-        sections[f"Where {last} gains most on {first}"] = [stem for stem in up if gains[stem] > 0]
-        sections[f"Where {last} loses most to {first}"] = [stem for stem in down if gains[stem] < 0]
+        sections[f"Where {last} gains most on {first}"] = [each for each in up if gains[each] > 0]
+        sections[f"Where {last} loses most to {first}"] = [each for each in down if gains[each] < 0]
 
-    def pictures(stem: str) -> dict[str, Picture]:
-        row = found[stem].items()
-        return {
+    def row(pairing: Pairing) -> tuple[str, dict[str, Picture]]:
+        return pairing[1], {
             name: Picture(data_uri(read_image(sets[name].folder / file)), value)
-            for name, (file, value) in row
+            for name, (file, value) in found[pairing].items()
         }
 
-    shown = {title: {stem: pictures(stem) for stem in stems} for title, stems in sections.items() if stems}
+    shown = {title: list(map(row, pairings)) for title, pairings in sections.items() if pairings}
     return {"metric": METRICS[key], "sections": shown}

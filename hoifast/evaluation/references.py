@@ -3,15 +3,21 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hoifast.boxes import Box, area, union
-from hoifast.data.hico import read_hico
-from hoifast.errors import InputError
+from PIL import Image
+
+from hoifast.boxes import Box, area, overlap, union
+from hoifast.data.hico import Labelled, read_hico
+from hoifast.data.omissions import Omissions, Unusable
+from hoifast.errors import InputError, Option
+from hoifast.evaluation import OnCount, count
 from hoifast.evaluation.interactions import HICO, Interaction
+from hoifast.evaluation.manifest import stored_request
+from hoifast.evaluation.writing import is_cut_png
 from hoifast.files import inside
 from hoifast.imaging import png
 from hoifast.imaging.reading import read_image
@@ -20,20 +26,9 @@ from hoifast_engines.digests import file_digest
 
 
 class Crop(NamedTuple):
-    source: Path
-    size: tuple[int, int] | None  # that the annotation gives the source
+    image: Labelled
     box: Box
     name: str  # CATEGORY/NAME.png
-
-    def write(self, folder: Path) -> None:
-        picture = read_image(self.source, may_turn=self.size is not None)
-        if self.size not in (None, picture.size):
-            raise InputError(f"{self.source} has the size {picture.size}, and its annotation {self.size}")
-        x1, y1, x2, y2 = self.box
-        box = int(x1), int(y1), min(math.ceil(x2), picture.width), min(math.ceil(y2), picture.height)
-        if not area(box):
-            raise InputError(f"the pair in {self.source} lies outside the picture")
-        png.write(picture.crop(box), folder / self.name)
 
 
 @dataclass(frozen=True)
@@ -44,41 +39,76 @@ class References:
 
     @property
     def identity(self) -> dict[str, Any]:
-        return {"--annotations": file_digest(self.annotations)[:16], "--references": self.limit}
+        return {"annotations": file_digest(self.annotations)[:16], "references": self.limit}
 
     def plan(self, categories: Iterable[Interaction]) -> list[Crop]:
         """A picture gives a category its largest pair. The choice does not depend on the file's order."""
-        wanted = {each.name for each in categories}
+        wanted, images = {each.name for each in categories}, read_hico(self.annotations)
         found: dict[str, list[Crop]] = defaultdict(list)
-        for image in read_hico(self.annotations):
+        for image, stem in zip(images, file_stems(images), strict=True):
             boxes = [(union(pair.person, pair.object), HICO[pair.category.id - 1]) for pair in image.pairs]
             largest = {each.name: box for box, each in sorted(boxes, key=lambda entry: area(entry[0]))}
             for category in wanted.intersection(largest):
-                stem = "_".join(words(image.name.rsplit(".", 1)[0]))[-60:]
-                source = inside(self.images, image.name)
-                found[category].append(Crop(source, image.size, largest[category], f"{category}/{stem}.png"))
-        crops = [crop for name in sorted(found) for crop in sorted(found[name], key=_lot)[: self.limit]]
-        if not crops:
-            raise InputError(f"{self.annotations} has no pair of the chosen categories: give another file")
-        if not any(crop.source.is_file() for crop in crops):
-            raise InputError(
-                f"there is no {crops[0].source}: give --images the folder that holds the pictures"
-            )
+                found[category].append(Crop(image, largest[category], f"{category}/{stem}.png"))
+        crops = [
+            crop
+            for name in sorted(found)
+            for crop in sorted(found[name], key=lambda crop: shuffle_key(crop.name))[: self.limit]
+        ]
+        check_pictures([crop.image for crop in crops], self.annotations, self.images)
         return crops
 
+    def write(self, crops: Sequence[Crop], folder: Path, progress: OnCount | None) -> None:
+        """Crops what `folder` lacks. Pictures that cannot be used are counted and logged."""
+        omissions = Omissions(self.annotations, "chosen references")
+        for done, (image, box, name) in enumerate(crops, start=1):
+            path = folder / name
+            if not path.exists() or (stored_request(path) is None and is_cut_png(path)):
+                with omissions.at(image.name):
+                    picture, (x1, y1, x2, y2) = read_labelled(image, self.images, box), box
+                    right, bottom = min(math.ceil(x2), picture.width), min(math.ceil(y2), picture.height)
+                    png.write(picture.crop((int(x1), int(y1), right, bottom)), path)
+            count(progress, "cropping", done, len(crops))
+        omissions.report(len(crops))
 
-def _lot(crop: Crop) -> bytes:
-    """A random order that is the same on every machine."""
-    return hashlib.sha256(crop.name.encode()).digest()
+
+def check_pictures(chosen: Sequence[Labelled], annotations: Path, folder: Path) -> None:
+    """Refuses, before any work, a choice that is empty or a folder that lacks many of its pictures."""
+    if not chosen:
+        raise InputError(f"{annotations} has no pair of the chosen categories: give another file")
+    names = list(dict.fromkeys(image.name for image in chosen))
+    omissions = Omissions(annotations, "chosen pictures")
+    for name in names:
+        if not inside(folder, name).is_file():
+            omissions.add(f"it is not in {folder}", name)
+    omissions.check(len(names), "give ", Option("images"), " the folder that holds them all")
 
 
-def write_crops(crops: Iterable[Crop], folder: Path) -> Iterator[str | None]:
-    """Yields for each crop why it was skipped, or None."""
-    for crop in crops:
-        try:
-            if not (folder / crop.name).exists():
-                crop.write(folder)
-        except InputError as error:
-            yield str(error)
-        else:
-            yield None
+def read_labelled(image: Labelled, folder: Path, *boxes: Box) -> Image.Image:
+    """Raises `Unusable` unless the picture is the one in which `boxes` were drawn."""
+    try:
+        picture = read_image(inside(folder, image.name), may_turn=image.size is not None)
+    except InputError as error:
+        raise Unusable("the picture cannot be read", str(error)) from None
+    if image.size not in (None, picture.size):
+        raise Unusable(
+            "the picture has another size than its annotation", f"{picture.size}, not {image.size}"
+        )
+    if not all(overlap(box, (0, 0, *picture.size)) for box in boxes):
+        raise Unusable("a box is empty, or lies outside the picture")
+    return picture
+
+
+def file_stems(images: Sequence[Labelled]) -> list[str]:
+    """A different, safe name for each image. Of "a/1.png" and "a_1.png", the later gains a digest."""
+    stems = {image.name: "_".join(words(image.name.rsplit(".", 1)[0]))[-60:] for image in images}
+    first = {stems[name]: name for name in sorted(stems, reverse=True)}
+    return [
+        stem if first[stem] == name else f"{stem}-{shuffle_key(name).hex()[:8]}"
+        for name, stem in stems.items()
+    ]
+
+
+def shuffle_key(name: str) -> bytes:
+    """Sorting by it gives a random order that is the same on every machine."""
+    return hashlib.sha256(name.encode()).digest()

@@ -1,85 +1,87 @@
-"""Makes the benchmark's images: every method's, for every category and seed."""
+"""SA-HOI's protocol: every method's image, for every category and seed."""
 
 import logging
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hoifast.distributed.workers import check_workers, parallel_map
-from hoifast.errors import InputError
-from hoifast.evaluation import OnCount, count
-from hoifast.evaluation.interactions import HICO, Interaction
-from hoifast.evaluation.manifest import REAL, WITHHELD, Manifest, claimed
-from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS, requests_for
-from hoifast.evaluation.references import References, write_crops
-from hoifast.files import absolute, exists
-from hoifast.loading.fingerprints import fingerprint, model_fingerprint
-from hoifast.loading.source import DEFAULT_MODEL, Lora, locate
+from hoifast.errors import InputError, NotFinite, Option
+from hoifast.evaluation import OnCount
+from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction
+from hoifast.evaluation.manifest import REAL
+from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS, checked_methods, requests_for
+from hoifast.evaluation.references import References
+from hoifast.evaluation.writing import Output, SampleWriter, Summary, Worker, check_count
+from hoifast.loading.spec import ModelSpec
 from hoifast.request import Request
-from hoifast_engines.storage import atomic_write
+
+if TYPE_CHECKING:
+    from hoifast.result import Result
 
 log = logging.getLogger(__name__)
 
-PERCEPTION_OPTIONS = "detector", "pose_model", "hand_model", "animal_model"
-FILE_OPTIONS = "model", "model_config", *PERCEPTION_OPTIONS
+_AUTHORS_SPLITS = {"human-animal": "animal", "human-object": "connect", "human-human": "human"}
 
 
-class Job(NamedTuple):
+class WorkItem(NamedTuple):
     """One category and seed."""
 
     stem: str  # CATEGORY/NUMBER
     request: Request
-    methods: tuple[str, ...]  # those that have no image yet
+    methods: Sequence[str]  # those that have no image yet
 
 
-@dataclass
-class Summary:
-    made: int = 0  # by this run
-    images: Counter[str] = field(default_factory=Counter)  # by method, with those of earlier runs
-    withheld: Counter[str] = field(default_factory=Counter)
-    skipped: list[str] = field(default_factory=list)  # why each missing reference is missing
+class GeneratingWorker(Worker):
+    def __call__(self, items: Sequence[WorkItem]) -> list[Output]:
+        submitted = [(item, *self._submit(item)) for item in items]  # all first, so that they share a batch
+        return [output for each in submitted for output in self._outputs(*each)]
+
+    def _submit(self, item: WorkItem) -> tuple[dict[str, list[Request]], list[Future[list["Result"]]]]:
+        """The requests of one seed go together, because they share their draft."""
+        plan = requests_for(item.methods, item.request)
+        return plan, [self.pipe.submit_variants(requests) for requests in _by_seed(plan)]
+
+    def _outputs(
+        self, item: WorkItem, plan: dict[str, list[Request]], futures: list[Future[list["Result"]]]
+    ) -> list[Output]:
+        try:
+            finished = [result for future in futures for result in future.result()]
+        except NotFinite as error:
+            return [Output.failed(f"{method}/{item.stem}", item.request, error) for method in plan]
+        results, outputs = dict(zip(chain(*_by_seed(plan)), finished, strict=True)), []
+        for method, requests in plan.items():
+            candidates, kept = [results[request] for request in requests], METHODS[method].round
+            result = max(candidates, key=self._draft_score) if len(candidates) > 1 else candidates[0]
+            # With nothing to guide there is no round 1, and the draft is the method's image.
+            index = result.best_round if kept is None else min(kept, len(result.rounds) - 1)
+            content = None if result.rounds[index].flagged else result.to_png(round=index)
+            outputs.append(Output(f"{method}/{item.stem}", content))
+        return outputs
+
+    def _draft_score(self, result: "Result") -> float:
+        draft = result.rounds[0]
+        if draft.image is None:
+            return -1.0
+        return self.pipe.analyze(draft.image, result.request).score if draft.score is None else draft.score
 
 
-class Sampler:
-    """A process's worker. It returns the files' bytes, so a cluster needs no shared disk."""
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        from hoifast.pipeline import Pipeline
-
-        self.pipe = Pipeline.load(**options)
-
-    def __call__(self, jobs: Sequence[Job]) -> list[tuple[str, bytes | None]]:
-        """Each image's METHOD/CATEGORY/NUMBER, and its PNG unless it was flagged."""
-        plans = [requests_for(job.methods, job.request) for job in jobs]
-        distinct = [list(dict.fromkeys(plan.values())) for plan in plans]
-        futures = [self.pipe.submit_variants(requests) for requests in distinct]
-        files = []
-        for job, plan, requests, future in zip(jobs, plans, distinct, futures, strict=True):
-            results = dict(zip(requests, future.result(), strict=True))
-            for method, request in plan.items():
-                result, kept = results[request], METHODS[method].round
-                # With nothing to guide there is no round 1, and the draft is the method's image.
-                index = result.best_round if kept is None else min(kept, len(result.rounds) - 1)
-                flagged = result.rounds[index].flagged
-                files.append((f"{method}/{job.stem}", None if flagged else result.to_png(round=index)))
-        return files
-
-    def close(self) -> None:
-        self.pipe.close()
+def _by_seed(plan: Mapping[str, Sequence[Request]]) -> list[list[Request]]:
+    groups: dict[int, list[Request]] = {}
+    for request in dict.fromkeys(chain(*plan.values())):
+        groups.setdefault(request.seed, []).append(request)
+    return list(groups.values())
 
 
 def sample(
     folder: str | Path,
     categories: Sequence[Interaction],
-    methods: Sequence[str] = DEFAULT_METHODS,
+    methods: Sequence[str] = DEFAULT_METHODS["sa-hoi"],
     numbers: Sequence[int] = range(50),
     *,
+    seeds: Mapping[Interaction, Sequence[int]] | None = None,
     request: Request | None = None,
     references: References | None = None,
     ray: str | None = None,
@@ -87,87 +89,80 @@ def sample(
     progress: OnCount | None = None,
     **options: Any,
 ) -> Summary:
-    """Adds what `folder` lacks. `request` has the settings of all images; `options` go to `Pipeline.load`."""
-    folder, summary = Path(folder), Summary()
+    """Adds what `folder` lacks. `request` has the settings of all images; `options` go to `Pipeline.load`.
+
+    Each category gets the images that `numbers` names, or else one for each of its `seeds`.
+    """
+    folder, methods = Path(folder), checked_methods(methods, "sa-hoi")
     base = (request or Request("")).replace(prompt="", seed=0, method="pibg")
-    check_workers(ray, workers, options.get("device"))
-    if unknown := set(methods) - set(METHODS):
-        raise InputError(f"there is no method {unknown.pop()!r}: choose among {', '.join(METHODS)}")
     if not base.rounds:
-        raise InputError("rounds should be at least 1: for unguided images, use --method plain")
+        raise InputError(
+            Option("rounds"), " should be at least 1: for unguided images, use ", Option("method", "plain")
+        )
     for each in categories:
         base.replace(prompt=each.prompt)  # refuses one that is too long
-    for name in FILE_OPTIONS:  # a cluster's workers start in another folder
-        if isinstance(given := options.get(name), str | Path) and given != "mini" and exists(absolute(given)):
-            options[name] = absolute(given)
+    lists = dict.fromkeys(categories, numbers) if seeds is None else _listed(categories, seeds)
+    check_count(len(methods) * sum(map(len, lists.values())))
+    planned = dict(_plan(lists, listed=seeds is not None))
+    writer = SampleWriter(folder, ModelSpec.of(**{"task": "generate"} | options), ray, workers, progress)
+    base = writer.continuing(base)
     crops = references.plan(categories) if references else []
-    model = options.get("model") or DEFAULT_MODEL
-    manifest = Manifest(
-        model=Path(model).name if exists(absolute(model)) else str(model),
-        request=base,
-        networks=_networks(model, options),
+    manifest = writer.manifest(
+        base,
+        unused=("adapter", "adapter_lora"),
+        seeds="numbered" if seeds is None else "listed",
         references=references.identity if references else {},
-        categories=list(categories),
+        categories=categories,
     )
 
-    def lacking(stem: str) -> tuple[str, ...]:
-        done = {m for m in methods for end in (".png", WITHHELD) if (folder / m / (stem + end)).exists()}
-        return tuple(method for method in dict.fromkeys(methods) if method not in done)
-
-    with claimed(folder, manifest):
+    with writer.claim(manifest, methods, planned) as lacking:
         for each in (each for each in categories if each not in HICO):
             log.info("%s is a category of your own, with the prompt %r.", each.name, each.prompt)
-        for done, fault in enumerate(write_crops(crops, folder / REAL), start=1):
-            summary.skipped += [fault] if fault else []
-            count(progress, "cropping", done, len(crops))
-
-        # Seed by seed, so that a run which is cut short still covers the categories evenly.
-        cells = {f"{each.name}/{number:04}": (each, number) for number in numbers for each in categories}
-        todo = {stem: left for stem in cells if (left := lacking(stem))}
-        total = sum(map(len, todo.values()))
-        jobs = (Job(stem, _request(base, *cells[stem]), left) for stem, left in todo.items())
-        chunks = _chunks(jobs, options.get("batch_size") or 8)
-        with closing(parallel_map(partial(Sampler, options), chunks, ray=ray, workers=workers)) as results:
-            for name, content in chain.from_iterable(results):
-                with atomic_write(folder / (name + (WITHHELD if content is None else ".png"))) as scratch:
-                    scratch.write_bytes(content or b"")
-                summary.made += 1
-                count(progress, "sampling", summary.made, total)
-
-    for part in (*METHODS, REAL):
-        summary.images.update(part for _ in folder.glob(f"{part}/*/*.png"))
-        summary.withheld.update(part for _ in folder.glob(f"{part}/*/*{WITHHELD}"))
-    return summary
+        if references:
+            references.write(crops, folder / REAL, progress)
+        items = (
+            WorkItem(stem, base.replace(prompt=planned[stem][0], seed=planned[stem][1]), left)
+            for stem, left in lacking.items()
+        )
+        writer.make(GeneratingWorker, writer.spec, items)
+        _link_for_ada_cm(folder, methods)
+    return writer.summary
 
 
-def _request(base: Request, category: Interaction, number: int) -> Request:
-    """Categories do not share noise, which would make their images alike, whichever others are chosen."""
-    return base.replace(prompt=category.prompt, seed=zlib.crc32(category.name.encode()) + number)
+def _listed(
+    categories: Sequence[Interaction], seeds: Mapping[Interaction, Sequence[int]]
+) -> dict[Interaction, Sequence[int]]:
+    by_name = {category.name: listed for category, listed in seeds.items()}
+    if unlisted := [each.name for each in categories if each.name not in by_name]:
+        raise InputError(
+            Option("seeds"), f" has no list for {unlisted[0]}: add one, or leave that category out"
+        )
+    return {each: by_name[each.name] for each in categories}
 
 
-def _chunks(jobs: Iterable[Job], size: int) -> Iterator[list[Job]]:
-    rest = iter(jobs)
-    return iter(lambda: list(islice(rest, size)), [])
+def _plan(lists: Mapping[Interaction, Sequence[int]], listed: bool) -> Iterator[tuple[str, tuple[str, int]]]:
+    """Each image's CATEGORY/NUMBER, prompt and seed.
+
+    It goes seed by seed, so that a run which is cut short still covers the categories evenly. Numbered images
+    of two categories do not share their noise, which would make them alike.
+    """
+    for row in zip_longest(*lists.values()):
+        for category, number in zip(lists, row, strict=True):
+            if number is not None:
+                seed = number if listed else zlib.crc32(category.name.encode()) + number
+                yield f"{category.name}/{number:04}", (category.prompt, seed)
 
 
-def _networks(model: str | Path, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Files count by their content, wherever they lie. Nothing is downloaded to learn a hub model's."""
-    checked = options.get("safety_checker", True)
-    loras = [Lora.of(each) for each in options.get("loras", ())]
-    networks = {
-        "--model": str(model),
-        "--lora": [[fingerprint(*lora.files)[:16], lora.scale] for lora in loras],
-        "--safety-checker": checked,
-    }
-    if model == "mini" or exists(absolute(model)):
-        source = locate(model, task="generate", safety_checker=checked, config=options.get("model_config"))
-        networks["--model"] = model_fingerprint(source)[:16]
-    for name in PERCEPTION_OPTIONS:
-        given, option = options.get(name), "--" + name.replace("_", "-")
-        if isinstance(given, str | Path):
-            if not absolute(given).is_file():
-                raise InputError(f"there is no file {given}: correct {option}, or leave it out")
-            networks[option] = fingerprint(absolute(given))[:16]
-        else:
-            networks[option] = "default" if given is None else type(given).__name__
-    return networks
+def _link_for_ada_cm(folder: Path, methods: Sequence[str]) -> None:
+    """The authors' HOIF script walks SPLIT/METHOD/ID, and needs every category of the split."""
+    for split, members in IN_SPLIT.items():
+        for method in (each for each in methods if all((folder / each / m.name).is_dir() for m in members)):
+            home = folder / "ada-cm" / _AUTHORS_SPLITS[split] / method
+            home.mkdir(parents=True, exist_ok=True)
+            try:
+                for member in members:
+                    if not (link := home / str(HICO.index(member) + 1)).exists():
+                        link.symlink_to(Path("..", "..", "..", method, member.name))
+            except OSError as error:  # some disks have no links, and the samples are complete without them
+                log.warning("%s cannot hold the links that ADA-CM's script needs: %s.", home, error.strerror)
+                return

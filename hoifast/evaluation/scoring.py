@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hoifast.errors import InputError
+from hoifast.errors import InputError, Message, Option
 from hoifast.evaluation import OnCount, count
 from hoifast.evaluation.analysis import Analysis
 from hoifast.evaluation.cache import open_cache
-from hoifast.evaluation.detections import DETECTIONS, read_confidences
-from hoifast.evaluation.folders import METADATA, ImageSet, open_folder, open_set, open_sets
-from hoifast.evaluation.groups import LEAST_PAIRS, NO_CATEGORY, Group, Scorer, form_groups
+from hoifast.evaluation.detections import DETECTIONS, SCRIPT_FLOOR, Detections
+from hoifast.evaluation.folders import ADA_CM_OUTPUT, METADATA, ImageSet, open_folder, open_set, open_sets
+from hoifast.evaluation.groups import LEAST_PAIRS, NO_CATEGORY, Comparison, Group, form_groups, has_categories
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
 from hoifast.files import absolute
@@ -19,8 +19,8 @@ from hoifast.perception.parts import is_animal
 
 REFERENCE = "(real)"  # the real set's name among the methods'
 FAVOURED = (
-    "A method that selects by PCS is favoured by PCS. IIR keeps the round with the highest pose confidence, "
-    "so judge it by the other metrics."
+    "A method that selects by PCS is favoured by PCS. IIR, resampling and best-of-3 keep the image with the "
+    "highest pose confidence, so judge them by the other metrics."
 )
 
 
@@ -33,6 +33,7 @@ class Evaluation:
     models: dict[str, str]  # names, by role
     not_computed: dict[str, str]  # reasons, by metric
     notes: list[str]
+    weighs_images: bool  # a mean is over images, and not over categories
 
 
 def evaluate(
@@ -53,24 +54,24 @@ def evaluate(
         if references and each.folder in references.folder.parents:
             raise InputError(f"{each.folder} holds the real images too: move {references.folder} out of it")
     if baseline not in (None, *names):
-        raise InputError(f"there is no set {baseline!r} to be the baseline: choose among {', '.join(names)}")
+        raise InputError(
+            f"there is no set {baseline!r} to be the baseline: choose among {', '.join(names)}",
+            field="baseline",
+        )
     everyone = [*sets, *filter(None, [references])]
-    confidences = _confidences(folders, detections, everyone)
-    pooled = not all(any(entry.category for entry in each.entries) for each in everyone)
+    detected = _read_detections(folders, detections, everyone)
+    _check_shared(sets)
     if references:
-        _narrow(references, sets, pooled)
+        _narrow(references, sets, pooled=not all(map(has_categories, everyone)))
 
-    missing = _missing_data(sets, references, bool(confidences))
+    missing = _missing_data(sets, references, any(map(detected.covers, sets)))
     usable = [metric.needs for metric in METRICS.values() if not missing.keys() & set(metric.needs)]
-    instruments = (models or Models()).find({"detector", *(need for needs in usable for need in needs)})
-    missing |= instruments.missing
+    found = (models or Models()).find({"detector", *(need for needs in usable for need in needs)})
+    missing |= found.missing
 
     with open_cache() as cache:
-        analysis, done, total = (
-            Analysis(instruments, cache, batch_size),
-            0,
-            sum(len(s.entries) for s in everyone),
-        )
+        analysis, done = Analysis(found, cache, batch_size), 0
+        total = sum(len(each.entries) for each in everyone)
         for each in everyone:
             for more in analysis.analyse(each):
                 count(progress, "analysing", done := done + more, total)
@@ -78,29 +79,48 @@ def evaluate(
                 raise InputError(
                     f"no picture in {each.folder} can be read, such as {each.unreadable[0]}: replace them"
                 )
-        groups = form_groups(sets)
-        scorer = Scorer(analysis, sets, references, baseline or names[0], pooled, confidences)
+        comparison = Comparison(analysis, sets, references, baseline or names[0], detected)
+        groups = form_groups(sets, splits=not comparison.weighs_images)
         count(progress, "splits scored", 0, len(groups))
         for done, group in enumerate(groups, start=1):
-            scorer.score(group)
+            comparison.score(group)
             count(progress, "splits scored", done, len(groups))
 
     computed = {metric for group in groups for name in names for metric in group.scores.get(name, {})}
     not_computed = {metric: _reason(metric, missing) for metric in METRICS if metric not in computed}
-    notes = list(_notes(sets, references, groups, scorer))
-    return Evaluation(sets, references, scorer.baseline, groups, instruments.names, not_computed, notes)
+    notes = [*_input_notes(comparison), *_comparison_notes(comparison, groups)]
+    return Evaluation(
+        sets,
+        references,
+        comparison.baseline,
+        groups,
+        found.names,
+        not_computed,
+        notes,
+        comparison.weighs_images,
+    )
 
 
-def _confidences(
+def _read_detections(
     folders: Sequence[str | Path], files: Sequence[str | Path], sets: Sequence[ImageSet]
-) -> dict[Path, dict[str, float]]:
+) -> Detections:
     if files and len(files) != len(folders):
-        raise InputError(f"give --detections once for each of the {len(folders)} folders, in their order")
-    found: dict[Path, dict[str, float]] = {}
+        raise InputError(
+            Option("detections"), f" needs a file for each of the {len(folders)} folders, in their order"
+        )
+    detections = Detections(sets)
     for index, folder in enumerate(map(open_folder, folders)):
         if files or (folder / DETECTIONS).is_file():
-            found |= read_confidences(absolute(files[index]) if files else folder / DETECTIONS, folder, sets)
-    return found
+            detections.read_csv(absolute(files[index]) if files else folder / DETECTIONS, folder)
+    for each in (each for each in sets if not files and not detections.covers(each)):
+        detections.read_ada_cm(each)
+    return detections
+
+
+def _check_shared(sets: Sequence[ImageSet]) -> None:
+    present = [{entry.category_name for entry in each.entries} for each in sets if has_categories(each)]
+    if len(present) > 1 and len(set().union(*present)) == sum(map(len, present)):
+        raise InputError("the sets have no category in common, so nothing compares: evaluate each one alone")
 
 
 def _narrow(references: ImageSet, sets: Sequence[ImageSet], pooled: bool) -> None:
@@ -110,7 +130,10 @@ def _narrow(references: ImageSet, sets: Sequence[ImageSet], pooled: bool) -> Non
     references.entries = [entry for entry in references.entries if pooled or entry.category_name in present]
     if not references.entries:
         raise InputError(
-            f"{references.folder} has none of the images' categories: give --real another folder"
+            f"{references.folder} has none of the images' categories: give ",
+            Option("real"),
+            " another folder",
+            field="real",
         )
 
 
@@ -118,7 +141,7 @@ def _missing_data(sets: Sequence[ImageSet], real: ImageSet | None, detections: b
     entries = [entry for each in sets for entry in each.entries]
     remedy = f"put them in folders such as ride_horse, or add a {METADATA} with"
     lacks = {
-        "real": (real is None, "there are no real images: give --real DIR"),
+        "real": (real is None, Message("there are no real images: give ", Option("real"))),
         "categories": (
             not any(entry.category for entry in entries),
             f"the images have no categories: {remedy} the columns file_name, verb and object",
@@ -127,7 +150,10 @@ def _missing_data(sets: Sequence[ImageSet], real: ImageSet | None, detections: b
             not any(entry.caption for entry in entries),
             f"the images have no captions: {remedy} the columns file_name and prompt",
         ),
-        "detections": (not detections, "it needs an HOI detector's output: give --detections FILE"),
+        "detections": (
+            not detections,
+            Message("it needs an HOI detector's output: give ", Option("detections")),
+        ),
         "animal": (
             all(entry.category and not is_animal(entry.category.object) for entry in entries),
             "no category has an animal that the pose model knows",
@@ -146,15 +172,21 @@ def _reason(metric: str, missing: Mapping[str, str]) -> str:
         return "no second person, or animal with joints, was found in the real or the generated images"
     if metric.startswith(("pdd", "hodd")):
         return "what it measures was never found in the real images, or never in the generated ones"
+    if metric == "hoif_script":
+        return f"no image's detections add up to more than {SCRIPT_FLOOR}"
+    if metric == "hoif_builtin":
+        return "the interaction scorer knows none of the verbs"
     return f"it needs at least two {'categories' if metric.startswith('r_') else 'images on each side'}"
 
 
-def _notes(
-    sets: Sequence[ImageSet], real: ImageSet | None, groups: Sequence[Group], scorer: Scorer
-) -> Iterator[str]:
-    if any(each.manifest and each.manifest.model == "mini" for each in sets):
+def _input_notes(comparison: Comparison) -> Iterator[str]:
+    """What was left out of each set."""
+    detections = comparison.detections
+    if any(each.manifest and each.manifest.model == "mini" for each in comparison.sets):
         yield "These images are by mini, a tiny model of cartoons. They say nothing about Stable Diffusion."
-    for each in (*sets, *filter(None, [real])):
+    yield from detections.notes
+    for each in comparison.everyone:
+        yield from (f"{each.name}: {note}" for note in each.notes)
         if each.withheld:
             yield f"{each.name}: the safety checker withheld {each.withheld:,} more, which no metric counts."
         if each.unreadable:
@@ -163,15 +195,25 @@ def _notes(
                 f"are left out, such as {each.unreadable[0]!r}."
             )
         if 0 < (bare := sum(not entry.category for entry in each.entries)) < len(each.entries):
-            yield f"{each.name}: {bare:,} of the images have no category. Together they weigh as much as one."
-        if found := scorer.confidences.get(each.folder):
-            unnamed = sum(bool(entry.category) and entry.name not in found for entry in each.entries)
-            if unnamed:
-                yield (
-                    f"{each.name}: no detection names {unnamed:,} of the images, so their HOIF is 0. If the "
-                    "detector has not seen them, run it again."
-                )
-    for each in sets:
+            yield f"{each.name}: {bare:,} of the images have no category, and are scored as one more."
+        if unnamed := detections.unnamed(each):
+            yield (
+                f"{each.name}: no detection names {unnamed:,} of the images, so their HOIF is 0. If the "
+                "detector has not seen them, run it again."
+            )
+        if detections.covers(each) and (unseen := detections.unseen(each)):
+            yield f"{each.name}: HOIF leaves out {unseen:,} images, whose folders have no {ADA_CM_OUTPUT}."
+    uncovered = [each.name for each in comparison.sets if each.name not in comparison.detected]
+    if 0 < len(uncovered) < len(comparison.sets):
+        yield f"HOIF is not computed for {', '.join(uncovered)}, because no detection names their images."
+
+
+def _comparison_notes(comparison: Comparison, groups: Sequence[Group]) -> Iterator[str]:
+    """What limits the comparison of the sets with each other and with the real images."""
+    sets, real = comparison.sets, comparison.real
+    if comparison.weighs_images and any(map(has_categories, sets)):
+        yield "Each image weighs the same in a mean, whatever its category."
+    for each in () if comparison.weighs_images else sets:
         sizes = Counter(entry.category_name or NO_CATEGORY for entry in each.entries)
         if lone := sorted(name for name, size in sizes.items() if size == 1):
             yield (
@@ -180,16 +222,23 @@ def _notes(
             )
     if any(group.pairs[name] < LEAST_PAIRS for group in groups for name in group.differences):
         yield f"A difference over fewer than {LEAST_PAIRS} pairs has no interval, and is not marked."
-    if scorer.confidences and (unseen := [s.name for s in sets if s.folder not in scorer.confidences]):
-        yield f"HOIF is not computed for {', '.join(unseen)}, because no detection names their images."
+    if unshared := sorted({label for group in groups for label in group.unshared}):
+        yield (
+            "So that all columns cover the same categories, they leave out those that some set lacks: "
+            f"{_some(unshared)}. The report still has their figures by category."
+        )
     if len({frozenset(entry.pairing for entry in each.entries) for each in sets}) > 1:
         yield "The sets' file names or categories differ. Paired differences count only what two sets share."
-    if real and scorer.pooled:
+    if real and comparison.pools_poses:
         yield "Some sets have no categories, so poses are compared all together, and not by category."
     elif real:
         present = {each.name for group in groups for each in group.members if each}
         if alone := sorted(present - {entry.category_name for entry in real.entries}):
             yield (
-                f"PDD and HODD leave out the categories with no real images: {', '.join(alone)}. Their "
-                "generated images still count in FID, KID and FD-DINOv2."
+                f"PDD, HODD and the real column leave out categories with no real images: {_some(alone)}. "
+                "Their generated images still count in FID, KID and FD-DINOv2."
             )
+
+
+def _some(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

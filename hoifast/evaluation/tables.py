@@ -2,13 +2,14 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from hoifast.errors import InputError
 
 Row = dict[str, str]
+HEADER_WITHIN = 20  # lines: above the header there may be a title, comments, or Excel's "sep=,"
 
 
 def read_table(path: Path, *required: str) -> Iterator[tuple[int, Row]]:
@@ -22,29 +23,43 @@ def read_table(path: Path, *required: str) -> Iterator[tuple[int, Row]]:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8")
 
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    rows = (cells for row in reader if any(cells := [cell.strip() for cell in row]))
+    lines = io.StringIO(text, newline=None).readlines()
     try:
-        names = ["_".join(cell.lower().split()) for cell in next(rows, [])]
-        if missing := [name for name in required if name not in names]:
-            raise InputError(f"{path} has no column {missing[0]!r}: name the columns in its first line")
+        header_line, delimiter, names = _find_header(lines, required, path)
         if twice := [name for name in names if name and names.count(name) > 1]:
             raise InputError(f"{path} has two columns named {twice[0]!r}: keep one")
-        for cells in rows:
+        reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True, strict=True)
+        for cells in ([" ".join(cell.split("\xa0")).strip() for cell in row] for row in reader):
+            if not any(cells) or _names(cells) == names:  # files that were joined repeat their header
+                continue
+            line = header_line + reader.line_num
             row = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
-            with on_line(path, reader.line_num):
+            with on_line(path, line):
                 if any(cells[len(names) :]):
                     raise InputError(
                         f"it has more cells than the header: quote text that holds {delimiter!r}"
                     )
                 if missing := [name for name in required if name not in row]:
                     raise InputError(f"it has no {missing[0]}: fill that in, or remove the line")
-            yield reader.line_num, row
+            yield line, row
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file ({error}): save it as CSV UTF-8") from None
+
+
+def _find_header(lines: Sequence[str], required: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
+    """The number, the delimiter and the names of the first line that has all `required` columns."""
+    lacking = list(required)
+    for number, line in enumerate(lines[:HEADER_WITHIN], start=1):
+        delimiter = max(",;\t", key=line.count)
+        names = _names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        lacking = min(lacking, [name for name in required if name not in names], key=len)
+        if not lacking:
+            return number, delimiter, names
+    raise InputError(f"{path} has no column {lacking[0]!r}: name the columns in its first line")
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return ["_".join(cell.lstrip("\ufeff").lower().replace("-", " ").split()) for cell in cells]
 
 
 @contextmanager
@@ -53,4 +68,4 @@ def on_line(path: Path, line: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"line {line} of {path}: {error}") from None
+        raise InputError(f"line {line} of {path}: ", error.message) from None

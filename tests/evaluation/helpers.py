@@ -1,6 +1,8 @@
 """Folders of rendered scenes, and small random networks in the layouts of the real ones."""
 
+import csv
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from transformers import (
 
 from hoifast.cli import main
 from hoifast.evaluation.interactions import recognise
+from hoifast.evaluation.models import Models
 from tests.support.checkpoints import clip, letter_tokenizer, perturbed
 from tools.mini.render.scene import develop, lay_out
 from tools.mini.render.shapes import Part
@@ -29,6 +32,14 @@ def hoifast(*arguments, code=0):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
+
+
+def mini(**options):
+    return Models(mini=True, device="cpu", **options)
+
+
+def table(path):
+    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
 
 
 def refusal(*arguments):

@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import shutil
@@ -7,21 +6,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
 
-from hoifast import HoifastError
-from hoifast.evaluation import cache, export, extractors, models
-from hoifast.evaluation.methods import METHODS
+from hoifast import HoifastError, InputError
+from hoifast.evaluation import cache, extractors, models, scoring
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
+from hoifast.evaluation.page import page, verdict
 from hoifast.evaluation.scoring import evaluate
 from hoifast.loading.source import MINI
-from tests.evaluation.conftest import BALLS
+from hoifast.perception.segmenter import Segmenter
+from hoifast.perception.verbs import Query, load_scorer
+from hoifast.run_folder import LOCK
 from tests.evaluation.helpers import (
-    broken_limbs,
-    displaced_object,
     hoifast,
+    mini,
     refusal,
+    table,
     write_clip,
     write_scenes,
 )
@@ -30,29 +33,12 @@ from tests.perception.toys import export as export_onnx
 from tools.mini.render.interactions import INTERACTIONS
 
 
-def mini(**options):
-    return Models(mini=True, device="cpu", **options)
-
-
-def table(path):
-    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
-
-
-@pytest.fixture(scope="module")
-def compared(sound, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("changed")
-    real = write_scenes(folder / "real", BALLS, range(100, 124))
-    broken = write_scenes(folder / "broken", BALLS, range(12), broken_limbs)
-    displaced = write_scenes(folder / "displaced", BALLS, range(12), displaced_object)
-    return evaluate([sound, broken, displaced, real], real, models=mini())
-
-
 @pytest.fixture
 def seen(monkeypatch, tmp_path):
     """The size of every batch that reaches the pose models or CLIP, from an empty cache."""
     monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path / "cache"))
     batches = []
-    for kind in extractors.Poses, extractors.Clip:
+    for kind in extractors.Poses, extractors.Embeddings:
 
         def watched(self, subjects, call=kind.__call__):
             batches.append((type(self).__name__, len(subjects)))
@@ -82,7 +68,7 @@ def test_displaced_objects_raise_hodd_more_than_they_touch_the_pose(compared):
 
 def test_every_metric_has_a_value_or_a_reason(compared):
     assert sorted([*compared.groups[0].scores["sound"], *compared.not_computed]) == sorted(METRICS)
-    for metric, remedy in {"pcs_hand": "--hand-model", "fid": "--inception", "hoif": "--detections"}.items():
+    for metric, remedy in {"pcs_hand": "`hand_model`", "fid": "`inception`", "hoif": "`detections`"}.items():
         assert remedy in compared.not_computed[metric]
     assert compared.not_computed["pdd_animal_kl"] in compared.not_computed["pdd_pair_kl"]
 
@@ -182,17 +168,17 @@ def test_each_image_is_analysed_once_and_the_cache_is_never_stale(sound, tmp_pat
         evaluate([folder], folder, models=mini(clip=clip, pose_model=pose), batch_size=8)
         return sorted(seen)
 
-    assert batches() == [("Clip", 4), ("Clip", 8), ("Poses", 4), ("Poses", 8)]
+    assert batches() == [("Embeddings", 4), ("Embeddings", 8), ("Poses", 4), ("Poses", 8)]
     (folder / "0.png").rename(folder / "renamed.png")
     assert batches() == []
     status = (folder / "1.png").stat()
     shutil.copy(sound / "hold_sports_ball/1.png", folder)
     os.utime(folder / "1.png", ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert batches() == [("Clip", 1), ("Poses", 1)]
+    assert batches() == [("Embeddings", 1), ("Poses", 1)]
     (folder / "metadata.csv").write_text("file_name,verb,object\n2.png,ride,horse\n")
     assert batches() == [("Poses", 1)]
     write_clip(clip, seed=1)
-    assert batches() == [("Clip", 4), ("Clip", 8)]
+    assert batches() == [("Embeddings", 4), ("Embeddings", 8)]
     export_onnx(Brightest(), pose)
     assert batches() == [("Poses", 4), ("Poses", 8)]
 
@@ -239,43 +225,78 @@ def test_refusals_are_one_line(sound):
     assert [path.name for path in Path().iterdir()] == ["empty"]
 
 
-def test_the_report_in_a_browser(compared, page, tmp_path):
-    export.write(compared, tmp_path)
-    fetched = []
-    page.on("request", lambda request: fetched.append(request.url))
-    page.goto((tmp_path / "report.html").as_uri())
-    assert [url for url in fetched if not url.startswith("data:")] == [page.url]
-    assert page.get_by_text("A method that selects by PCS is favoured by PCS").is_visible()
-    cell = page.locator("tr", has_text="PCS body").first.locator("td").nth(1)
-    value, low, high = (f"{100 * end:.2f}" for end in compared.groups[0].scores["broken"]["pcs_body"])
-    assert cell.inner_text().split() == ["▼", value, f"{low}–{high}"]
-    widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
-    assert len(widths) > 8 and set(widths) == {128}
-    assert page.locator(".chart", has_text="kick sports ball").first.locator("i").count() == 2 * 4
-    assert str(tmp_path.parent) not in page.content()
-    page.set_viewport_size({"width": 380, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+def test_the_built_in_hoif_tells_the_right_verb_from_the_wrong_one(compared, sound, tmp_path):
+    scores = compared.groups[0].scores
+    assert scores["sound"]["hoif_builtin"].value > 0.95 > 0.3 > scores["displaced"]["hoif_builtin"].value
+    shutil.copytree(sound / "kick_sports_ball", tmp_path / "wrong/hold_sports_ball")
+    Image.new("RGB", (128, 128), "white").save("wrong/hold_sports_ball/empty.png")
+    (part,) = evaluate(["wrong"], models=mini()).groups[0].by_image["wrong"]
+    assert part.values["hoif_builtin"].max() < 0.1 and part.values["hoif_builtin"][-1] == 0
 
 
-def test_every_method_has_its_own_colour(sound, page, tmp_path):
-    folders = [shutil.copytree(sound, tmp_path / method) for method in METHODS]
-    export.write(evaluate(folders, models=mini()), tmp_path)
-    page.goto((tmp_path / "report.html").as_uri())
-    read = "names => names.map(name => getComputedStyle(name, '::before').backgroundColor)"
-    assert len(set(page.eval_on_selector_all(".legend span", read))) == len(METHODS)
+def test_by_default_the_built_in_hoif_is_clips_score_for_the_detected_pair(sound, tiny_clip):
+    files = {"detector": MINI / "segmenter.onnx", "pose_model": MINI / "pose.onnx", "hand_model": "none"}
+    found = evaluate([sound], models=Models(device="cpu", clip=tiny_clip, **files))
+    entries, values = found.groups[0].by_image["sound"][0]
+    image = Image.open(sound / entries[0].name)
+    (instances,) = Segmenter(files["detector"])(pil_to_tensor(image)[None])
+    boxes = {each.label: each.box for each in instances}
+    (scores,) = load_scorer(tiny_clip)([Query(image, boxes["person"], boxes["sports ball"], "sports ball")])
+    assert values["hoif_builtin"][0] == pytest.approx(scores["hold"], abs=1e-4)
 
 
-def test_text_stays_text(sound, page, tmp_path):
-    markup, formula = "<img src=x onerror=alert(1)>", "=1+1"
-    folder = shutil.copytree(sound / "kick_sports_ball", tmp_path / f"@[red]{markup}")
-    (folder / "0.png").rename(folder / "+0.png")
-    lines = f"file_name,verb,object,prompt\n+0.png,-kick,{markup},{formula}\n"
-    (folder / "metadata.csv").write_text(lines)
-    assert folder.name in hoifast("evaluate", folder, "--model", "mini", "-o", "out").stdout
-    cells = {
-        cell for name in ("metrics", "images") for row in table(f"out/{name}.csv") for cell in row.values()
-    }
-    assert {f"'{formula}", "'+0.png", f"'{folder.name}"} <= cells
-    assert not any(cell.startswith(("=", "+", "@", "-k")) for cell in cells)
-    page.goto((tmp_path / "out/report.html").as_uri())
-    assert page.locator(".label", has_text=markup).count() == 1 and page.locator("[onerror]").count() == 0
+def test_columns_cover_the_same_categories(sound, tmp_path):
+    kicks = shutil.copytree(sound / "kick_sports_ball", tmp_path / "kicks/kick_sports_ball").parent
+    found = evaluate([sound, kicks], models=mini())
+    (group,) = found.groups
+    assert group.scores["sound"] == group.scores["kicks"] and group.counts["sound"] == 12
+    assert "sound" in group.by_category["hold sports ball"]
+    assert any("some set lacks: hold sports ball" in note for note in found.notes)
+    with pytest.raises(InputError, match="no category in common"):
+        evaluate([kicks, sound / "hold_sports_ball"], models=mini())
+
+
+def test_a_column_that_reads_lower_is_never_marked_higher():
+    for name, scores in ("a", [0.2] * 10 + [1.0] * 5), ("b", [0.3] * 10):
+        Path(name, "ride_horse").mkdir(parents=True)
+        lines = [f"ride_horse/{k}.png,140,{score}" for k, score in enumerate(scores)]
+        for line in lines:
+            Image.new("RGB", (8, 8)).save(Path(name, line.split(",")[0]))
+        Path(name, "detections.csv").write_text("\n".join(["file_name,hoi_id,score", *lines]))
+    (group,) = evaluate(["a", "b"], models=mini(detector="none")).groups
+    assert group.differences["b"]["hoif"].low > 0 and verdict(group, "b", "hoif", "a") == ""
+
+
+def test_the_gallery_pairs_no_images_of_different_categories(sound, tmp_path):
+    for name, verbs in ("a", ("kick", "hold")), ("b", ("kick", "kick")):
+        Path(name).mkdir()
+        for k in range(2):
+            shutil.copy(sound / f"kick_sports_ball/{k}.png", name)
+        lines = [f"{k}.png,{verb},sports ball" for k, verb in enumerate(verbs)]
+        Path(name, "metadata.csv").write_text("\n".join(["file_name,verb,object", *lines]))
+    rows = page(evaluate(["a", "b"], models=mini())).split('class="sheet pictures"')[1:]
+    assert {row.count("<img") for row in rows if "<p>1</p>" in row} == {1}
+
+
+def test_a_report_replaces_only_an_earlier_report(sound):
+    command = "evaluate", sound, "--model", "mini", "--detector", "none", "-o", "out"
+    Path("out").mkdir()
+    Path("out/metrics.json").write_text('{"accuracy": 0.9}')
+    assert "did not make" in refusal(*command)
+    assert Path("out/metrics.json").read_text() == '{"accuracy": 0.9}'
+    Path("out/metrics.json").rename("out/mine.json")
+    hoifast(*command)
+    assert "--detector is none" in hoifast(*command).stderr
+    with FileLock(f"out/{LOCK}"):
+        assert "another run is writing" in refusal(*command)
+
+
+def test_a_default_name_is_taken_before_the_work_starts(sound, monkeypatch):
+    def while_another_runs(*arguments, **options):
+        monkeypatch.setattr(scoring, "evaluate", evaluate)
+        hoifast("evaluate", sound, "--model", "mini", "--detector", "none")
+        return evaluate(*arguments, **options)
+
+    monkeypatch.setattr(scoring, "evaluate", while_another_runs)
+    hoifast("evaluate", sound, "--model", "mini", "--detector", "none")
+    assert len(list(Path().glob("sound-evaluation*/report.html"))) == 2

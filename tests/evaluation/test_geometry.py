@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hoifast.evaluation.geometry import look_prompt, measure
+from hoifast.evaluation.geometry import detection_prompt, measure
 from hoifast.perception.scene import describe
 from hoifast.presets import Guidance
 from tests.support.scenes import rectangle
@@ -20,7 +20,7 @@ def person(x, score=0.9, confidence=0.8):
 
 
 def measured(instances, object):
-    return measure(describe(instances, SIZE, look_prompt(object), Guidance()), SIZE, object)
+    return measure(describe(instances, SIZE, detection_prompt(object), Guidance()), SIZE, object)
 
 
 def test_a_person_and_a_horse_by_hand():

@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from hoifast import InputError
-from hoifast.evaluation.detections import read_confidences
+from hoifast.evaluation.detections import Detections
 from hoifast.evaluation.folders import open_set, open_sets
 from hoifast.evaluation.groups import form_groups
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, choose, recognise
@@ -27,11 +27,19 @@ def test_every_category_is_recognised_by_its_folder_and_its_prompt():
     assert all(recognise(each.name) == recognise(each.prompt) == each for each in HICO)
 
 
-def test_a_verb_may_end_in_ing():
-    names = ["riding:horse", "riding_a_horse", "ride:a horse", "juggling:pineapple", "bring:cake"]
+def test_a_verb_may_be_inflected():
+    names = [
+        "riding:horse",
+        "riding_a_horse",
+        "ride:a horse",
+        "rides:horse",
+        "juggling:pineapple",
+        "bring:cake",
+        "tosses:coin",
+    ]
     horse, *own = choose(names=names)
     assert horse == recognise("ride_horse")
-    assert [each.prompt.split()[5] for each in own] == ["juggling", "bringing"]
+    assert [each.prompt.split()[5] for each in own] == ["juggling", "bringing", "tossing"]
 
 
 @pytest.mark.parametrize(
@@ -40,6 +48,8 @@ def test_a_verb_may_end_in_ing():
         CLEAN.encode(),
         CLEAN.replace("prompt", "caption").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        f"sep=,\n{CLEAN}".encode(),
+        f"My categories; June, 2026\n\n{CLEAN}{CLEAN.splitlines()[0]}".encode(),
         b"\n" + CLEAN.replace("\n", "\r").encode() + b",,\r",
         ' Object ;VERB;Prompt;\nhorse;Ride\n piña ;juggle;"a clown, juggling; outdoors";'.encode(),
         "verb\tobject\tprompt\nride\thorse\t\njuggle\tpiña\ta clown, juggling; outdoors\n".encode(),
@@ -109,24 +119,59 @@ def test_a_split_is_reported_if_most_of_it_is_there(tmp_path):
     assert (other.name, other.members) == ("other", [recognise("hug_person")])
 
 
+def test_metadata_that_contradicts_itself_or_the_folders_is_refused(tmp_path):
+    pictures(tmp_path, "ride_horse/1.png")
+    for lines, cause in (
+        ("ride_horse/1.png,140\n./ride_horse/1.png,141", "line 3 .* otherwise on line 2"),
+        ("ride_horse/1.png,139", "count from 1"),
+        ("ride_horse/1.png,140\nride_horse/2.png,140", "1 of the 2 lines .* no such picture"),
+    ):
+        (tmp_path / "metadata.csv").write_text(f"file_name,hoi_id\n{lines}")
+        with pytest.raises(InputError, match=cause):
+            open_set(tmp_path)
+
+
+def test_a_deleted_pictures_line_is_counted_and_its_mask_is_no_image(tmp_path):
+    pictures(tmp_path, *(f"{k}.png" for k in range(1, 30)), "mask.png")
+    lines = ["0.png,mask.png", *(f"{k}.png," for k in (1, *range(1, 30)))]
+    (tmp_path / "metadata.csv").write_text("\n".join(["file_name,mask", *lines]))
+    images = open_set(tmp_path)
+    assert len(images.entries) == 29 and "1 of the 31 lines" in images.notes[0]
+
+
+def hoif(folder, header, *lines):
+    images = open_set(folder)
+    (folder / "found.csv").write_text("\n".join([f"file_name,{header},score", *lines]))
+    (detections := Detections([images])).read_csv(folder / "found.csv", folder)
+    return list(detections.values(images, images.entries)["hoif"]), detections.notes
+
+
 @pytest.mark.parametrize(
-    ("line", "cause"),
+    ("header", "line", "cause"),
     [
-        ("ride_horse/2.png,140,0.5", "no picture"),
-        ("ride_horse/1.png,0,0.5", "1 to 600"),
-        ("x,140,55", "0 to 1"),
+        ("hoi_id", "ride_horse/2.png,140,0.5", "no such picture .*line 2"),
+        ("hoi_id", "ride_horse/1.png,0,0.5", "line 2 .*1 to 600"),
+        ("hoi_id", "ride_horse/1.png,140,55", "0 to 1 .*line 2"),
+        ("hoi_id", "ride_horse/1.png,139,0.5", "count from 1"),
+        ("verb,object", "ride_horse/1.png,77,19,0.9", "has its verb .*77 19"),
+        ("verb,object", "ride_horse/1.png,ride,steed,0.9", "has its object .*ride steed"),
+        ("verb,object", "", "no detections"),
     ],
 )
-def test_detections_that_would_count_as_none_are_refused(tmp_path, line, cause):
-    images = open_set(pictures(tmp_path, "ride_horse/1.png"))
-    (tmp_path / "found.csv").write_text(f"file_name,hoi_id,score\n{line}\n")
-    with pytest.raises(InputError, match=f"line 2 .*{cause}"):
-        read_confidences(tmp_path / "found.csv", tmp_path, [images])
+def test_detections_that_would_count_as_none_are_refused(tmp_path, header, line, cause):
+    with pytest.raises(InputError, match=cause):
+        hoif(pictures(tmp_path, "ride_horse/1.png"), header, line)
 
 
-@pytest.mark.parametrize("category", ["rides,horse", "77,19"])
-def test_detections_in_another_vocabulary_are_refused(tmp_path, category):
-    images = open_set(pictures(tmp_path, "ride_horse/1.png"))
-    (tmp_path / "found.csv").write_text(f"file_name,verb,object,score\nride_horse/1.png,{category},0.9\n")
-    with pytest.raises(InputError, match="names no category of HICO-DET"):
-        read_confidences(tmp_path / "found.csv", tmp_path, [images])
+def test_detections_may_inflect_verbs_and_use_pascal_vocs_names(tmp_path):
+    written = {
+        "ride_horse": "rides,horse",
+        "ride_motorcycle": "riding,motorbike",
+        "sit_at_dining_table": "sits at,diningtable",
+        "watch_tv": "watch,tvmonitor",
+    }
+    pictures(tmp_path, *(f"{name}/1.png" for name in written))
+    lines = [f"{name}/1.png,{words},0.9" for name, words in written.items()]
+    assert hoif(tmp_path, "verb,object", *lines) == ([0.9] * 4, [])
+    scores, (note,) = hoif(tmp_path, "verb,object", *lines * 5, "watch_tv/1.png,watch,telly,1")
+    assert scores == [0.9] * 4 and "1 of the 21 detections" in note and "watch telly" in note

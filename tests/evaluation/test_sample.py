@@ -16,6 +16,7 @@ from hoifast.evaluation.folders import open_sets
 from hoifast.evaluation.interactions import choose
 from hoifast.evaluation.methods import METHODS, requests_for
 from hoifast.evaluation.sampling import sample
+from hoifast.run_folder import LOCK
 from hoifast.sampling.state import SamplingState
 from tests.evaluation.helpers import hoifast, refusal
 from tests.support.checkpoints import random_pipeline
@@ -33,7 +34,7 @@ def pictures(folder):
 
 @pytest.fixture
 def no_model(monkeypatch):
-    monkeypatch.setattr(Pipeline, "load", lambda *_, **__: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(Pipeline, "from_spec", lambda *_, **__: pytest.fail("a model was loaded"))
 
 
 def test_each_method_is_the_pipelines_image_and_no_pass_runs_twice(tiny_folder, pipe, monkeypatch):
@@ -47,7 +48,7 @@ def test_each_method_is_the_pipelines_image_and_no_pass_runs_twice(tiny_folder, 
     with monkeypatch.context() as patch:
         patch.setattr(SamplingState, "__init__", counted)
         sample("run", HORSE, list(METHODS), [7], request=request, model=tiny_folder, detector=FixedDetector())
-    assert passes == {"draft": 2, "round 1": 4, "round 2": 3}  # the second draft is SAG's
+    assert passes == {"draft": 4, "round 1": 4, "round 2": 3}  # SAG has its own draft, and best-of-3 two
 
     def stored(method):
         return Image.open(f"run/{method}/ride_horse/0007.png")
@@ -68,7 +69,10 @@ def test_each_method_is_the_pipelines_image_and_no_pass_runs_twice(tiny_folder, 
 
 def test_a_single_pass_never_follows_an_inversion():
     requests = requests_for(["pibg", "pibg-iir"], Request("", inversion="null-text"))
-    assert [(each.inversion, each.rounds) for each in requests.values()] == [("replay", 1), ("null-text", 3)]
+    assert [(each.inversion, each.rounds) for (each,) in requests.values()] == [
+        ("replay", 1),
+        ("null-text", 3),
+    ]
 
 
 def test_a_killed_run_goes_on_to_the_same_images():
@@ -79,7 +83,7 @@ def test_a_killed_run_goes_on_to_the_same_images():
         process.kill()
     kept = {name: path.stat().st_ino for name, path in pictures("killed").items()}
     assert 0 < len(kept) < 16
-    Path("killed/plain/ride_horse/.0.part").touch()
+    Path("killed/plain/ride_horse/.00000000000000000000000000000000.part").touch()
 
     assert f"sampled {16 - len(kept)}." in hoifast(*command, "-o", "killed").stderr
     hoifast(*command, "-o", "whole")
@@ -103,13 +107,13 @@ def test_a_folder_grows_but_never_mixes_settings(request, tiny_folder):
         (["--steps", 3], "steps was 2, and is now 3"),
         (["--set", "pose_scale=2"], "pose_scale was 1.0"),
         (["--preset", "released"], "preset was 'standard'"),
-        (["--model", tiny_folder], "--model was"),
-        (["--pose-model", "own.csv"], "--pose-model was"),
-        (["--no-safety-checker"], "--safety-checker was"),
+        (["--model", tiny_folder], "model was"),
+        (["--pose-model", "own.csv"], "pose-model was"),
+        (["--no-safety-checker"], "safety-checker was"),
     ):
         assert cause in refusal(*again, *change)
     assert "two prompts" in refusal("sample", *QUICK[:-2], "--categories", "own.csv", "-o", "run")
-    with FileLock("run/.lock"):
+    with FileLock(f"run/{LOCK}"):
         assert "another run is writing" in refusal(*again)
 
 
@@ -128,6 +132,10 @@ def test_a_run_that_made_nothing_binds_nothing():
         (["--annotations", "a.json"], "--images"),
         (["--detector", "missing.onnx"], "correct --detector"),
         (["-o", "."], "did not make"),
+        (["-n", 10_000, "--split", "human-human"], "the limit for one run is 200,000"),
+        (["--adapter", "none"], "--adapter goes with --protocol gecho"),
+        (["--protocol", "gecho", "--rounds", 1], "--rounds goes with --protocol sa-hoi"),
+        (["--protocol", "gecho"], "give --annotations"),
         (["--workers", 2], "add --ray"),
         (["--ray", "--device", "cuda:1"], "leave --device out"),
     ],
@@ -150,7 +158,7 @@ def test_flagged_images_are_counted_and_not_written_or_tried_again(tmp_path):
 def test_references_are_union_crops_and_alike_from_both_formats():
     photo, ride = Image.effect_noise((60, 40), 80).convert("RGB"), find("ride", "horse")
     pairs = Pair((0, 0, 5, 5), (2, 2, 8, 8), ride), Pair((10, 4, 30, 30), (20, 15, 70, 36), ride)
-    labelled = [Labelled(f"{k}.png", pairs, (60, 40)) for k in range(9)]
+    labelled = [Labelled(f"{k}.png", pairs, (60, 40)) for k in range(50)]
     Path("images").mkdir()
     for each in labelled:
         photo.save(f"images/{each.name}")
@@ -167,12 +175,26 @@ def test_references_are_union_crops_and_alike_from_both_formats():
     assert all(
         pixel_gap(Image.open(path), photo.crop((10, 4, 60, 36))) == 0 for path in pictures("a").values()
     )
-    assert "--references was 4" in refusal(*command("a.json", 5, "a"))
+    assert "references was 4" in refusal(*command("a.json", 5, "a"))
 
     Path("images/0.png").unlink()
     photo.rotate(90, expand=True).save("images/1.png")
-    assert "Skipped 2 of the references" in hoifast(*command("a.json", 200, "c")).stderr
-    assert len(pictures("c")) == 7
+    assert "2 of the 50 chosen references" in hoifast(*command("a.json", 200, "c")).stderr
+    assert len(pictures("c")) == 48
+    for k in range(2, 9):
+        Path(f"images/{k}.png").unlink()
+    assert "8 of the 50 chosen pictures" in refusal(*command("a.json", 200, "d"))
+
+
+@pytest.mark.usefixtures("no_model")
+def test_pictures_whose_names_are_alike_give_a_reference_each():
+    pair, names = Pair((0, 0, 5, 5), (2, 2, 8, 8), find("ride", "horse")), ["a/1.png", "a_1.png", "a_1.jpg"]
+    Path("a").mkdir()
+    for shade, name in enumerate(names):
+        Image.new("L", (9, 9), 100 * shade).save(name)
+    Path("a.json").write_text(json.dumps([to_ppdm(Labelled(name, (pair,))) for name in names]))
+    hoifast("sample", *QUICK, "-n", 0, "--annotations", "a.json", "--images", ".", "-o", "run")
+    assert sorted(Image.open(path).getpixel((0, 0))[0] for path in pictures("run").values()) == [0, 100, 200]
 
 
 def test_a_folder_of_version_1_opens_and_a_newer_one_is_refused():
@@ -187,6 +209,6 @@ def test_a_folder_of_version_1_opens_and_a_newer_one_is_refused():
     assert "would mix the methods" in refusal("evaluate", ".", "--model", "mini")
 
     manifest = Path("run/samples.json")
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
     assert "upgrade hoifast" in refusal("evaluate", "run", "--model", "mini")
     assert "upgrade hoifast" in refusal("sample", *QUICK, "-o", "run")
