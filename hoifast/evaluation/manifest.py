@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, BinaryIO, Literal, Self
 
 from PIL import Image
 from pydantic import BaseModel, InstanceOf
@@ -33,6 +33,7 @@ class Manifest(BaseModel):
     networks: dict[str, Any]  # `ModelSpec.fingerprint`, `shortened`
     references: dict[str, Any] = {}  # what the real crops, or the photos to inpaint, were chosen from
     categories: list[Interaction]
+    allows_bare_images: bool = False  # without settings inside, which version 1 never asked for
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -60,8 +61,11 @@ class Manifest(BaseModel):
             run.check_settings(stored.references, self.references)
         used = [each for each in stored.categories if holds(run.path, [*ALL_METHODS, REAL], each.name)]
         categories = distinct(used + self.categories, f"{run.path} has the first, so ", run.elsewhere)
-        references = self.references or stored.references
-        return self.model_copy(update={"categories": categories, "references": references})
+        kept = {
+            "references": self.references or stored.references,
+            "allows_bare_images": stored.allows_bare_images,
+        }
+        return self.model_copy(update={"categories": categories, **kept})
 
     def _settings(self, skipped: Iterable[str]) -> Json:
         """In the order in which a difference is best named: a preset before its constants."""
@@ -79,6 +83,7 @@ def _from_version_1(stored: Json) -> Json:
 
     return stored | {
         "protocol": "sa-hoi",
+        "allows_bare_images": True,
         "request": {"prompt_syntax": "plain"} | stored["request"],
         "networks": renamed(stored["networks"]),
         "references": renamed(stored.get("references", {})),
@@ -104,10 +109,10 @@ def distinct(categories: Iterable[Interaction], *remedy: str) -> list[Interactio
     return list(named.values())
 
 
-def stored_request(path: Path) -> Json | None:
+def stored_request(file: Path | BinaryIO) -> Json | None:
     """The request in a PNG file, or {} if it has none. None if a checksum fails. No pixel is decoded."""
     try:
-        with Image.open(path, formats=["PNG"]) as image:
+        with Image.open(file, formats=["PNG"]) as image:
             text = image.info.get(png.KEY)
             image.verify()
         return json.loads(text)["request"] if text else {}

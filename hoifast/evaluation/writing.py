@@ -1,5 +1,6 @@
 """Fills a folder of samples, under either protocol: what it lacks is made, and nothing else is touched."""
 
+import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -32,6 +33,7 @@ R = TypeVar("R", bound=Sampling)
 
 MAX_IMAGES = 200_000  # in one run. All methods on SA-HOI's whole benchmark are 77,550
 MAX_FAILURES = 10  # after more, a run in which most images fail gives up
+_MODELS_OWN = "steps", "sampler", "guidance_scale"  # a distilled model has its own defaults for these
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
@@ -82,12 +84,15 @@ class SampleWriter:
         same_model = stored is not None and stored.model == spec.resolved().name
         self.spec = spec.pinned(stored.networks.get("revision") if stored and same_model else None)
         self.summary, self._total, self._failures = Summary(), 0, list[str]()
+        self._knows_model = False
 
     def continuing(self, request: R) -> R:
-        """`request`, reading prompts as the folder's images were read. Version 1 knew no syntax in them."""
-        if self._stored is None or "prompt_syntax" in request.model_fields_set:
+        """`request`, with the folder's values where a default depends on the model or the release."""
+        if self._stored is None:
             return request
-        return request.replace(prompt_syntax=self._stored.request.prompt_syntax)
+        return request.with_defaults(
+            **self._stored.request.model_dump(include={*_MODELS_OWN, "prompt_syntax"})
+        )
 
     def manifest(self, request: Any, *, unused: Sequence[str] = (), **fields: Any) -> Manifest:
         """`unused` are the keys of the model's fingerprint that the protocol has no use for."""
@@ -111,13 +116,14 @@ class SampleWriter:
             return wanted.continuing(stored, self.run) if stored else wanted
 
         with self.run.claim(merged):
+            self._manifest = merged()
             lacking = {
                 stem: left
                 for stem, (prompt, seed) in planned.items()
                 if (left := [each for each in methods if not self._has(each, stem, prompt, seed)])
             }
             self._total = sum(map(len, lacking.values()))
-            self.run.write(merged().model_dump(mode="json"))
+            self.run.write(self._manifest.model_dump(mode="json"))
             yield lacking
         for part in (*ALL_METHODS, REAL):
             self.summary.images.update(part for _ in self.run.path.glob(f"{part}/*/*.png"))
@@ -135,10 +141,19 @@ class SampleWriter:
                     if len(self._failures) > max(MAX_FAILURES, self.summary.made):
                         self._raise_failures()
                     continue
+                if content and not self._knows_model:
+                    self._record_models_own(content)
                 with atomic_write(self.run.path / (name + (".png" if content else WITHHELD))) as scratch:
                     scratch.write_bytes(content or b"")
                 self.summary.made += 1
                 count(self.progress, "sampling", self.summary.made, self._total)
+
+    def _record_models_own(self, content: bytes) -> None:
+        """Only a loaded model knows its defaults, so the manifest learns them from the first image."""
+        self._knows_model = True
+        actual = stored_request(io.BytesIO(content)) or {}
+        request = self._manifest.request.model_copy(update={name: actual[name] for name in _MODELS_OWN})
+        self.run.write(self._manifest.model_copy(update={"request": request}).model_dump(mode="json"))
 
     def _has(self, method: str, stem: str, prompt: str, seed: int) -> bool:
         """A file that was cut or damaged is made again. One that is something else is refused."""
@@ -147,13 +162,16 @@ class SampleWriter:
             return path.with_suffix(WITHHELD).exists()
         if (request := stored_request(path)) is None and is_cut_png(path):
             return False
+        if request == {} and self._manifest.allows_bare_images:
+            return True
+        expected = {"prompt": prompt, **self._manifest.request.model_dump(include=set(_MODELS_OWN))}
         if (
             not request
-            or request.get("prompt") != prompt
-            or request.get("seed") not in seeds_of(method, seed)
+            or not expected.items() <= request.items()
+            or request["seed"] not in seeds_of(method, seed)
         ):
             raise self.run.refusal(
-                f"{path} is not the image of {prompt!r:.80} with seed {seed}: move it out of the folder, or ",
+                f"{path} is not this run's image of {prompt!r:.80} with seed {seed}: move it away, or ",
                 self.run.elsewhere,
             )
         return True

@@ -116,7 +116,7 @@ def test_inception_gives_the_librarys_features_and_runs_no_pickle(sound, tmp_pat
 
 def test_kid_has_an_interval_and_a_paired_difference(sound, tmp_path, monkeypatch):
     def colours(_, subjects):
-        return np.float32([np.asarray(image.resize((2, 2))).ravel() / 255 for image, _ in subjects])
+        return np.float32([np.asarray(image.resize((2, 2))).ravel() / 255 for image, *_ in subjects])
 
     monkeypatch.setattr(Inception, "__call__", colours)
     (tmp_path / "colours.pth").write_text("colours")

@@ -95,7 +95,7 @@ def test_listed_seeds_go_through_ada_cms_layout_to_figures_beside_the_authors(mi
 def test_best_of_three_and_resampling_are_what_the_pipeline_gives(mini_pipe):
     (horse,), request = (
         choose(names=["ride_horse"]),
-        Request("", steps=2, candidates=1, resample_steps=1, rounds=1),
+        Request("", steps=4, candidates=1, resample_steps=1, rounds=1),
     )
     options = {"request": request, "model": "mini", "device": "cpu", "engine": "torch"}
     sample("run", [horse], ["plain", "best-of-3", "resample"], range(2), **options)

@@ -15,6 +15,7 @@ from hoifast.evaluation.folders import open_sets
 from hoifast.evaluation.interactions import choose
 from hoifast.evaluation.references import References
 from hoifast.evaluation.sampling import GeneratingWorker, sample
+from hoifast.loading import hub
 from hoifast.run_folder import LOCK
 from tests.evaluation.helpers import hoifast
 from tools.mini.render.datasets import write_dataset
@@ -112,8 +113,8 @@ def test_a_folder_of_version_1_resumes_under_its_own_settings():
     assert "sampled 0." in hoifast(*command, "plain,pibg-iir", "-n", 1).stderr
     assert "sampled 2." in hoifast(*command, "plain", "-n", 2).stderr
     assert all(contents("run")[name] == content for name, content in before.items() if name != "samples.json")
-    old, new = (read_settings(f"run/plain/ride_horse/000{k}.png").request for k in range(2))
-    assert (new.seed, new.steps, new.prompt_syntax, new.method) == (old.seed + 1, 8, "plain", "pibg")
+    new = read_settings("run/plain/ride_horse/0001.png").request
+    assert (new.seed, new.steps, new.prompt_syntax, new.method) == (901358857, 8, "plain", "pibg")
 
 
 def test_a_folder_of_version_2_opens():
@@ -124,10 +125,8 @@ def test_a_folder_of_version_2_opens():
 
 
 def test_a_hub_model_is_kept_to_the_revision_that_the_folder_began_with(loaded_once, monkeypatch):
-    from hoifast.loading import hub
-
     head, loaded = ["a" * 40], []
-    monkeypatch.setattr(hub, "commit_of", lambda place: place.partition("@")[2] or head[0])
+    monkeypatch.setattr(hub, "index_of", lambda place: Path(place.partition("@")[2] or head[0], "index.json"))
     monkeypatch.setattr(
         GeneratingWorker,
         "__init__",

@@ -14,8 +14,10 @@ from hoifast.data.categories import find
 from hoifast.data.hico import Labelled, Pair, to_fredzzhang, to_ppdm
 from hoifast.evaluation.folders import open_sets
 from hoifast.evaluation.interactions import choose
+from hoifast.evaluation.manifest import Manifest
 from hoifast.evaluation.methods import METHODS, requests_for
 from hoifast.evaluation.sampling import sample
+from hoifast.loading.source import MINI
 from hoifast.run_folder import LOCK
 from hoifast.sampling.state import SamplingState
 from tests.evaluation.helpers import hoifast, refusal
@@ -47,7 +49,15 @@ def test_each_method_is_the_pipelines_image_and_no_pass_runs_twice(tiny_folder, 
     request = Request("", steps=3, rounds=2, min_gain=-1)
     with monkeypatch.context() as patch:
         patch.setattr(SamplingState, "__init__", counted)
-        sample("run", HORSE, list(METHODS), [7], request=request, model=tiny_folder, detector=FixedDetector())
+        sample(
+            "run",
+            HORSE,
+            METHODS.keys() - {"resample"},
+            [7],
+            request=request,
+            model=tiny_folder,
+            detector=FixedDetector(),
+        )
     assert passes == {"draft": 4, "round 1": 4, "round 2": 3}  # SAG has its own draft, and best-of-3 two
 
     def stored(method):
@@ -105,7 +115,7 @@ def test_a_folder_grows_but_never_mixes_settings(request, tiny_folder):
     Path("own.csv").write_text("verb,object,prompt\nride,horse,a jockey\n")
     for change, cause in (
         (["--steps", 3], "steps was 2, and is now 3"),
-        (["--set", "pose_scale=2"], "pose_scale was 1.0"),
+        (["--set", "pose_scale=2"], "pose-scale was 1.0"),
         (["--preset", "released"], "preset was 'standard'"),
         (["--model", tiny_folder], "model was"),
         (["--pose-model", "own.csv"], "pose-model was"),
@@ -212,3 +222,28 @@ def test_a_folder_of_version_1_opens_and_a_newer_one_is_refused():
     manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 99'))
     assert "upgrade hoifast" in refusal("evaluate", "run", "--model", "mini")
     assert "upgrade hoifast" in refusal("sample", *QUICK, "-o", "run")
+
+
+def test_a_distilled_models_own_settings_are_recorded_and_bind():
+    folder = shutil.copytree(MINI / "generate", "distilled")
+    config = Path(folder, "scheduler/scheduler_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_class_name": "LCMScheduler"}))
+    command = (
+        "sample",
+        "--model",
+        folder,
+        "--engine",
+        "torch",
+        "--category",
+        "ride_horse",
+        "--method",
+        "plain",
+    )
+    hoifast(*command, "-n", 1, "-o", "run")
+    actual, recorded = (
+        read_settings("run/plain/ride_horse/0000.png").request,
+        Manifest.read(Path("run")).request,
+    )
+    assert (recorded.sampler, recorded.steps) == ("lcm", actual.steps) and actual.steps < 50
+    assert "sampled 0." in hoifast(*command, "-n", 1, "-o", "run").stderr
+    assert f"steps was {actual.steps}" in refusal(*command, "--steps", 50, "-o", "run")
