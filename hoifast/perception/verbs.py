@@ -103,7 +103,7 @@ class OnnxScorer(VerbScorer):
         self.threshold = float(metadata["threshold"]) if "threshold" in metadata else None
 
     def _score(self, queries: Sequence[Query]) -> list[dict[str, float]]:
-        crops = np.stack([union_crop(q.image, q.person, q.object, self.network.size[0]) for q in queries])
+        crops = np.array([union_crop(q.image, q.person, q.object, self.network.size[0]) for q in queries])
         (logits,) = self.network(torch.from_numpy(crops).permute(0, 3, 1, 2) / 255)
         scores = []
         for query, row in zip(queries, logits.sigmoid().tolist(), strict=True):
