@@ -42,7 +42,7 @@ class _Image:
 @dataclass(slots=True)
 class _Category:
     id: Id
-    name: Annotated[str, Field(min_length=1)]
+    name: Annotated[str, Field(pattern=r"\S")]
 
 
 @dataclass(slots=True)
@@ -103,7 +103,7 @@ def parse_instances(content: Any, path: Path) -> list[Instance]:
     for index, each in singles:
         with omissions.at(f"annotations.{index}"):
             image = _listed(images, each.image_id, "image")
-            name = _listed(categories, each.category_id, "category").name
+            name = " ".join(_listed(categories, each.category_id, "category").name.split())
             if each.bbox is None or len(each.bbox) != 4 or min(each.bbox[2:]) <= 0:
                 raise Unusable("it has no bbox with a width and a height")
             (x, y, width, height), size = each.bbox, image_size(image.width, image.height)

@@ -14,7 +14,7 @@ from hoifast.errors import InputError
 from hoifast.evaluation.bootstrap import Values
 from hoifast.evaluation.folders import ADA_CM_OUTPUT, Entry, ImageSet, precedes
 from hoifast.evaluation.interactions import HICO, Interaction, from_row
-from hoifast.evaluation.tables import on_line, read_table
+from hoifast.evaluation.tables import composed, on_line, read_table
 from hoifast.files import inside, load_json
 
 DETECTIONS = "detections.csv"
@@ -72,10 +72,12 @@ class Detections:
     def read_csv(self, file: Path, folder: Path) -> None:
         """The file names pictures relative to `folder`. It covers each set of which it names a picture."""
         omissions, total, own, from_zero = Omissions(file, "detections"), 0, 0.0, 0.0
+        on_disk = {composed(str(path)): path for path in self._entries}
         for line, row in read_table(file, "file_name", "score"):
             total += 1
             with on_line(file, line), omissions.at(f"line {line}"):
                 path, category, score = inside(folder, row["file_name"]), from_row(row), _score(row["score"])
+                path = on_disk.get(composed(str(path)), path)
                 if category is None:
                     raise InputError("it names no category: give a verb and an object, or a hoi_id")
                 if path not in self._entries and not path.is_file():

@@ -16,7 +16,7 @@ from hoifast.errors import InputError
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, from_row, recognise, written_prompt
 from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest, stored_request
 from hoifast.evaluation.methods import ALL_METHODS
-from hoifast.evaluation.tables import Row, on_line, read_table
+from hoifast.evaluation.tables import Row, composed, on_line, read_table
 from hoifast.files import absolute, inside, load_json
 from hoifast.imaging.reading import FORMATS, HEIC_SUFFIXES
 
@@ -154,8 +154,11 @@ def _apply_metadata(entries: dict[str, Entry], folder: Path) -> list[str]:
     file, masks, total, from_zero = folder / METADATA, set[str](), 0, 0
     omissions, described = Omissions(file, "lines"), dict[str, tuple[int, Row]]()
 
-    def relative(name: str) -> str:
-        return inside(folder, name).relative_to(folder).as_posix()
+    on_disk = {composed(name): name for name in entries}
+
+    def relative(written: str) -> str:
+        name = inside(folder, written).relative_to(folder).as_posix()
+        return on_disk.get(name, name)
 
     for line, row in read_table(file, "file_name"):
         total += 1

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,7 @@ def read_table(path: Path, *required: str) -> Iterator[tuple[int, Row]]:
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8")
 
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = io.StringIO(composed(text), newline=None).readlines()
     try:
         header_line, delimiter, names = _find_header(lines, required, path)
         if twice := [name for name in names if name and names.count(name) > 1]:
@@ -44,6 +45,11 @@ def read_table(path: Path, *required: str) -> Iterator[tuple[int, Row]]:
             yield line, row
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file ({error}): save it as CSV UTF-8") from None
+
+
+def composed(text: str) -> str:
+    """With each accented letter as one character. macOS writes two, in file names too."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _find_header(lines: Sequence[str], required: Sequence[str], path: Path) -> tuple[int, str, list[str]]:

@@ -103,6 +103,7 @@ def test_cvats_brush_masks_are_objects_and_other_crowds_are_counted(caplog):
     clean = coco.parse_instances(instances(), "a.json")
     assert coco.parse_instances(instances(iscrowd=1, attributes={"occluded": False}), "a.json") == clean
     assert coco.parse_instances(instances(category_id="2"), "a.json") == clean and not caplog.text
+    assert coco.parse_instances(instances() | {"categories": [{"id": 2, "name": "\xa0cup "}]}, "a") == clean
     assert coco.parse_instances(instances(30, iscrowd=1), "a.json") == clean[30:]
     assert "30 of the 40 objects in a.json are left out as crowds" in caplog.text
     with pytest.raises(InputError, match="every object as a crowd"):

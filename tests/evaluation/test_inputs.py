@@ -175,3 +175,10 @@ def test_detections_may_inflect_verbs_and_use_pascal_vocs_names(tmp_path):
     assert hoif(tmp_path, "verb,object", *lines) == ([0.9] * 4, [])
     scores, (note,) = hoif(tmp_path, "verb,object", *lines * 5, "watch_tv/1.png,watch,telly,1")
     assert scores == [0.9] * 4 and "1 of the 21 detections" in note and "watch telly" in note
+
+
+@pytest.mark.parametrize(("saved", "written"), [("\u00e9", "e\u0301"), ("e\u0301", "\u00e9")])
+def test_an_accent_in_a_file_name_matches_in_either_of_its_forms(tmp_path, saved, written):
+    pictures(tmp_path, f"{saved}.png")
+    (tmp_path / "metadata.csv").write_text(f"file_name,hoi_id\n{written}.png,140")
+    assert hoif(tmp_path, "hoi_id", f"{written}.png,140,0.5") == ([0.5], [])
