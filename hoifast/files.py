@@ -2,15 +2,10 @@
 
 import json
 import os
-from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import filelock
-
 from hoifast.errors import InputError
-
-LOCK = ".lock"
 
 
 def absolute(path: str | Path) -> Path:
@@ -39,14 +34,3 @@ def inside(folder: Path, name: str) -> Path:
     if relative.is_absolute() or ".." in relative.parts or ":" in name[:2] or "\0" in name:
         raise InputError(f"the image name {name!r:.80} leaves {folder}: give names relative to that folder")
     return folder / relative
-
-
-def claim(folder: Path) -> AbstractContextManager[Any]:
-    """Makes `folder`, and keeps other runs out of it until the block ends or the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        return filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"another run is writing to {folder}: wait for it, or give -o a new folder"
-        ) from None
