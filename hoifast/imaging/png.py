@@ -50,6 +50,7 @@ def _parameters(settings: Settings, size: tuple[int, int]) -> str:
         method = {"HOI method": request.method, "HOI preset": request.preset, "HOI round": settings.round}
     else:
         method = {"HOI object": request.object or "", "HOI adapter": origin.adapter or ""}
+    said = f"{request.prompt} {request.negative_prompt}".lower()
     fields = {
         "Steps": request.steps,
         "Sampler": A1111_SAMPLERS[request.sampler],
@@ -67,7 +68,9 @@ def _parameters(settings: Settings, size: tuple[int, int]) -> str:
             f"{stem(name)}: {digest}"
             for (name, _), digest in zip(origin.loras, origin.lora_hashes, strict=False)
         ),
-        "TI hashes": ", ".join(map(": ".join, origin.embeddings)),
+        "TI hashes": ", ".join(
+            f"{word}: {digest}" for word, digest in origin.embeddings if word.lower() in said
+        ),
         **method,
         "Version": f"hoifast {origin.release}",
     }

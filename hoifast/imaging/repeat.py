@@ -48,15 +48,15 @@ def _a1111_request(recipe: Recipe) -> tuple[Request, list[str]]:
     }
     wanted: dict[str, dict[str, Any]] = {name: {own: fields.get(name)} for name, own in _NUMBERS.items()}
     wanted["Size"] = dict(zip(("width", "height"), fields.get("Size", "").split("x"), strict=False))
-    sampler, schedule = fields.get("Sampler", ""), fields.get("Schedule type")
-    if schedule == "Karras" or (schedule == "Automatic" and sampler == "DPM++ 2M"):
-        sampler = f"{sampler} Karras"
     samplers = {label: own for own, label in png.A1111_SAMPLERS.items()}
-    if schedule in ("Automatic", "Uniform") or (sampler in samplers and sampler.endswith("Karras")):
-        fields.pop("Schedule type", None)
-    wanted["Sampler"] = {
-        "sampler": samplers.get(sampler) or samplers.get(fields.get("Sampler", ""), "unknown")
-    }
+    sampler, schedule = fields.get("Sampler", ""), fields.get("Schedule type")
+    if (sampler, schedule) == ("DPM++ 2M", "Automatic"):
+        schedule = "Karras"
+    if f"{sampler} {schedule}" in samplers:
+        sampler, schedule = f"{sampler} {schedule}", "Automatic"
+    if schedule in ("Automatic", "Uniform"):
+        del fields["Schedule type"]
+    wanted["Sampler"] = {"sampler": samplers.get(sampler, "unknown")}
 
     request = Request(recipe.prompt, negative_prompt=recipe.negative_prompt, rounds=0)
     for name in wanted.keys() & fields.keys():

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from hoifast.errors import InputError, Option, check_version
 from hoifast.files import absolute, exists
 from hoifast.loading.files import read_header, read_json
-from hoifast.loading.source import MINI, Lora, Part
+from hoifast.loading.source import Lora, Part
 
 VERSION = 1
 MANIFEST = "adapter.json"
@@ -81,10 +81,7 @@ class Adapter:
                 )
 
 
-def choose_adapter(adapter: str | Path | None, model: str | Path | None, lora_scale: float) -> Adapter | None:
-    """None is `mini`'s own adapter for that model, and otherwise, like "none", no adapter."""
-    if adapter is None and model == "mini":
-        adapter = MINI / "adapter"
+def choose_adapter(adapter: str | Path | None, lora_scale: float) -> Adapter | None:
     if adapter is None or adapter == "none":
         if lora_scale != 1:
             raise InputError(

@@ -59,7 +59,7 @@ def triggers_of(tokenizer: Any) -> Triggers:
     return {
         word.lower(): [
             index,
-            *map(added.get, takewhile(added.__contains__, (f"{word}_{i}" for i in count(1)))),
+            *map(added.__getitem__, takewhile(added.__contains__, (f"{word}_{i}" for i in count(1)))),
         ]
         for word, index in added.items()
     }

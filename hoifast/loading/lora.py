@@ -43,7 +43,7 @@ _FAMILY = "use a LoRA that was made for this model's family"
 
 def merge_lora(lora: Lora, unet: nn.Module, *text_encoders: nn.Module) -> None:
     """The sums are made in fp32, and the files on disk stay as they are."""
-    layers = {}  # by kohya's spelling, which has underscores for dots
+    layers: dict[tuple[str, str], tuple[str, nn.Module]] = {}  # spelt as by kohya, with _ for dots
     for part, network in zip(
         ("unet", "text_encoder", "text_encoder_2"), (unet, *text_encoders), strict=False
     ):

@@ -117,7 +117,7 @@ def locate(
     An inpainting one cannot `generate`. `config` is the diffusers folder or hub name that lends a
     single file its configs and tokenizers. With `half`, a download takes fp16 weights where there are any.
     """
-    place = place_of(MINI / (task or "generate") if model == "mini" else model)
+    place = place_of(model)
     if isinstance(place, Path) and not place.is_dir():
         source = _single_file(place, config, borrows_vae=vae is None)
     elif config is not None:
@@ -225,7 +225,7 @@ def _inpaints(path: Path, in_channels: int) -> bool:
 
 def place_of(model: str | Path) -> Path | str:
     """A path that exists, or a hub name, which may end in `@REVISION`."""
-    path = MINI / "generate" if model == "mini" else absolute(model)
+    path = absolute(model)
     if model and exists(path):
         return path
     name = model.partition("@")[0] if isinstance(model, str) else ""
@@ -237,5 +237,5 @@ def place_of(model: str | Path) -> Path | str:
             return str(model)
     raise InputError(
         f"there is no file or folder {str(model)!r}; "
-        "give a diffusers folder, a .safetensors file, a hub name such as OWNER/NAME, or mini"
+        "give a diffusers folder, a .safetensors file, or a hub name such as OWNER/NAME"
     )

@@ -79,6 +79,7 @@ class ModelSpec:
                 options[name] = absolute(given)
         model = options.get("model")
         if isinstance(model, str) and "@" in model and options.get("revision") is None:
+            place_of(model)  # a mistyped path is refused as it was written
             options["model"], _, options["revision"] = model.partition("@")
         if options.get("revision") is not None and (model == "mini" or isinstance(model, Path)):
             raise InputError(Option("revision"), f" goes with a hub name, and {model} is a local model")
@@ -101,6 +102,8 @@ class ModelSpec:
             name=_name(model),
             inpaint_name=_name(inpaint_model or model),
         )
+        if self.model_config == "mini":
+            spec = replace(spec, model_config=MINI / "generate")
         if inpaint_model == "mini":
             spec = replace(spec, inpaint_model=MINI / "inpaint", adapter=self.adapter or MINI / "adapter")
         if model == "mini":
@@ -139,7 +142,7 @@ class ModelSpec:
             vae=None,
             clip_skip=None,
             embeddings=(),
-            makes_photos=self.inpaint_model != "mini" and spec.inpaint_model != MINI / "inpaint",
+            makes_photos=spec.inpaint_model != MINI / "inpaint",
         )
 
     def locate(self, half: bool = False) -> Source:
@@ -163,7 +166,7 @@ class ModelSpec:
         return folder
 
     def open_adapter(self) -> Adapter | None:
-        return choose_adapter(self.resolved().adapter, None, self.adapter_lora)
+        return choose_adapter(self.resolved().adapter, self.adapter_lora)
 
     def fingerprint(self) -> dict[str, Any]:
         """What decides the images: local files by content, wherever they lie, and hub models by commit."""

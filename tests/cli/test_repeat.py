@@ -58,7 +58,7 @@ def test_a_tag_merges_the_lora_of_that_name_and_the_picture_repeats():
         "a horse", "--model", "mini", "--lora", "loras/styles/ink.safetensors:0.5", *QUICK, "-o", "a.png"
     )
     said = generate("a horse<lora:ink:0.5>", "--model", "mini", "--lora-dir", "loras", *QUICK, "-o", "b.png")
-    assert read_settings("a.png").origin == read_settings("b.png").origin and "LoRA" not in said
+    assert same("a.png", "b.png") and "LoRA" not in said
 
     assert "LoRA" not in generate("--from", "a.png", "--lora-dir", "loras", "-o", "c.png")
     assert same("a.png", "c.png")
@@ -119,6 +119,7 @@ def test_a_picture_of_a1111s_is_repeated_as_far_as_it_can_be():
     [
         ("Sampler: Euler a, Schedule type: Automatic", "euler-a", None),
         ("Sampler: DPM++ 2M, Schedule type: Automatic", "dpm++2m-karras", None),
+        ("Sampler: Euler, Schedule type: SGM Uniform", "euler-trailing", None),
         ("Sampler: Euler, Schedule type: Karras", "euler", "Schedule type: Karras"),
         ("Sampler: UniPC, Size: 9000x64, Seed: -1", "ddim", "Sampler: UniPC, Size: 9000x64, Seed: -1"),
     ],
@@ -148,7 +149,7 @@ def test_the_settings_have_the_hashes_that_a1111_writes_and_name_another_model(t
     word = save(Path("word.safetensors"), {"emb_params": torch.ones(1, 16)})
     generate(
         *(
-            "a (horse)",
+            "a (horse) word",
             "--prompt-syntax",
             "plain",
             "--model",
@@ -163,7 +164,7 @@ def test_the_settings_have_the_hashes_that_a1111_writes_and_name_another_model(t
     recipe = read_recipe("a.png")
     digests = [hashlib.sha256(each.read_bytes()).hexdigest() for each in (model, vae, word)]
     tensors = hashlib.sha256(Path("loras/oil.safetensors").read_bytes()[-16:]).hexdigest()  # four floats
-    assert recipe.prompt == r"a \(horse\) <lora:oil:0.5>"
+    assert recipe.prompt == r"a \(horse\) word <lora:oil:0.5>"
     assert [recipe.fields[name] for name in ("Model hash", "VAE hash", "TI hashes", "Lora hashes")] == [
         digests[0][:10],
         digests[1][:10],

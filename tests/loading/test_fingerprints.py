@@ -2,8 +2,8 @@ import hashlib
 import json
 from pathlib import Path
 
-from hoifast.loading.fingerprints import fingerprint, model_fingerprint
-from hoifast.loading.source import locate
+from hoifast.loading.fingerprints import fingerprint
+from hoifast.loading.spec import ModelSpec
 
 
 def test_a_fingerprint_is_of_the_contents_in_order(tmp_path):
@@ -15,4 +15,4 @@ def test_a_fingerprint_is_of_the_contents_in_order(tmp_path):
 
 def test_mini_has_the_fingerprint_that_a_stored_folder_knows_it_by():
     stored = json.loads((Path(__file__).parents[1] / "formats/samples-1/samples.json").read_text())
-    assert model_fingerprint(locate("mini"))[:16] == stored["networks"]["--model"]
+    assert ModelSpec.of(model="mini").fingerprint()["model"][:16] == stored["networks"]["--model"]

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from hoifast.loading import source
 from hoifast.loading.source import Lora, locate
 from tests.loading.helpers import CHECKER, TEXT, UNET, VAE, cut_off, edit_json, refused, save
 
@@ -20,13 +19,6 @@ def test_a_folder_is_found_by_a_relative_path(folder, monkeypatch):
     found = locate("model")
     assert (found.path, found.inpainting) == (folder, False)
     assert set(found.files) == {folder / file for file in (UNET, VAE, "unet/config.json", "vae/config.json")}
-
-
-def test_mini_is_a_folder_in_the_package(folder, monkeypatch):
-    assert source.MINI.parts[-2:] == ("hoifast", "mini")
-    monkeypatch.setattr(source, "MINI", folder.parent)
-    bundled = folder.rename(folder.with_name("generate"))
-    assert locate("mini").path == bundled
 
 
 def test_locating_imports_no_heavy_library(folder):

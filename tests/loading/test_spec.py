@@ -1,11 +1,12 @@
 import shutil
 
+import torch
 from huggingface_hub import constants
 
 from hoifast.errors import HoifastError
 from hoifast.loading.spec import ModelSpec
 from tests.loading.conftest import COMMIT
-from tests.loading.helpers import edit_json, refused
+from tests.loading.helpers import edit_json, refused, save
 
 NAME = "someone/tiny"
 NEWER = "beef" + "0" * 36
@@ -44,3 +45,15 @@ def test_a_local_model_has_no_revision(folder):
     assert spec.fingerprint()["revision"] is None
     with refused("--revision", "hub name"):
         ModelSpec.of(model=folder, revision=COMMIT)
+
+
+def test_a_mistyped_path_with_an_at_sign_is_named_whole():
+    with refused("me@home/sd.safetensors"):
+        ModelSpec.of(model="me@home/sd.safetensors")
+
+
+def test_additions_change_the_fingerprint_and_are_absent_where_unused(folder, tiny_folder, tmp_path):
+    usual = ModelSpec.of(model=folder).fingerprint()
+    word = save(tmp_path / "word.safetensors", {"emb_params": torch.ones(1, 16)})
+    for name, value in {"vae": tiny_folder, "clip_skip": 2, "embeddings": word}.items():
+        assert ModelSpec.of(model=folder, **{name: value}).fingerprint().keys() - usual.keys() == {name}
