@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from hoifast.runtime.origins import additions, identity
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipelines import PipelineModel
 from hoifast_engines import live, selection
+from hoifast_engines.autoencoder import wide_dtype
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Engine, Networks
@@ -54,6 +56,8 @@ def from_files(spec: ModelSpec, runtime: Runtime, adapter: Adapter | None) -> Lo
         return _from_checkpoint(spec, source, runtime, adapter if inpaints else None)
     assert folder is not None
     _refuse_engine(spec, "its family runs in diffusers")
+    if spec.dtype == "auto" and wide_dtype(runtime.device) == torch.bfloat16:
+        runtime = replace(runtime, dtype=torch.bfloat16)  # they were trained in it, and some overflow fp16
     pipeline = load_pipeline(folder.path, spec.loras, runtime.dtype).to(runtime.device)
     model = PipelineModel(pipeline, runtime.device, ResampleCalibration.inside(folder.path))
     origin = additions(spec) | {"revision": folder.revision}
@@ -119,7 +123,7 @@ def spec_of(pipeline: Any, **options: Any) -> ModelSpec:
 
     if not isinstance(pipeline, DiffusionPipeline):
         raise InputError(f"give a diffusers pipeline, not a {type(pipeline).__name__}", field="pipe")
-    denoiser = getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None) or pipeline
+    denoiser = _denoiser(pipeline)
     dtype = next((name for name, each in selection.DTYPES.items() if each == denoiser.dtype), None)
     if dtype is None:
         raise InputError(f"the pipeline is in {denoiser.dtype}: use fp32, fp16 or bf16", field="pipe")
@@ -134,15 +138,15 @@ def spec_of(pipeline: Any, **options: Any) -> ModelSpec:
 
 def from_pipeline(pipeline: Any, spec: ModelSpec, runtime: Runtime) -> LoadedModel:
     """Lowers each network where that is exact, and otherwise shares it. `pipeline` is not changed."""
-    if getattr(getattr(pipeline, "unet", None), "encoder_hid_proj", None) and hasattr(
-        pipeline, "unload_ip_adapter"
-    ):
+    if hasattr(pipeline, "unload_ip_adapter") and getattr(_denoiser(pipeline), "encoder_hid_proj", None):
         raise InputError("hoifast has no image prompt for the IP-Adapter: unload it", field="pipe")
     checks = spec.safety_checker and getattr(pipeline, "safety_checker", None)
     safety = partial(_flags, pipeline, runtime) if checks else None
     origin, notes = additions(spec), list[str]()
     if reason := _left_to_diffusers(pipeline):
         _refuse_engine(spec, reason)
+        if spec.clip_skip is not None:
+            raise InputError(Option("clip_skip"), f" cannot be applied to {spec.name}, because {reason}")
         model = PipelineModel(pipeline, runtime.device, ResampleCalibration())
         notes.append(f"diffusers samples this pipeline, because {reason}.")
         return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, None, safety, notes)
@@ -165,8 +169,14 @@ def from_pipeline(pipeline: Any, spec: ModelSpec, runtime: Runtime) -> LoadedMod
     )
     engine = _engine(networks, "torch" if "unet" in unlowered else spec.engine, runtime, notes)
     text, scheduler = TextEncoder(Checkpoint.of(pipeline), spec.clip_skip), copy.deepcopy(pipeline.scheduler)
-    own = Model(engine, text, _stated_config(scheduler), ResampleCalibration(), scheduler)
+    scale = inspect.signature(pipeline.__call__).parameters["guidance_scale"].default
+    defaults = {"prompt_syntax": "plain", "guidance_scale": scale}
+    own = Model(engine, text, _stated_config(scheduler), ResampleCalibration(), scheduler, defaults)
     return LoadedModel(spec, runtime, engine, own, origin, None, safety, notes)
+
+
+def _denoiser(pipeline: Any) -> Any:
+    return getattr(pipeline, "unet", None) or getattr(pipeline, "transformer", None) or pipeline
 
 
 def _stated_config(scheduler: Any) -> dict[str, Any]:

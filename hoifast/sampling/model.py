@@ -17,7 +17,14 @@ from hoifast.loading.text import Embedding, TextEncoder
 from hoifast.presets import ResampleCalibration
 from hoifast.request import InpaintRequest, Request, SamplerName, Sampling
 from hoifast.sampling.base import ImageModel, R
-from hoifast.sampling.schedule import DISTILLED, Schedule, distilled_sampler, make_schedule, schedule_of
+from hoifast.sampling.schedule import (
+    DISTILLED,
+    Schedule,
+    distilled_sampler,
+    make_schedule,
+    most_steps,
+    schedule_of,
+)
 from hoifast.sampling.solver import Solver
 from hoifast.sampling.state import SamplingPlan
 from hoifast.sampling.tensors import TensorOptions
@@ -26,11 +33,15 @@ from hoifast_engines.networks.denoiser import Conditioner
 
 Size = tuple[int, int]
 Draw = Callable[[], Tensor]  # gives the next noise, [h, w, C]
-DISTILLED_STEPS, FEW_STEPS, EMBEDDED_GUIDANCE = 4, 10, 8.0
+DISTILLED_STEPS = 4
+FEW_STEPS = 10  # with more, a trailing sampler is taken to serve an ordinary model
 
 
 class Model(ImageModel):
-    """Use it inside the engine's `exclusive()`. `scheduler` is its diffusers pipeline's, if any."""
+    """Use it inside the engine's `exclusive()`.
+
+    One that was made of a diffusers pipeline has that pipeline's `scheduler`, and the `defaults` of its call.
+    """
 
     def __init__(
         self,
@@ -39,14 +50,12 @@ class Model(ImageModel):
         scheduler_config: Mapping[str, Any],
         calibration: ResampleCalibration,
         scheduler: Any = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        self.engine, self.networks, self.text = engine, engine.networks, text
-        super().__init__(engine.device, calibration, self.networks.native_size, self.networks.factor)
-        self.inpaints, self.scheduler_config, self._scheduler = (
-            self.networks.inpaints,
-            scheduler_config,
-            scheduler,
-        )
+        networks = engine.networks
+        super().__init__(engine.device, calibration, networks.native_size, networks.factor)
+        self.engine, self.networks, self.text, self.inpaints = engine, networks, text, networks.inpaints
+        self.scheduler_config, self._scheduler, self._defaults = scheduler_config, scheduler, defaults or {}
         self._given: dict[int, Embedding] = {}  # the caller's negative (0) and positive (1) embeddings
         # No cache refers back to the model, so dropping a pipeline frees its memory at once.
         self.schedule = lru_cache(8)(partial(_schedule, scheduler_config, scheduler))
@@ -62,10 +71,10 @@ class Model(ImageModel):
         request = request.with_defaults(sampler=sampler)
         if request.sampler in DISTILLED:
             request = request.with_defaults(steps=DISTILLED_STEPS)
-            if self.networks.embeds_guidance:
-                request = request.with_defaults(guidance_scale=EMBEDDED_GUIDANCE)
-            elif request.sampler == "lcm" or request.steps <= FEW_STEPS:  # the others suit any model
-                request = request.with_defaults(guidance_scale=0.0)
+        few_steps = request.sampler == "lcm" or (request.sampler in DISTILLED and request.steps <= FEW_STEPS)
+        if few_steps and not self.networks.embeds_guidance:
+            request = request.with_defaults(guidance_scale=0.0)
+        request = request.with_defaults(**self._defaults)
         if isinstance(request, InpaintRequest) and self.inpaints and self.networks.pooled_width:
             request = request.with_defaults(strength=0.99)  # from pure noise, SDXL's shifts the colours
         self._check(request)
@@ -75,7 +84,7 @@ class Model(ImageModel):
         yield from super().notes(request)
         if 1 not in self._given:
             yield from self.text.notes(request)
-        if request.negative_prompt and request.guidance_scale != 1 and not self._has_negative(request):
+        if request.negative_prompt and not self._has_negative(request):
             yield Message(Option("negative_prompt"), " has no effect without classifier-free guidance.")
 
     def with_tensors(self, tensors: TensorOptions) -> Model:
@@ -89,11 +98,14 @@ class Model(ImageModel):
         pair = [self._given.get(index, each) for index, each in enumerate(self.text.pair(request))]
         if not self._has_negative(request):
             return (pair[1],)
-        length = math.lcm(*(len(each.hidden) for each in pair))  # attention cannot tell a repeated prompt
-        return tuple(
-            each
-            if len(each.hidden) == length
-            else replace(each, hidden=each.hidden.repeat(length // len(each.hidden), 1))
+        short, long = sorted(len(each.hidden) for each in pair)
+        if long % short:
+            cause = (
+                f" and the other prompt have {short} and {long} tokens: give both as embeddings of one length"
+            )
+            raise InputError(Option("prompt_embeds" if 1 in self._given else "negative_prompt_embeds"), cause)
+        return tuple(  # attention cannot tell a prompt from that prompt repeated
+            each if len(each.hidden) == long else replace(each, hidden=each.hidden.repeat(long // short, 1))
             for each in pair
         )
 
@@ -105,7 +117,10 @@ class Model(ImageModel):
             raise InputError(
                 Option("sampler", "pipeline"), " is for drafts of a diffusers pipeline: use another sampler"
             )
-        self.schedule(request.sampler, request.steps)
+        if request.steps > (most := most_steps(self.scheduler_config, request.sampler)):
+            raise InputError(
+                Option("steps"), f" should be at most {most} with {request.sampler}, not {request.steps}"
+            )
         if not isinstance(request, Request):
             return
         if request.method == "sag" and self.engine.salient_unet is None:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from hoifast import prompts
 from hoifast.errors import InputError, Message, NotFinite, Option
 from hoifast.presets import ResampleCalibration
 from hoifast.request import Request, Sampling
@@ -34,7 +35,7 @@ class PipelineModel(ImageModel):
         factor = getattr(self._drafting, "vae_scale_factor", 8)
         unet = getattr(pipeline, "unet", None)
         side = unet.config.sample_size if unet else getattr(self._drafting, "default_sample_size", 128)
-        patch = 1 if unet else 2
+        patch, self.inpaints = 1 if unet else 2, bool(unet and unet.config.in_channels == 9)
         super().__init__(device, calibration, side * factor, patch * factor)
 
     def completed(self, request: R) -> R:
@@ -60,6 +61,9 @@ class PipelineModel(ImageModel):
 
     def notes(self, request: Sampling) -> Iterator[str]:
         yield from super().notes(request)
+        weighted = any(phrase.weight != 1 for part in prompts.parse(request.prompt) for phrase in part)
+        if weighted and "prompt_embeds" not in self.tensors:
+            yield f"A {self.family} reads a prompt's brackets and weights as words."
         if request.negative_prompt and not self._has_negative:
             yield Message(f"A {self.family} has no use for ", Option("negative_prompt"), ".")
 
@@ -100,7 +104,7 @@ class PipelineModel(ImageModel):
             if isinstance(value, torch.Tensor):
                 inputs[name] = value.to(self.device, pipeline.dtype)
         if "prompt_embeds" not in inputs:
-            inputs["prompt"] = request.prompt
+            inputs["prompt"] = prompts.without_tags(request.prompt)
         if self._has_negative and "negative_prompt_embeds" not in inputs:
             # Some pipelines take None to mean zeros, and those with a true scale to mean no guidance.
             inputs["negative_prompt"] = request.negative_prompt or ("" if "true" in self._scale else None)
@@ -140,9 +144,7 @@ def _for_task(auto: Any, pipeline: Any) -> Any:
     except ValueError:
         derived = None
     parameters = inspect.signature(derived.__call__).parameters if derived else {}
-    if "callback_on_step_end" not in parameters or {"control_image", "controlnet_conditioning_scale"} & {
-        *parameters
-    }:
+    if "callback_on_step_end" not in parameters or "Control" in type(derived).__name__:
         raise InputError(
             f"hoifast cannot run a {type(pipeline).__name__}: give a text-to-image model that diffusers can "
             "also inpaint with, such as Stable Diffusion, SDXL, SD 3 or FLUX",

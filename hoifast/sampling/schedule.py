@@ -16,7 +16,7 @@ import diffusers
 import numpy as np
 from numpy.typing import NDArray
 
-from hoifast.errors import InputError, Option
+from hoifast.errors import InputError
 from hoifast.request import SamplerName
 
 # What a scheduler config says about the model. The rest belongs to whichever sampler it was saved with.
@@ -116,8 +116,6 @@ def most_steps(config: Mapping[str, Any], sampler: SamplerName) -> int:
 
 
 def make_schedule(config: Mapping[str, Any], sampler: SamplerName, steps: int) -> Schedule:
-    if steps > (most := most_steps(config, sampler)):
-        raise InputError(Option("steps"), f" should be at most {most} with {sampler}, not {steps}")
     kind, options = SCHEDULERS[sampler]
     keys = MODEL_KEYS if sampler == "ddim" else MODEL_KEYS - {"set_alpha_to_one"}
     keys = keys | LCM_KEYS if sampler == "lcm" else keys

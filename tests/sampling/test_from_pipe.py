@@ -23,12 +23,12 @@ def adopted(stock, **options):
     return Pipeline.from_pipe(stock, detector=FixedDetector(), **options)
 
 
-def assert_own_images(stock, pipe, prompt=PROMPT, **options):
+def assert_own_images(stock, pipe, prompt=f"({PROMPT}:1.3)", **options):
     """Twice from one generator, which therefore has to advance as it does in diffusers."""
     ours, theirs = (torch.Generator().manual_seed(3) for _ in range(2))
     for _ in range(2):
-        result = pipe.generate(prompt or "", generator=ours, steps=4, guidance_scale=5, rounds=0, **options)
-        expected = stock(prompt, generator=theirs, num_inference_steps=4, guidance_scale=5, **options)
+        result = pipe.generate(prompt or "", generator=ours, steps=4, rounds=0, **options)
+        expected = stock(prompt, generator=theirs, num_inference_steps=4, **options)
         assert pixel_gap(result.image, expected.images[0]) <= 1
     return result
 

@@ -60,6 +60,11 @@ def test_what_needs_a_unet_is_refused_by_name(family, options):
     assert {refusal.value.field} == options.keys()
 
 
+def test_weights_in_a_prompt_are_reported_as_unread(family):
+    result = family[1].generate("a (horse:1.3)", width=16, height=16, steps=1, rounds=0)
+    assert result.warnings[-1].endswith("as words.")
+
+
 def test_a_size_that_splits_a_patch_is_refused():
     with pytest.raises(InputError, match="multiple of 16"):
         Pipeline.from_pipe(random_sd3()).submit(PROMPT, width=72)
