@@ -76,7 +76,7 @@ class Model(ImageModel):
             request = request.with_defaults(guidance_scale=0.0)
         request = request.with_defaults(**self._defaults)
         if isinstance(request, InpaintRequest) and self.inpaints and self.networks.pooled_width:
-            request = request.with_defaults(strength=0.99)  # from pure noise, SDXL's shifts the colours
+            request = request.with_defaults(strength=0.99)  # as in diffusers, not from pure noise
         self._check(request)
         return request
 

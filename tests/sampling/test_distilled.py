@@ -47,7 +47,7 @@ def test_a_named_sampler_is_diffusers(pipe, decoded, sampler):
 
 @pytest.mark.parametrize(
     ("sampler", "unet", "scale"),
-    [("euler-a-trailing", {}, 0), ("lcm", {"time_cond_proj_dim": 8}, 8)],
+    [("euler-a-trailing", {}, 0), ("lcm", {"time_cond_proj_dim": 8}, 7.5)],
     ids=["turbo", "lcm"],
 )
 def test_a_distilled_checkpoint_brings_its_defaults(
