@@ -24,7 +24,12 @@ BENCHMARKS = Path(__file__).parent / "benchmarks"
 def pytest_addoption(parser):
     add = parser.getgroup("benchmark").addoption
     add("--benchmark", action="store_true", help="Run hoifast's benchmarks, and nothing else.")
-    add("--benchmark-full-size", action="store_true", help="Time the full-size U-Net and VAE on a CPU too.")
+    add("--benchmark-full-size", action="store_true", help="Use full-size networks on a CPU too.")
+    add("--benchmark-cases", metavar="NAMES", help="Engines and baselines, such as triton,tuned-compiled.")
+    add("--benchmark-dtype", choices=["fp32", "bf16", "fp16"], help="The precision of both sides.")
+    add("--benchmark-steps", type=int, help="Denoising steps: by default 50 on a GPU and 10 on a CPU.")
+    add("--benchmark-repeats", type=int, help="Turns of each whole job.")
+    add("--benchmark-table", type=Path, metavar="FILE", help="Also write the table's rows there, as JSON.")
     add("--benchmark-models", type=Path, metavar="DIR", help="Keep the random models here, and reuse them.")
     add("--benchmark-pose-model", type=Path, metavar="FILE", help="An ONNX RTMPose-m, if mmpose is missing.")
 

@@ -1,32 +1,26 @@
+import json
 from functools import partial
 
 import pytest
 
 from tests.benchmarks import files, report
-from tests.benchmarks.contenders import MODELS, Contenders
-from tests.benchmarks.inpainting import inpainters  # noqa: F401
-from tests.benchmarks.workload import ON_GPU, Workload
+from tests.benchmarks.contenders import Contenders
+from tests.benchmarks.workload import CASES, ON_GPU, Workload, default_cases
 from tests.support.rtmpose import export_rtmpose, needs_mmpose
 
 WORKLOAD = pytest.StashKey[Workload]()
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    def place(item):
-        case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
-        return "inpainters" in item.fixturenames, list(MODELS).index(case) if case in MODELS else -1
-
-    if config.getoption("benchmark"):
-        items.sort(key=place)
-
-
 def pytest_terminal_summary(terminalreporter, config):
     passed = {outcome.nodeid for outcome in terminalreporter.stats.get("passed", [])}
-    if timed := [each for each in config._benchmarksession.benchmarks if each.fullname in passed]:
+    if timed := [each for each in config._benchmarksession.benchmarks if "seconds" in each.extra_info]:
+        workload = config.stash.get(WORKLOAD, None)
+        rows = report.rows(timed, passed, workload)
         terminalreporter.section("hoifast benchmarks")
-        for line in report.lines(timed, config.stash.get(WORKLOAD, None)):
+        for line in report.lines(rows, timed, workload):
             terminalreporter.line(line)
+        if path := config.getoption("benchmark_table"):
+            path.write_text(json.dumps([row._asdict() for row in rows], indent=1))
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +29,9 @@ def workload(pytestconfig, tmp_path_factory):
     folder = (option("benchmark_models") or tmp_path_factory.mktemp("models")).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     full = ON_GPU or option("benchmark_full_size")
+    cases = tuple(option("benchmark_cases").split(",")) if option("benchmark_cases") else default_cases(full)
+    if unknown := set(cases) - set(CASES):
+        pytest.exit(f"there is no case {min(unknown)!r}: choose from {', '.join(CASES)}")
 
     pose_model, exported = option("benchmark_pose_model"), folder / "random-rtmpose-m.onnx"
     (mmpose_is_missing,) = needs_mmpose.args
@@ -46,6 +43,10 @@ def workload(pytestconfig, tmp_path_factory):
         files.once(checkpoint, partial(files.write_checkpoint, full=full)),
         files.once(folder / "random-maskrcnn.safetensors", files.write_detector),
         pose_model and pose_model.resolve(),
+        cases,
+        option("benchmark_dtype") or ("fp16" if ON_GPU else "fp32"),
+        option("benchmark_steps") or (50 if ON_GPU else 10),
+        option("benchmark_repeats") or (1 if full and not ON_GPU else 4),
     )
     return pytestconfig.stash[WORKLOAD]
 
@@ -53,9 +54,3 @@ def workload(pytestconfig, tmp_path_factory):
 @pytest.fixture(scope="session")
 def contenders(workload):
     return Contenders(workload)
-
-
-@pytest.fixture
-def whole_images(workload):
-    if workload.full and not ON_GPU:
-        pytest.skip("at full size a CPU times only the U-Net step and the VAE")

@@ -64,9 +64,9 @@ def counted(workload, kind=MaskRCNN):
     }
 
 
-def assert_fully_guided(result, rounds):
-    """Every round ran, with both guidance terms at every step."""
+def assert_fully_guided(result, rounds, steps=None):
+    """Every round ran, with both guidance terms at every step, or at the first `steps`."""
     assert len(result.rounds) == 1 + rounds
     for entry in result.rounds[1:]:
         assert entry.masks.shape[:2] == (result.request.steps, 2)
-        assert entry.masks.any((2, 3)).all()
+        assert entry.masks[:steps].any((2, 3)).all()

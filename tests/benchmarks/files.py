@@ -5,7 +5,16 @@ from safetensors.torch import save_file
 from torchvision.models.detection import maskrcnn_resnet50_fpn_v2
 
 from hoifast.perception.maskrcnn import LABELS
-from tests.support.checkpoints import SD2_INPAINT, SD15, TINY, clip, random_pipeline
+from tests.support.checkpoints import (
+    SD2_INPAINT,
+    SD15,
+    SDXL,
+    TINY,
+    TINY_XL,
+    clip,
+    random_pipeline,
+    random_xl_pipeline,
+)
 
 # For 128×128 images. It has few blocks because torch.compile takes seconds for each on a CPU.
 SMALL = TINY | {
@@ -43,9 +52,14 @@ def write_sd2(path, full):
     save_halved(random_pipeline(config, safety="passes", unet=unet, scheduler=scheduler), path)
 
 
+def write_sdxl(path, full):
+    save_halved(random_xl_pipeline(SDXL if full else TINY_XL, unet={} if full else {"sample_size": 32}), path)
+
+
 def save_halved(pipeline, path):
-    for network in pipeline.unet, pipeline.vae, pipeline.text_encoder, pipeline.safety_checker:
-        torch.nn.Module.half(network)  # diffusers' own `half` warns
+    for network in pipeline.components.values():
+        if isinstance(network, torch.nn.Module):
+            torch.nn.Module.half(network)  # diffusers' own `half` warns
     pipeline.save_pretrained(path)
 
 

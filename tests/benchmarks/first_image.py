@@ -1,7 +1,7 @@
 """A new process that makes an image. Its stdin holds a pickled `Workload` and the path of the PNG.
 
-It prints the engine's name once the PNG is written. On a GPU it then makes a second image, and prints the
-most memory that PyTorch had reserved for each.
+It prints the engine's name once the PNG is written, and then its peak memory. On a GPU that is what PyTorch
+had reserved, and the same follows for a second image.
 """
 
 import pickle
@@ -11,14 +11,15 @@ import torch
 
 from hoifast import Pipeline
 from tests.benchmarks.detectors import assert_fully_guided, counted
+from tests.benchmarks.interfaces import peak_resident_bytes
 from tests.benchmarks.workload import ON_GPU, new_prompts
 
 
 def main(workload, path):
-    pipeline = Pipeline.load(workload.checkpoint, **counted(workload))
+    pipeline = Pipeline.load(workload.checkpoint, dtype=workload.precision, **counted(workload))
 
     def generate():
-        result = pipeline.generate(*new_prompts(), seed=0, steps=workload.steps, rounds=1)
+        result = pipeline.generate(*new_prompts(), seed=0, steps=workload.steps, rounds=1, method="pibg")
         assert_fully_guided(result, 1)
         return result
 
@@ -28,7 +29,7 @@ def main(workload, path):
         print(torch.cuda.max_memory_reserved())
         torch.cuda.reset_peak_memory_stats()
         generate()
-        print(torch.cuda.max_memory_reserved())
+    print(torch.cuda.max_memory_reserved() if ON_GPU else peak_resident_bytes())
 
 
 if __name__ == "__main__":

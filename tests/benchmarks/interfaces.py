@@ -1,8 +1,10 @@
 """The ways in besides Python: a server on a loaded pipeline, and a new process."""
 
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 from hoifast.server import create_app
 from tests.server.support import running
@@ -17,6 +19,11 @@ def client_of(pipeline, task):
 
 def pictures_in(response):
     return response.raise_for_status().json()["data"]
+
+
+def peak_resident_bytes():
+    """Of this process. `ru_maxrss` would start at its parent's."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def command(*arguments, **options):

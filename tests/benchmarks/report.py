@@ -1,118 +1,150 @@
-"""The table at the end of a run: times, ratios to the peers, and the targets."""
+"""The table at the end of a run: times, ratios to the baselines, and the targets."""
 
 import platform
 from importlib.metadata import packages_distributions, version
+from statistics import median
+from typing import NamedTuple
 
 import cpuinfo
 import onnxruntime
 import torch
 
-from tests.benchmarks.contenders import ENGINES
 from tests.benchmarks.detectors import DETECTIONS
-from tests.benchmarks.workload import DEFAULT_ENGINE, HALF, ON_GPU
+from tests.benchmarks.workload import ENGINES, INTERFACES, ON_GPU, RELEASED, TUNED
 
-OURS = [*ENGINES, "fused", "http", "cli"]
-JOBS = ["generate", "fast", "3 rounds", "refine", "8 images", "inpaint", "inpaint, given mask", "synthesize"]
-JOBS += ["U-Net step", "VAE decode", "start-up"]
+OURS = *ENGINES, *INTERFACES, "fused"
+BASELINES = *TUNED, *RELEASED, "null-text", "compiled reference", "reference", "python"  # strongest first
 GUIDANCE_JOBS = [
     f"{name} {way}"
     for name in ("attention_masks", "degrade", "guided_update")
     for way in ("launched", "graphed")
 ]
 
-# (job, case, peer): how many times as fast. All the targets are for full-size networks.
-GPU_SPEED_UPS = {
-    ("generate", "triton", "released"): 12,
-    ("generate", "triton", "released-compiled"): 2,
+# (job, case, baseline): how many times as fast. All the targets are for full-size networks.
+SPEED_UPS = {
     ("generate", "triton", "tuned-compiled"): 1.5,
+    ("generate", "triton", "released-compiled"): 2,
     ("generate", "trt", "released-compiled"): 1.5,
-    ("fast", "triton", "released-compiled"): 5,
-    ("8 clients, an image", "triton", "released-compiled"): 2,
     ("8 clients, an image", "triton", "python"): 0.952,  # the server adds under 5%
-    ("inpaint", "triton", "compiled"): 2,
-    ("synthesize", "triton", "compiled"): 2,
     ("3 rounds", "triton", "null-text"): 10,
-    ("refine", "triton", "null-text"): 20,
-    ("8 images", "triton", "released-compiled"): 2,
-} | {(job, "fused", "reference"): 10 for job in GUIDANCE_JOBS}
-CPU_SPEED_UPS = {(job, "torch", "eager"): 1 for job in ("U-Net step", "VAE decode")}
-GPU_SECONDS = {"--help": 0.3, "first image, warm": 15, "first image, cold": 60}
-GPU_GIGABYTES, GUIDANCE_SHARE, ATTENTION_MASK_SHARE = 5, 0.01, 0.05
+    **{
+        (job, "triton", "tuned-compiled"): 1.5 for job in ("U-Net step", "U-Net step, SDXL", "fast", "refine")
+    },
+    **{(job, "triton", "tuned-compiled"): 2 for job in ("inpaint", "synthesize")},
+    **{(job, "triton", "released-compiled"): 2 for job in ("8 images", "8 clients, an image")},
+    **{(job, "fused", "compiled reference"): 3 for job in GUIDANCE_JOBS},
+    **{(job, "openvino", "tuned-openvino"): 1.1 for job in ("U-Net step", "U-Net step, SDXL")},
+    **{(job, "openvino", "tuned-openvino"): 1 for job in ("8 images", "inpaint", "synthesize")},
+    **{("refine", f"{engine}, resampling", engine): 3 for engine in ENGINES},
+    **{("refine", f"{engine}, resampling", "null-text"): 30 for engine in ENGINES},
+}
+GENERATE_ON_CPU = {10: 1.25, 50: 1.4}  # by steps, against `released-openvino`
+SECONDS = {"--help": 0.3, "first image, warm": 15, "first image, cold": 60} if ON_GPU else {"first graph": 60}
+GIGABYTES = {"first image": 5 if ON_GPU else 6, "second image": 5, "first graph": 8, "SDXL image": 12}
+GUIDANCE_SHARE, ATTENTION_MASK_SHARE = 0.01, 0.05
 
 
-def lines(benchmarks, workload):
-    """`workload` is None if no case needed the models."""
-    runs = {(each.group, each.extra_info["case"]): each for each in benchmarks}
-    jobs = list(dict.fromkeys([*JOBS, *(job for job, _ in runs)]))
-    runs = dict(sorted(runs.items(), key=lambda entry: jobs.index(entry[0][0])))
-    seconds = {key: run.stats.median / run.extra_info["calls"] for key, run in runs.items()}
-    speed_ups = GPU_SPEED_UPS if ON_GPU else CPU_SPEED_UPS if workload and workload.full else {}
-
-    rows = [("job", "case", "median", "spread", "times as fast as", "target")]
-    rows += [*_timed_rows(runs, seconds, speed_ups), *_share_rows(seconds), *_memory_rows(runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    previous = None
-    for job, *cells in rows:
-        cells = ["" if job == previous else job, *cells]
-        yield "  ".join(map(str.ljust, cells, widths)).rstrip()
-        previous = job
-    yield ""
-    for (job, case), run in runs.items():
-        if "note" in run.extra_info:
-            yield f"{job}, {case}: {run.extra_info['note']}."
-    if workload:
-        yield from _method(workload)
-    yield from _machine()
+class Row(NamedTuple):
+    job: str
+    case: str
+    seconds: float | None = None  # the median
+    spread: str = ""
+    figure: str = ""  # in place of a time
+    baseline: str | None = None
+    speed_up: float | None = None  # the median over the turns
+    other_algorithm: bool = False
+    difference: float | None = None  # from the result of the job's last case
+    target: str = ""
+    met: bool | None = None
+    passed: bool = True  # if not, its test failed and the figure proves nothing
 
 
-def _timed_rows(runs, seconds, speed_ups):
-    for (job, case), run in runs.items():
-        own, stats = seconds[job, case], run.stats
-        exact = "generate" if job == "fast" else job  # the peers have no approximations
-        peers = [peer for other, peer in runs if other == exact and peer not in OURS and case in OURS]
-        verdicts = []
-        for peer in peers:
-            ratio, target = seconds[exact, peer] / own, speed_ups.get((job, case, peer))
-            verdicts.append(
-                (f"{ratio:.2f}× {peer}", _verdict(f"{target}×", ratio >= target) if target else "")
-            )
-        if ON_GPU and (limit := GPU_SECONDS.get(case)):
-            verdicts.append(("", _verdict(f"{limit} s", own <= limit)))
-        spread = (
-            f"{(stats.max - stats.min) / stats.median:.0%} in {stats.rounds}" if stats.rounds > 1 else "once"
+def rows(benchmarks, passed, workload):
+    """`passed` has the ids of the tests that did. `workload` is None if none needed the models."""
+    full, targets = bool(workload and workload.full), {}
+    if full:
+        generate = "generate", "openvino", "released-openvino"
+        targets = SPEED_UPS | {generate: GENERATE_ON_CPU.get(workload.steps)}
+    table = [
+        row._replace(passed=run.fullname in passed)
+        for run in benchmarks
+        for row in (
+            *_timed_rows(run.group, run.extra_info, targets, full),
+            *_memory_rows(run.extra_info, full),
         )
-        cells = case, _duration(own), spread
-        for verdict in verdicts or [("", "")]:
-            yield job, *cells, *verdict
-            cells = "", "", ""
+    ]
+    return [*table, *_share_rows({(row.job, row.case): row.seconds for row in table})]
+
+
+def _timed_rows(job, info, targets, full):
+    samples, algorithms = info["seconds"], info.get("algorithms", {})
+    for case, own in samples.items():
+        if not own:  # it failed
+            continue
+        seconds, engine = median(own) / info["calls"], case.partition(",")[0]
+        spread = f"{(max(own) - min(own)) / median(own):.0%} in {len(own)}" if len(own) > 1 else "once"
+        row = Row(job, case, seconds, spread, difference=info.get("differences", {}).get(case))
+        rivals = [
+            each for each in (engine, *BASELINES) if engine in OURS and each != case and samples.get(each)
+        ]
+        for rival in rivals:
+            ratio = median(theirs / ours for theirs, ours in zip(samples[rival], own, strict=False))
+            differs = algorithms.get(case) != algorithms.get(rival)
+            compared = row._replace(baseline=rival, speed_up=ratio, other_algorithm=differs)
+            target = targets.get((job, case, rival))
+            yield compared._replace(target=f"{target}×", met=ratio >= target) if target else compared
+        if not rivals:
+            limit = full and SECONDS.get(case)
+            yield row._replace(target=f"{limit} s", met=seconds <= limit) if limit else row
+
+
+def _memory_rows(info, full):
+    for case, peak in info.get("peak_bytes", {}).items():
+        row, limit = Row("peak memory", case, figure=f"{peak / 1e9:.2f} GB"), GIGABYTES[case]
+        yield row._replace(target=f"under {limit} GB", met=peak < limit * 1e9) if full else row
 
 
 def _share_rows(seconds):
     """The device's time in a guided step's two kernels against one U-Net call, and the attention mask's."""
+
+    def row(job, case, share, limit):
+        return Row(job, case, figure=f"{share:.2%}", target=f"under {limit:.0%}", met=share < limit)
+
     parts = [("degrade graphed", "fused"), ("guided_update graphed", "fused"), ("U-Net step", "triton")]
     if all(part in seconds for part in parts):
         *kernels, step = (seconds[part] for part in parts)
-        share = sum(kernels) / step
-        verdict = _verdict(f"under {GUIDANCE_SHARE:.0%}", share < GUIDANCE_SHARE)
-        yield "guidance kernels", "share of a step", f"{share:.2%}", "", "", verdict
-    if all(parts := [seconds.get((job, DEFAULT_ENGINE)) for job in ("inpaint", "inpaint, given mask")]):
-        added = parts[0] / parts[1] - 1
-        verdict = (
-            _verdict(f"under {ATTENTION_MASK_SHARE:.0%}", added < ATTENTION_MASK_SHARE) if ON_GPU else ""
-        )
-        yield "attention mask", "adds to a given one", f"{added:.1%}", "", "", verdict
+        yield row("guidance kernels", "share of a step", sum(kernels) / step, GUIDANCE_SHARE)
+    if given := seconds.get(("inpaint", "triton, given mask")):
+        added = seconds["inpaint", "triton"] / given - 1
+        yield row("attention mask", "adds to a given one", added, ATTENTION_MASK_SHARE)
 
 
-def _memory_rows(runs):
-    processes = [run.extra_info["peak_bytes"] for run in runs.values() if "peak_bytes" in run.extra_info]
-    for image in processes[0] if processes else ():
-        peak = max(process[image] for process in processes) / 1e9
-        verdict = _verdict(f"under {GPU_GIGABYTES} GB", peak < GPU_GIGABYTES)
-        yield "peak memory reserved", image, f"{peak:.2f} GB", "", "", verdict
-
-
-def _verdict(target, met):
-    return f"{target}: {'met' if met else 'MISSED'}"
+def lines(rows, benchmarks, workload):
+    table, previous = [("job", "case", "median", "spread", "difference", "times as fast as", "target")], None
+    for row in rows:
+        cells = [
+            row.job if row.passed else f"{row.job} (FAILED)",
+            row.case,
+            row.figure or _duration(row.seconds),
+            row.spread,
+            "" if row.difference is None else f"{row.difference:.1e}",
+            f"{row.speed_up:.2f}× {row.baseline}{' (another algorithm)' * row.other_algorithm}"
+            if row.baseline
+            else "",
+            row.target and f"{row.target}: {'met' if row.met else 'MISSED'}",
+        ]
+        repeated = 5 if row[:3] == previous else int(previous is not None and row.job == previous[0])
+        table.append((*[""] * repeated, *cells[repeated:]))
+        previous = row[:3]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield from ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+    yield ""
+    if any(row.difference is not None for row in rows):
+        yield "The difference is from the result of a job's last baseline. Unrelated pictures give 1.4."
+    yield from (f"{run.group}: {run.extra_info['note']}." for run in benchmarks if "note" in run.extra_info)
+    if workload:
+        yield from _method(workload)
+    yield from _machine()
 
 
 def _duration(seconds):
@@ -122,7 +154,7 @@ def _duration(seconds):
 
 def _method(workload):
     networks = "SD 1.5's architecture" if workload.full else "Small networks, to which no target applies,"
-    yield f"{networks} with random weights: {workload.size} px, {workload.steps} DDIM steps, {HALF}."
+    yield f"{networks} with random weights: {workload.size} px, {workload.steps} steps, {workload.precision}."
     cut = "" if workload.full else ", cut down to 128 px and 10 proposals"
     yield f"Counted in whole jobs, on both sides: the safety checker; Mask R-CNN ({DETECTIONS} masks{cut})."
     if workload.pose_model is None:
@@ -139,5 +171,14 @@ def _machine():
     cpu = cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
     yield f"{gpu}{cpu}, {torch.get_num_threads()} threads; Python {platform.python_version()}"
     homes = packages_distributions()
-    modules = "torch", "triton", "diffusers", "transformers", "onnxruntime", "tensorrt", "tensorrt_rtx"
+    modules = (
+        "torch",
+        "triton",
+        "diffusers",
+        "transformers",
+        "onnxruntime",
+        "openvino",
+        "tensorrt",
+        "tensorrt_rtx",
+    )
     yield ", ".join(f"{name} {version(homes[name][0])}" for name in modules if name in homes)

@@ -1,62 +1,172 @@
-"""diffusers' networks, eager or compiled, as the peers call them. Latents are fp32 NCHW."""
+"""diffusers' networks as the baselines call them: eager, compiled or on OpenVINO. Latents are fp32 NCHW."""
 
 from contextlib import contextmanager
+from functools import lru_cache
 
 import torch
-from diffusers import StableDiffusionPipeline
+import torch.nn.functional as F
+from diffusers import DiffusionPipeline
+
+from tests.benchmarks import files
+
+
+class Calling(torch.nn.Module):
+    """`function` as a module that owns `modules`, which is what a tracer needs."""
+
+    def __init__(self, function, *modules):
+        super().__init__()
+        self.function, self.owned = function, torch.nn.ModuleList(modules)
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def unet_of(pipeline):
+    def predict(latents, timesteps, contexts, pooled=None, sizes=None):
+        added = None if pooled is None else {"text_embeds": pooled, "time_ids": sizes}
+        return pipeline.unet(latents, timesteps, contexts, added_cond_kwargs=added, return_dict=False)
+
+    return Calling(predict, pipeline.unet)
+
+
+def decoder_of(pipeline):
+    vae = pipeline.vae
+    return Calling(lambda latents: vae.decode(latents / vae.config.scaling_factor, return_dict=False), vae)
+
+
+def encoder_of(pipeline):
+    def encode(pixels):
+        posterior = vae.encode(pixels, return_dict=False)[0]
+        return vae.config.scaling_factor * posterior.mean, vae.config.scaling_factor * posterior.std
+
+    return Calling(encode, vae := pipeline.vae)
 
 
 class StockNetworks:
-    def __init__(self, folder, device, dtype, *, compiled=False):
-        self.pipeline = pipeline = StableDiffusionPipeline.from_pretrained(folder, dtype=dtype).to(device)
-        self.device, self.dtype, self.compiled = device, dtype, compiled
-        self.layout = torch.channels_last if compiled else torch.contiguous_format
-        self.size = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
-        self._unet, self._decoder = pipeline.unet.requires_grad_(False), pipeline.vae.decode
-        if compiled:
-            pipeline.fuse_qkv_projections()
-            pipeline.unet.to(memory_format=self.layout)
-            pipeline.vae.to(memory_format=self.layout)
-            options = {"mode": "reduce-overhead", "fullgraph": True, "dynamic": False}
-            self._unet = torch.compile(self._unet, **options)
-            self._decoder = torch.compile(self._decoder, **options)
+    """The text encoder and the safety checker stay in eager PyTorch, as they do in hoifast."""
 
-    def unet(self, latents, timestep, contexts):
-        return self._call(self._unet, latents, timestep, contexts.to(self.dtype))
+    def __init__(self, folder, device, dtype, runtime="eager"):
+        self.folder, self.device, self.dtype, self.runtime = folder, device, dtype, runtime
+        self.pipeline = pipeline = DiffusionPipeline.from_pretrained(folder, dtype=dtype).to(device)
+        self.size = pipeline.unet.config.sample_size * pipeline.vae_scale_factor
+        self.is_xl = hasattr(pipeline, "text_encoder_2")
+        if self.is_xl and dtype == torch.float16:
+            torch.nn.Module.bfloat16(pipeline.vae)  # the real one overflows fp16, and fp32 would be slower
+        if runtime == "compiled":
+            pipeline.fuse_qkv_projections()
+        elif runtime == "openvino":  # only their configs are needed
+            pipeline.unet.to_empty(device="meta")
+        self._unet = self.network("unet", unet_of)
+        self._decoder, self._encoder = (
+            self.network("decoder", decoder_of),
+            self.network("encoder", encoder_of),
+        )
+
+    def network(self, name, make):
+        """The module that `make` makes of a pipeline, in this runtime. It takes and gives fp32 tensors."""
+        if self.runtime == "openvino":
+            place = self.folder.with_name(f"{self.folder.name}-openvino-{name}")
+            return on_openvino(
+                place, lambda: make(DiffusionPipeline.from_pretrained(self.folder)), self.dtype
+            )
+        module, compiled = make(self.pipeline).requires_grad_(False), self.runtime == "compiled"
+        layout = torch.channels_last if compiled else torch.contiguous_format
+        dtype = next(module.to(memory_format=layout).parameters()).dtype
+        if compiled:
+            torch._dynamo.config.recompile_limit = 256  # each shape of each network is compiled on its own
+            module = torch.compile(module, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+        def cast(x):
+            if x.ndim == 4:
+                return x.to(dtype, memory_format=layout, copy=True)
+            return x.to(dtype) if x.ndim > 1 else x  # timesteps stay exact
+
+        def run(*inputs):
+            if compiled:
+                torch.compiler.cudagraph_mark_step_begin()
+            with autotuning(compiled):
+                outputs = module(*map(cast, inputs))
+            return [each.to(torch.float32, copy=True) for each in outputs]  # a replay would overwrite them
+
+        return run
+
+    def unet(self, latents, timesteps, contexts):
+        """`timesteps` has one for each row, or one for all."""
+        others = [contexts]
+        if self.is_xl:
+            height, width = (side * self.pipeline.vae_scale_factor for side in latents.shape[2:])
+            pooled = contexts[:, -1, : self.pipeline.text_encoder_2.config.projection_dim]
+            others = [contexts[:, :-1], pooled, self._sizes(height, width, len(latents))]
+        return self._unet(latents, timesteps.float().expand(len(latents)).contiguous(), *others)[0]
+
+    @lru_cache  # noqa: B019  # a copy to the device in every step would make the host wait
+    def _sizes(self, height, width, rows):
+        return torch.tensor([[height, width, 0.0, 0.0, height, width]] * rows, device=self.device)
 
     def decoder(self, latents):
-        return self._call(self._decoder, latents / self.pipeline.vae.config.scaling_factor)
+        return self._decoder(latents)[0]
+
+    def posterior(self, pixels):
+        """The mean and the deviation, one picture at a time."""
+        return [torch.cat(each) for each in zip(*map(self._encoder, pixels.split(1)), strict=True)]
 
     def prompts(self, prompts):
-        """The unconditional and the conditional embeddings."""
-        return self.pipeline.encode_prompt(prompts, self.device, 1, True)[::-1]
+        """The unconditional and the conditional embeddings. SDXL's pooled ones are a last row."""
+        options = {"device": self.device, "num_images_per_prompt": 1, "do_classifier_free_guidance": True}
+        conditional, empty, *pooled = self.pipeline.encode_prompt(prompts, **options)
+        if pooled:
+            conditional, empty = (
+                torch.cat([tokens, F.pad(row, (0, tokens.shape[-1] - row.shape[-1]))[:, None]], 1)
+                for tokens, row in zip((conditional, empty), pooled, strict=True)
+            )
+        return empty.float(), conditional.float()
 
     def images(self, latents):
         """Decodes, one at a time so that the VAE is compiled once, and runs the safety checker."""
         pixels = torch.cat([self.decoder(latent[None]) for latent in latents])
         assert pixels.isfinite().all()
-        pixels, flagged = self.pipeline.run_safety_checker(pixels, self.device, self.dtype)
-        assert not any(flagged or [])
+        self.check(pixels)
         return self.pipeline.image_processor.postprocess(pixels)
 
-    def latent(self, image):
-        vae, pixels = self.pipeline.vae, self.pipeline.image_processor.preprocess(image)
-        mean = vae.encode(pixels.to(self.device, self.dtype)).latent_dist.mean
-        return mean.float() * vae.config.scaling_factor
+    def check(self, pixels):
+        if not self.is_xl:
+            assert not any(self.pipeline.run_safety_checker(pixels, self.device, self.dtype)[1] or [])
 
-    def _call(self, network, latents, *others):
-        """Returns a copy, because a CUDA graph's next replay overwrites its output."""
-        if self.compiled:
-            torch.compiler.cudagraph_mark_step_begin()
-        with autotuning(self.compiled):
-            latents = latents.to(self.dtype, memory_format=self.layout, copy=True)
-            (output,) = network(latents, *others, return_dict=False)
-        return output.to(torch.float32, copy=True)
+    def pixels(self, images):
+        return self.pipeline.image_processor.preprocess(images).to(self.device)
+
+
+def on_openvino(place, make, dtype):
+    """As optimum-intel does it at its fastest: converted once with open shapes, and compiled for each one."""
+    from hoifast_engines.backends.openvino.library import ov
+
+    def convert(folder, inputs):
+        model = ov.convert_model(make().eval(), example_input=inputs)
+        ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+    @lru_cache(2)  # each holds a copy of the weights
+    def compiled(shapes):
+        model = ov.Core().read_model(place / "model.xml")
+        model.reshape({index: list(shape) for index, shape in enumerate(shapes)})
+        options = {
+            "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        }
+        return ov.compile_model(model, "CPU", options)
+
+    def run(*inputs):
+        inputs = tuple(each.contiguous() for each in inputs)
+        files.once(place, lambda folder: convert(folder, inputs))
+        outputs = compiled(tuple(each.shape for each in inputs))([each.numpy() for each in inputs])
+        return [torch.from_numpy(each) for each in outputs.to_tuple()]
+
+    return run
 
 
 @contextmanager
 def autotuning(enabled):
-    """The compiled peers get cuDNN's autotuning, as hoifast's convolutions do."""
+    """The compiled baselines get cuDNN's autotuning, as hoifast's convolutions do."""
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, enabled
     try:
         yield

@@ -1,41 +1,40 @@
-"""Free-form inpainting beside compiled diffusers, and what the attention mask adds to a given one."""
+"""Free-form inpainting beside diffusers, and what the attention mask adds to a given one."""
 
-import pytest
+from functools import partial
 
-from tests.benchmarks.contenders import ENGINES
-from tests.benchmarks.inpainting import photo_and_mask, steps
-from tests.benchmarks.timing import TIMED, measure
-from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU, new_prompts
-from tests.support.compare import pixel_gap
+import numpy as np
 
-pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
-REPEATS = 5 if ON_GPU else 3
+from tests.benchmarks.inpainting import InpaintingBaseline, models, photo_and_mask, steps
+from tests.benchmarks.timing import TIMED, assert_same_results, race
+from tests.benchmarks.workload import ENGINES, ON_GPU, TUNED, new_prompts
 
-
-@pytest.mark.parametrize("case", [*ENGINES, "compiled"])
-def test_inpaint(benchmark, inpainters, workload, case):
-    contender, (photo, mask), count = inpainters(case), photo_and_mask(workload), steps(workload)
-
-    def run():
-        if case in ENGINES:
-            return contender.inpaint(
-                photo, *new_prompts(), mask=mask, object="horse", steps=count, seed=0
-            ).image
-        return contender.inpaint([photo], [mask], new_prompts(), ["horse"], count, [0])[0]
-
-    run()
-    assert pixel_gap(measure(benchmark, "inpaint", case, run, repeats=REPEATS), photo)
+pytestmark = TIMED
 
 
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE])
-def test_inpaint_at_a_given_place(benchmark, inpainters, workload, case):
-    pipeline, (photo, mask) = inpainters(case), photo_and_mask(workload)
+def test_inpaint(benchmark, contenders, workload):
+    (photo, mask), count = photo_and_mask(workload), steps(workload)
 
-    def run():
-        places = {"mask": mask, "object_mask": mask}
+    def ours(pipeline, prompts, steps, **options):
         return pipeline.inpaint(
-            photo, *new_prompts(), **places, object="horse", steps=steps(workload), seed=0
-        )
+            photo, *prompts, mask=mask, object="horse", steps=steps, seed=0, **options
+        ).image
 
-    run()
-    assert pixel_gap(measure(benchmark, "inpaint, given mask", case, run, repeats=REPEATS).image, photo)
+    def theirs(baseline, prompts, steps):
+        return baseline.inpaint([photo], [mask], prompts, ["horse"], steps, [0])[0]
+
+    runs = {
+        case: partial(ours, each)
+        if case in ENGINES
+        else partial(theirs, InpaintingBaseline(each, models(workload)[1]))
+        for case, each in contenders.among(*ENGINES, *TUNED, model="inpainting").items()
+    }
+    given = f"{workload.engine}, given mask"
+    if ON_GPU or not workload.full:  # a CPU would take a minute to show a difference of milliseconds
+        runs[given] = partial(ours, contenders.pipeline("inpainting"), object_mask=mask)
+        benchmark.extra_info["algorithms"] = {given: "a given mask"}
+    for run in runs.values():
+        run(new_prompts(), 3 if ON_GPU else 2)
+    results = race(benchmark, "inpaint", runs, repeats=workload.repeats, given=lambda: (new_prompts(), count))
+    inner = np.add(mask.getbbox(), np.array([1, 1, -1, -1]) * workload.size // 64).tolist()  # within the seam
+    painted = {case: [image.crop(inner)] for case, image in results.items() if case != given}
+    assert_same_results(benchmark, painted, workload.dtype)

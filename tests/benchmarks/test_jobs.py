@@ -1,119 +1,129 @@
-"""Whole jobs: hoifast through its public interface, and its peers on diffusers."""
+"""Whole jobs: hoifast through its public interface, and its baselines on diffusers."""
 
 import math
+from functools import partial
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from hoifast import Request
-from tests.benchmarks.contenders import ENGINES
+from tests.benchmarks.baselines import NULL_TEXT_UPDATES, Baseline
 from tests.benchmarks.detectors import assert_fully_guided
-from tests.benchmarks.peers import NULL_TEXT_UPDATES, Peer
-from tests.benchmarks.timing import TIMED, measure
-from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU, new_prompts
+from tests.benchmarks.timing import TIMED, assert_same_results, race
+from tests.benchmarks.workload import ENGINES, ON_GPU, RELEASED, TUNED, new_prompts
 from tests.support.compare import pixel_gap
 
-pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
-WARM_UP_STEPS = 2  # for a peer, whose steps are all alike
+pytestmark = TIMED
+PIBG = {"method": "pibg", "seed": 0, "min_gain": -1}
+RESAMPLE_STEPS = 12  # the default of a candidate
 
 
-def repeats(case):
-    """On a GPU, more for the cases that take about a second."""
-    return 5 if ON_GPU and case not in ("released", "torch") else 2
+def share(workload, steps):
+    """The same share of the workload's steps as `steps` is of the usual 50, rounded up."""
+    return math.ceil(steps * workload.steps / Request("").steps)
 
 
-def time_generate(benchmark, contenders, job, case, *, images, rounds, repeats):
-    contender, steps = contenders[case], contenders.workload.steps
-
-    def ours():
-        requests = Request.batch(new_prompts(images), seed=0, steps=steps, rounds=rounds, min_gain=-1)
-        return contender.generate_many(requests, batch_size=images)
-
-    def theirs(steps=steps):
-        peer = Peer(*contender, new_prompts(images), steps, tuned=case == "tuned-compiled")
-        return peer, peer.generate()
-
-    if case in ENGINES:
-        ours()
-        results = measure(benchmark, job, case, ours, repeats=repeats)
-        for result in results:
-            assert_fully_guided(result, rounds)
-        drafts, guided = ([result.rounds[index].image for result in results] for index in (0, -1))
-    else:
-        theirs(WARM_UP_STEPS)
-        peer, (drafts, guided) = measure(benchmark, job, case, theirs, repeats=repeats)
-        assert peer.evaluations == images * steps * (6 if peer.tuned else 8)
-    assert len(guided) == images
-    assert all(map(pixel_gap, drafts, guided))
+def race_jobs(benchmark, job, runs, steps, *, repeats, images=1):
+    """Each run takes prompts and a number of steps. All steps are alike, so a few warm it up."""
+    for run in runs.values():
+        run(new_prompts(images), steps if ON_GPU else 1)
+    return race(benchmark, job, runs, repeats=repeats, given=lambda: (new_prompts(images), steps))
 
 
-def time_null_text(benchmark, contenders, job, work, *, inversions):
-    """It takes minutes at full size, so it runs once."""
-    contender, steps = contenders["null-text"], contenders.workload.steps
+def generate(pipeline, prompts, steps, *, rounds=1, fast=False):
+    """The drafts, and then the last round's images."""
+    requests = Request.batch(prompts, steps=steps, rounds=rounds, fast=fast, **PIBG)
+    results = pipeline.generate_many(requests, batch_size=len(prompts))
+    for result in results:
+        assert_fully_guided(result, rounds, steps=1 if fast else None)
+    return [result.rounds[index].image for index in (0, -1) for result in results]
 
-    def theirs(steps=steps):
-        peer = Peer(*contender, new_prompts(), steps)
-        return peer, work(peer)
 
-    Peer(*contender, new_prompts(), 1).rounds(1)
-    peer, result = measure(benchmark, job, "null-text", theirs, repeats=1)
-    most = inversions * steps * NULL_TEXT_UPDATES
-    assert inversions * steps <= peer.updates <= most
-    benchmark.extra_info["note"] = f"{peer.updates} of at most {most} updates" + (
-        ": it never stopped early, so this is its upper bound" if peer.updates == most else ""
+def time_generate(benchmark, contenders, job, cases, steps, *, images=1, fast=False):
+    def theirs(case, networks, prompts, steps):
+        baseline = Baseline(networks, contenders.perceiver(), prompts, steps, tuned=case in TUNED, fast=fast)
+        drafts, guided = baseline.generate()
+        assert baseline.evaluations == images * steps * (5 if fast else 6 if case in TUNED else 8)
+        return drafts + guided
+
+    runs = {
+        case: partial(generate, each, fast=fast) if case in ENGINES else partial(theirs, case, each)
+        for case, each in contenders.among(*cases).items()
+    }
+    results = race_jobs(benchmark, job, runs, steps, repeats=contenders.workload.repeats, images=images)
+    assert_same_results(benchmark, results, contenders.workload.dtype)
+    assert all(all(map(pixel_gap, each[:images], each[images:])) for each in results.values())
+
+
+def test_generate(benchmark, contenders, workload):
+    time_generate(benchmark, contenders, "generate", [*ENGINES, *TUNED, *RELEASED], workload.steps)
+
+
+def test_fast(benchmark, contenders, workload):
+    steps = share(workload, Request("", fast=True).steps)
+    time_generate(benchmark, contenders, "fast", [*ENGINES, *TUNED], steps, fast=True)
+
+
+def test_batch(benchmark, contenders, workload):
+    time_generate(
+        benchmark, contenders, "8 images", [*ENGINES, *TUNED, *RELEASED[:2]], workload.steps, images=8
     )
-    return result
 
 
-@pytest.mark.parametrize("case", [*ENGINES, "released", "released-compiled", "tuned-compiled"])
-def test_generate(benchmark, contenders, case):
-    time_generate(benchmark, contenders, "generate", case, images=1, rounds=1, repeats=repeats(case))
+def inverting(benchmark, contenders, work, inversions):
+    """The runs of the baselines that invert: the tuned ones directly, and `null-text` as the paper does."""
+
+    def run(case, networks, prompts, steps):
+        baseline = Baseline(networks, contenders.perceiver(), prompts, steps, tuned=case in TUNED)
+        result = work(baseline, "direct" if case in TUNED else "null-text")
+        if baseline.updates:
+            most = inversions * steps * NULL_TEXT_UPDATES
+            benchmark.extra_info["note"] = f"null-text made {baseline.updates} of at most {most} updates"
+        return result
+
+    loaded = contenders.among(*ENGINES, *TUNED, "null-text")
+    return {case: partial(run, case, each) for case, each in loaded.items() if case not in ENGINES}
 
 
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE])
-def test_generate_fast(benchmark, contenders, workload, case):
-    """It takes the same share of the workload's steps as `--fast` does of the usual 50."""
-    steps = math.ceil(Request("", fast=True).steps * workload.steps / Request("").steps)
-
-    def run():
-        return contenders[case].generate(*new_prompts(), seed=0, steps=steps, rounds=1, fast=True)
-
-    run()
-    draft, guided = measure(benchmark, "fast", case, run, repeats=repeats(case)).rounds
-    assert guided.masks[0].any((1, 2)).all()
-    assert pixel_gap(draft.image, guided.image)
+def test_rounds(benchmark, contenders, workload):
+    """hoifast replays its own sampling run, so every ratio is between two algorithms."""
+    ours = {case: partial(generate, each, rounds=3) for case, each in contenders.among(*ENGINES).items()}
+    theirs = inverting(benchmark, contenders, lambda baseline, how: baseline.rounds(3, how), 3)
+    benchmark.extra_info["algorithms"] = {case: "direct" if case in TUNED else case for case in theirs}
+    results = race_jobs(benchmark, "3 rounds", ours | theirs, workload.steps, repeats=1)
+    assert_same_results(benchmark, {case: images[:1] for case, images in results.items()}, workload.dtype)
+    assert all(pixel_gap(images[0], images[-1]) for images in results.values())
 
 
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE, "released-compiled"])
-def test_batch(benchmark, contenders, case):
-    time_generate(benchmark, contenders, "8 images", case, images=8, rounds=1, repeats=2 if ON_GPU else 1)
-
-
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE, "null-text"])
-def test_rounds(benchmark, contenders, case):
-    if case in ENGINES:
-        time_generate(benchmark, contenders, "3 rounds", case, images=1, rounds=3, repeats=repeats(case))
-    else:
-        images = time_null_text(benchmark, contenders, "3 rounds", lambda peer: peer.rounds(3), inversions=3)
-        assert len({image.tobytes() for image in images}) == 4
-
-
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE, "null-text"])
-def test_refine(benchmark, contenders, workload, case):
-    """The picture is square and twice the model's size, so both sides work on all of it at that size."""
+def test_refine(benchmark, contenders, workload):
+    """One round on a photo of the model's size: by direct inversion, and by resampling one region."""
     colours = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
-    photo = Image.fromarray(colours).resize((2 * workload.size,) * 2)
+    photo = Image.fromarray(colours).resize((workload.size,) * 2)
+    box = tuple(workload.size * eighths // 8 for eighths in (1, 4, 3, 7))
 
-    def ours():
-        return contenders[case].refine(photo, *new_prompts(), steps=workload.steps, rounds=1)
-
-    if case in ENGINES:
-        ours()
-        result = measure(benchmark, "refine", case, ours, repeats=repeats(case))
+    def by_inversion(pipeline, prompts, steps):
+        result = pipeline.refine(photo, *prompts, steps=steps, rounds=1, inversion="direct", **PIBG)
         assert_fully_guided(result, 1)
-        assert result.rounds[1].box == (0, 0, *photo.size)
-        assert pixel_gap(result.rounds[1].image, photo)
-    else:
-        image = time_null_text(benchmark, contenders, "refine", lambda peer: peer.refine(photo), inversions=1)
-        assert image.size == (workload.size,) * 2
+        return result.rounds[1].image
+
+    def by_resampling(prompts, steps):
+        steps = share(workload, RESAMPLE_STEPS) if steps == workload.steps else steps
+        result = contenders.pipeline().refine(
+            photo, *prompts, box=box, resample_steps=steps, rounds=1, seed=0
+        )
+        (attempt,) = result.rounds[1].attempts
+        assert len(attempt.candidates) == Request("").candidates
+        return result.rounds[1].image
+
+    resampling = f"{workload.engine}, resampling"
+    runs = {case: partial(by_inversion, each) for case, each in contenders.among(*ENGINES).items()}
+    runs[resampling] = by_resampling
+    runs |= inverting(benchmark, contenders, lambda baseline, how: baseline.refine(photo, how), 1)
+    others = benchmark.extra_info["algorithms"] = {resampling: "resampling", "null-text": "null-text"}
+    results = race_jobs(benchmark, "refine", runs, workload.steps, repeats=min(2, workload.repeats))
+    assert all(pixel_gap(image, photo) for image in results.values())
+    # Only the region can differ, so it is the changes that are compared.
+    changes = {
+        case: [np.asarray(image, float) - photo] for case, image in results.items() if case not in others
+    }
+    assert_same_results(benchmark, changes, workload.dtype)

@@ -1,4 +1,4 @@
-"""Each kernel beside its PyTorch reference, at shapes that SD 1.5 has at 512×512.
+"""Each kernel beside its PyTorch reference, eager and compiled, at shapes that SD 1.5 has at 512×512.
 
 On a GPU they are replayed from a CUDA graph, which gives the device's time. The denoising loop launches the
 guidance kernels one by one, so those are timed that way too. Triton's interpreter is never timed.
@@ -11,14 +11,11 @@ import torch
 
 from hoifast_kernels import extension, operations
 from hoifast_kernels.coefficients import Coefficients
-from tests.benchmarks.timing import TIMED, measure
+from tests.benchmarks.timing import TIMED, race
 from tests.benchmarks.workload import HALF, ON_GPU
 from tests.support.compare import DEVICE, random, relative_error
 
-pytestmark = [
-    TIMED,
-    pytest.mark.parametrize("kind", [pytest.param("fused", marks=pytest.mark.gpu), "reference"]),
-]
+pytestmark = TIMED
 half = partial(random, dtype=HALF)
 
 
@@ -61,8 +58,8 @@ def interleave(batch, side, channels):
     return (half(batch, side + 1, side + 1, 4 * channels),)
 
 
-def token_attention(cells, width, heads):
-    return half(1, cells, width), half(1, 77, width), random(1, 77).sigmoid(), heads
+def token_attention(pixels, width, heads):
+    return half(1, pixels, width), half(1, 77, width), random(1, 77).sigmoid(), heads
 
 
 def object_mask():
@@ -83,29 +80,33 @@ NETWORK = {
 }
 
 
-def time_kernel(benchmark, job, name, kind, inputs, *, graphed):
+def time_kernel(benchmark, job, name, inputs, *, graphed):
     def first(outputs):
         return outputs[0] if isinstance(outputs, tuple) else outputs
 
-    if name == "attention_masks" and kind == "fused" and (obstacle := extension.obstacle(DEVICE)):
-        pytest.skip(obstacle)
-    ops = operations.fused(DEVICE) if kind == "fused" else operations.REFERENCE
-    run = partial(getattr(ops, name), *inputs)
-    run()
-    repeats, calls = (20, 50) if ON_GPU else (3, 1)
-    output = first(measure(benchmark, job, kind, run, repeats=repeats, calls=calls, graphed=graphed))
-    exact = [x.float() if torch.is_tensor(x) and x.dtype == torch.float16 else x for x in inputs]
-    expected = first(getattr(operations.REFERENCE, name)(*exact))
-    # A mask's cell that lies on the threshold may fall either way.
-    assert relative_error(output, expected) < (5e-2 if output.dtype == torch.bool else 2e-3)
+    reference = getattr(operations.REFERENCE, name)
+    kinds = {"compiled reference": torch.compile(reference, dynamic=False), "reference": reference}
+    if ON_GPU and not (name == "attention_masks" and extension.obstacle(DEVICE)):
+        kinds = {"fused": getattr(operations.fused(DEVICE), name), **kinds}
+    runs = {kind: partial(function, *inputs) for kind, function in kinds.items()}
+    for run in runs.values():
+        run()
+    repeats, calls = (20, 50) if ON_GPU else (4, 1)
+    outputs = race(benchmark, job, runs, repeats=repeats, calls=calls, graphed=graphed)
+    expected = first(
+        reference(*(x.float() if torch.is_tensor(x) and x.dtype == torch.float16 else x for x in inputs))
+    )
+    for output in map(first, outputs.values()):
+        # A mask's pixel that lies on the threshold may fall either way.
+        assert relative_error(output, expected) < (5e-2 if output.dtype == torch.bool else 2e-3)
 
 
 @pytest.mark.parametrize("way", ["launched", pytest.param("graphed", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", GUIDANCE)
-def test_guidance_kernel(benchmark, name, way, kind):
-    time_kernel(benchmark, f"{name} {way}", name, kind, GUIDANCE[name](), graphed=way == "graphed")
+def test_guidance_kernel(benchmark, name, way):
+    time_kernel(benchmark, f"{name} {way}", name, GUIDANCE[name](), graphed=way == "graphed")
 
 
 @pytest.mark.parametrize("shape", NETWORK)
-def test_network_kernel(benchmark, shape, kind):
-    time_kernel(benchmark, shape, shape.partition("-")[0], kind, NETWORK[shape](), graphed=ON_GPU)
+def test_network_kernel(benchmark, shape):
+    time_kernel(benchmark, shape, shape.partition("-")[0], NETWORK[shape](), graphed=ON_GPU)

@@ -4,17 +4,15 @@ The subject fills the frame, so each crop covers most of the photo, which is the
 """
 
 import multiprocessing
-import re
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from hoifast import Pipeline
 from hoifast.cli import main
-from tests.benchmarks.interfaces import client_of, pictures_in
+from tests.benchmarks.interfaces import client_of, peak_resident_bytes, pictures_in
 from tests.benchmarks.timing import TIMED, measure
 from tests.server.support import REFINEMENTS
 from tools.mini.render.defects import spoil
@@ -27,9 +25,8 @@ PROMPT = SCENE.interaction.captions[0]
 
 
 def peak_gigabytes(work, *arguments):
-    """A child's `ru_maxrss` starts at its parent's, but VmHWM is its own."""
     work(*arguments)
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    return peak_resident_bytes() / 1e9
 
 
 def run_command(photo, command, options):

@@ -6,11 +6,11 @@ from PIL import Image
 
 from tests.benchmarks.inpainting import models, steps
 from tests.benchmarks.interfaces import client_of, command, pictures_in
-from tests.benchmarks.timing import TIMED, measure
-from tests.benchmarks.workload import DEFAULT_ENGINE, new_prompts
+from tests.benchmarks.timing import TIMED, race
+from tests.benchmarks.workload import new_prompts
 from tests.server.support import EDITS, REFINEMENTS
 
-pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
+pytestmark = TIMED
 
 
 @pytest.fixture(scope="module", params=[(640, 427), (4032, 3024)], ids=lambda size: "{}x{}".format(*size))
@@ -26,19 +26,20 @@ def photo(request, tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("n", [1, 3])
-@pytest.mark.parametrize("way", ["python", "http", "cli"])
-def test_edit(benchmark, inpainters, workload, tmp_path, photo, way, n):
-    mask, options = photo.with_suffix(".png"), {"object": "horse", "steps": steps(workload)}
-
-    def time(case, run):
+def race_ways(benchmark, workload, job, ways):
+    runs = {way: run for way, run in ways.items() if way in workload.cases}
+    for run in runs.values():
         run()
-        assert len(measure(benchmark, f"{n} edits of {photo.stem}", case, run, repeats=2)) == n
+    return race(benchmark, job, runs, repeats=min(2, workload.repeats)).values()
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_edit(benchmark, contenders, workload, tmp_path, photo, n):
+    mask, options = photo.with_suffix(".png"), {"object": "horse", "steps": steps(workload)}
+    pipeline = contenders.pipeline("inpainting")
 
     def in_python():
-        results = inpainters(DEFAULT_ENGINE).inpaint_seeds(
-            photo, *new_prompts(), range(n), mask=mask, **options
-        )
+        results = pipeline.inpaint_seeds(photo, *new_prompts(), range(n), mask=mask, **options)
         return [result.to_png() for result in results]
 
     def over_http():
@@ -47,38 +48,27 @@ def test_edit(benchmark, inpainters, workload, tmp_path, photo, way, n):
 
     def as_command():
         model, adapter = models(workload)
-        files = {"model": model, "adapter": adapter, "mask": mask, "o": tmp_path}
-        return command("inpaint", photo, *new_prompts(), n=n, **files, **options)
+        loading = {"model": model, "adapter": adapter, "engine": workload.engine, "dtype": workload.precision}
+        return command("inpaint", photo, *new_prompts(), n=n, mask=mask, o=tmp_path, **loading, **options)
 
-    if way == "http":
-        with client_of(inpainters(DEFAULT_ENGINE), "inpaint") as client:
-            time(way, over_http)
-    elif way == "cli":
-        time(way, as_command)
-    else:
-        time(DEFAULT_ENGINE, in_python)
+    ways = {workload.engine: in_python, "http": over_http, "cli": as_command}
+    with client_of(pipeline, "inpaint") as client:
+        assert {*map(len, race_ways(benchmark, workload, f"{n} edits of {photo.stem}", ways))} == {n}
 
 
-@pytest.mark.parametrize("way", ["python", "http"])  # a command cannot be given the fixed scene
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE])
-def test_refinement(benchmark, contenders, workload, photo, case, way):
-    pipeline, job = contenders[case], f"refining {photo.stem}"
-    options = {"steps": workload.steps, "rounds": 1}
+def test_refinement(benchmark, contenders, workload, photo):
+    """A command is left out, because it cannot be given the fixed scene."""
+    pipeline, options = contenders.pipeline(), {"steps": workload.steps, "rounds": 1, "method": "pibg"}
 
     def in_python():
         result = pipeline.refine(photo, *new_prompts(), **options)
         result.to_png()
-        return result
+        return result.rounds
 
     def over_http():
-        return pictures_in(
-            client.upload(REFINEMENTS, prompt=new_prompts()[0], image=photo.read_bytes(), **options)
-        )
+        response = client.upload(REFINEMENTS, prompt=new_prompts()[0], image=photo.read_bytes(), **options)
+        return pictures_in(response)[0]["rounds"]
 
-    if way == "python":
-        in_python()
-        assert len(measure(benchmark, job, case, in_python, repeats=2).rounds) == 2
-    else:
-        with client_of(pipeline, "refine") as client:
-            over_http()
-            assert len(measure(benchmark, job, way, over_http, repeats=2)[0]["rounds"]) == 2
+    ways = {workload.engine: in_python, "http": over_http}
+    with client_of(pipeline, "refine") as client:
+        assert {*map(len, race_ways(benchmark, workload, f"refining {photo.stem}", ways))} == {2}

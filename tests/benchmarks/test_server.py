@@ -11,78 +11,61 @@ import pytest
 from hoifast import Pipeline
 from hoifast.server import create_app
 from hoifast.server.service import TRIM_EVERY
+from tests.benchmarks.baselines import Baseline
 from tests.benchmarks.interfaces import client_of, pictures_in
-from tests.benchmarks.peers import Peer
-from tests.benchmarks.timing import TIMED, measure
-from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU, new_prompts
+from tests.benchmarks.timing import TIMED, measure, race
+from tests.benchmarks.workload import ON_GPU, RELEASED, TUNED, new_prompts
 from tests.server.support import EDITS, REFINEMENTS, image_of, running
 
 pytestmark = TIMED
-IMAGES = 128 if ON_GPU else 16  # in one measurement, unless that leaves a client fewer than two
+IMAGES = 32 if ON_GPU else 8  # in one turn
 # Resident memory rises between two trims of the heap, so every reading is as far from the last trim.
 BETWEEN_READINGS, READINGS, LEVEL = 4 * TRIM_EVERY, 8, 1.03
 REQUESTS = BETWEEN_READINGS * READINGS
 
 
-def job(clients):
-    return f"{clients} client{'s' * (clients > 1)}, an image"
-
-
-def time_clients(benchmark, case, clients, send):
-    """Each client sends its next request when it has its answer. `send` returns the number of rounds."""
-
-    def client(requests):
-        seconds = []
-        for _ in range(requests):
-            began = time.perf_counter()
-            assert send(*new_prompts()) == 2
-            seconds.append(time.perf_counter() - began)
-        return seconds
-
-    with ThreadPoolExecutor(clients) as threads:
-
-        def load(each):
-            return np.concatenate(list(threads.map(client, [each] * clients)))
-
-        load(1)
-        seconds = measure(benchmark, job(clients), case, partial(load, max(2, IMAGES // clients)), repeats=1)
-    p50, p99 = np.percentile(seconds, [50, 99])
-    rate = len(seconds) / benchmark.stats.stats.median
-    note = f"p50 {p50:.2f} s, p99 {p99:.2f} s, {rate:.2f} images a second, over {len(seconds)} requests"
-    benchmark.extra_info.update(calls=len(seconds), note=note)
-
-
-@pytest.mark.usefixtures("whole_images")
-@pytest.mark.parametrize("way", ["http", "python"])
 @pytest.mark.parametrize("clients", [1, 8, 32])
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE])
-def test_clients(benchmark, contenders, workload, case, clients, way):
-    """Over HTTP an image is also encoded and sent, and the clients share the server's process."""
-    pipeline, options = contenders[case], {"steps": workload.steps, "rounds": 1, "seed": 0}
+def test_clients(benchmark, contenders, workload, clients):
+    """Each client sends its next request when it has its answer.
+
+    Over HTTP an image is also encoded and sent, and the clients share the server's process. A baseline has
+    no server: it gets its clients' prompts as one batch.
+    """
+    pipeline, latencies = contenders.pipeline(), []
+    options = {"steps": workload.steps, "rounds": 1, "seed": 0, "method": "pibg"}
 
     def over_http(prompt):
-        return len(pictures_in(client.generate(prompt=prompt, **options))[0]["rounds"])
+        began = time.perf_counter()
+        rounds = pictures_in(client.generate(prompt=prompt, **options))[0]["rounds"]
+        latencies.append(time.perf_counter() - began)
+        return rounds
 
-    def in_python(prompt):
-        return len(pipeline.generate(prompt, **options).rounds)
+    def load(send, requests):
+        answers = threads.map(lambda _: [*map(len, map(send, new_prompts(requests)))], range(clients))
+        assert list(answers) == [[2] * requests] * clients
 
-    with client_of(pipeline, "generate") as client:
-        time_clients(benchmark, *((case, clients, over_http) if way == "http" else (way, clients, in_python)))
+    def in_batches(case, networks, requests):
+        for _ in range(requests):
+            prompts = new_prompts(clients)
+            Baseline(
+                networks, contenders.perceiver(), prompts, workload.steps, tuned=case in TUNED
+            ).generate()
 
-
-@pytest.mark.usefixtures("whole_images")
-@pytest.mark.parametrize("clients", [1, 8])
-@pytest.mark.parametrize("case", ["released-compiled"])
-def test_clients_of_the_peer(benchmark, contenders, workload, case, clients):
-    """It gets its clients' prompts as one batch, and has no server."""
-
-    def batch(steps=workload.steps):
-        return Peer(*contenders[case], new_prompts(clients), steps).generate()
-
-    batch(2)
-    _, guided = measure(benchmark, job(clients), case, batch, repeats=3 if ON_GPU else 2)
-    assert len(guided) == clients
-    benchmark.extra_info.update(calls=clients)
+    runs = {
+        workload.engine: partial(load, over_http),
+        "python": partial(load, lambda prompt: pipeline.generate(prompt, **options).rounds),
+    }
+    loaded = contenders.among(workload.engine, *([*TUNED, *RELEASED[:2]] if clients <= 8 else []))
+    runs |= {case: partial(in_batches, case, each) for case, each in loaded.items() if case not in runs}
+    job, requests = f"{clients} client{'s' * (clients > 1)}, an image", max(1, IMAGES // clients)
+    with client_of(pipeline, "generate") as client, ThreadPoolExecutor(clients) as threads:
+        for run in runs.values():
+            run(1)
+        latencies.clear()
+        race(benchmark, job, runs, repeats=2, given=lambda: [requests])
+    p50, p99 = np.percentile(latencies, [50, 99])
+    note = f"over HTTP p50 {p50:.2f} s and p99 {p99:.2f} s, in {len(latencies)} requests"
+    benchmark.extra_info.update(calls=clients * requests, note=note)
 
 
 def mixed_request(client, seed, *, photo, sides, tasks):
@@ -105,10 +88,10 @@ def mixed_request(client, seed, *, photo, sides, tasks):
     assert image_of(response).size == size
 
 
-@pytest.mark.parametrize("case", ["mini", pytest.param(DEFAULT_ENGINE, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("case", ["mini", pytest.param("full size", marks=pytest.mark.gpu)])
 def test_memory_is_level(benchmark, request, case):
     """Eight clients. The most in the last three readings is within 3% of the most in the first three."""
-    pipeline = Pipeline.load(case) if case == "mini" else request.getfixturevalue("contenders")[case]
+    pipeline = Pipeline.load(case) if case == "mini" else request.getfixturevalue("contenders").pipeline()
     tasks, native = ["generate", "refine", *["inpaint"] * (case == "mini")], pipeline.native_size
     sides = range(native // 2, native * 5 // 4 + 1, native // 4 if ON_GPU else 8)
     sizes = [(width, height) for width in sides for height in sides] if ON_GPU else []

@@ -1,15 +1,17 @@
-"""What only a new process can show: the wait for its first output, and its GPU memory."""
+"""What only a new process can show: the wait for its first output, and its memory."""
 
 import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from PIL import Image
 
 from tests.benchmarks.timing import TIMED, measure
-from tests.benchmarks.workload import DEFAULT_ENGINE
+from tests.benchmarks.workload import ON_GPU
 
 pytestmark = TIMED
 
@@ -28,36 +30,60 @@ def test_help(benchmark):
     assert "generate" in measure(benchmark, "start-up", "--help", run, repeats=5)
 
 
-@pytest.mark.usefixtures("whole_images")
-@pytest.mark.parametrize("state", ["cold", "warm"])
-def test_first_image(benchmark, workload, caches, pytestconfig, tmp_path, state):
-    path, used = tmp_path / "first.png", caches / "used"
+def start(script, root, caches, *arguments):
     folders = {name: str(caches / name) for name in ("HOIFAST_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+    command = [sys.executable, "-m", f"tests.benchmarks.{script}", *arguments]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, **pipes, cwd=root, env=os.environ | folders)
 
-    def start():
-        process = subprocess.Popen(
-            [sys.executable, "-m", "tests.benchmarks.first_image"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=pytestconfig.rootpath,
-            env=os.environ | folders,
-        )
-        with process.stdin:
-            pickle.dump((workload, path), process.stdin)
-        used.touch()
-        return process, process.stdout.readline().decode().strip()
 
-    def finish(process, engine):
-        with process:
-            peaks = [int(line) for line in process.stdout]
-        assert (process.returncode, engine) == (0, DEFAULT_ENGINE)
-        return peaks
+def first_image(workload, root, caches, path):
+    """The process, once it has written the image, and its engine."""
+    process = start("first_image", root, caches)
+    with process.stdin:
+        pickle.dump((workload, path), process.stdin)
+    return process, process.stdout.readline().decode().strip()
 
-    if state == "warm" and not used.exists():
-        finish(*start())
-    assert used.exists() == (state == "warm")
-    peaks = finish(*measure(benchmark, "start-up", f"first image, {state}", start, repeats=1))
-    with Image.open(path) as image:
+
+def peaks_of(process):
+    with process:
+        peaks = [int(line) for line in process.stdout]
+    assert process.returncode == 0
+    return peaks
+
+
+@pytest.mark.parametrize("state", ["cold", "warm"])
+def test_first_image(benchmark, contenders, workload, caches, pytestconfig, tmp_path, state):
+    contenders.unload()
+    run = partial(first_image, workload, pytestconfig.rootpath, caches, tmp_path / "first.png")
+    if state == "warm" and not any(caches.iterdir()):
+        peaks_of(run()[0])
+    process, engine = measure(benchmark, "start-up", f"first image, {state}", run, repeats=1)
+    peaks = peaks_of(process)
+    assert engine == ("triton" if ON_GPU else "openvino" if workload.full else "torch")
+    with Image.open(tmp_path / "first.png") as image:
         assert image.size == (workload.size,) * 2
-    if peaks:
-        benchmark.extra_info["peak_bytes"] = dict(zip(("first image", "second image"), peaks, strict=True))
+    benchmark.extra_info["peak_bytes"] = dict(zip(("first image", "second image"), peaks, strict=False))
+
+
+@pytest.mark.gpu
+def test_first_sdxl_image(benchmark, contenders, workload, pytestconfig, tmp_path):
+    contenders.unload()
+    sdxl = replace(workload, checkpoint=contenders.checkpoint("sdxl"))
+    run = partial(first_image, sdxl, pytestconfig.rootpath, tmp_path, tmp_path / "first.png")
+    process, _ = measure(benchmark, "start-up", "first SDXL image, cold", run, repeats=1)
+    benchmark.extra_info["peak_bytes"] = {"SDXL image": max(peaks_of(process))}
+
+
+def test_first_graph(benchmark, contenders, workload, pytestconfig, tmp_path):
+    """From the loaded model to the first step's result, with an empty cache: the comparison counts."""
+    if "openvino" not in workload.cases:
+        pytest.skip("openvino was not chosen")
+    contenders.unload()
+    process = start(
+        "first_graph", pytestconfig.rootpath, tmp_path, workload.checkpoint, "openvino", workload.precision
+    )
+    assert process.stdout.readline() == b"loaded\n"
+    peak = int(measure(benchmark, "start-up", "first graph", process.stdout.readline, repeats=1))
+    assert peaks_of(process) == []
+    benchmark.extra_info["peak_bytes"] = {"first graph": peak}

@@ -1,7 +1,7 @@
-"""`hoifast synthesize` beside the same job on compiled diffusers: candidates a minute, and the GPU's load.
+"""`hoifast synthesize` beside the same job on diffusers: its time, and the GPU's load.
 
 Both sides read JPEG files, inpaint batches of 8 with Token-Attention, run the safety checker and Grounding
-DINO, and write the same data set. The peer does one thing after the other, as a script would.
+DINO, and write the same data set. The baseline does one thing after the other, as a script would.
 """
 
 import io
@@ -24,14 +24,14 @@ from hoifast.synthesis.detectors import TransformersDetector
 from hoifast.synthesis.labels import Detection
 from hoifast.synthesis.worker import Worker
 from tests.benchmarks import files
-from tests.benchmarks.inpainting import models, photo_and_mask, steps
-from tests.benchmarks.timing import TIMED, measure
-from tests.benchmarks.workload import DEFAULT_ENGINE, ON_GPU
+from tests.benchmarks.inpainting import InpaintingBaseline, models, photo_and_mask, steps
+from tests.benchmarks.timing import TIMED, assert_same_results, race
+from tests.benchmarks.workload import ENGINES, ON_GPU, TUNED
 from tests.support.compare import DEVICE
 from tests.support.grounding_dino import write_grounding_dino
 from tests.synthesis.stand_ins import Painted, prepare
 
-pytestmark = [TIMED, pytest.mark.usefixtures("whole_images")]
+pytestmark = TIMED
 BATCH, BATCHES, WARM_UP = 8, 16 if ON_GPU else 3, 4 if ON_GPU else 1
 BUSY = 0.9
 
@@ -49,11 +49,11 @@ class LastingWorker(Worker):
         """Leaves the pipeline open for the next run."""
 
 
-class PeerPipeline:
+class BatchingPipeline:
     """Collects a chunk's submissions, and inpaints them as one batch when a result is first asked for."""
 
-    def __init__(self, peer):
-        self.peer, self.waiting, self.images = peer, [], {}
+    def __init__(self, baseline):
+        self.baseline, self.waiting, self.images = baseline, [], {}
 
     def submit_inpaint(self, photo, request):
         mask = Image.new("L", photo.size)
@@ -65,7 +65,7 @@ class PeerPipeline:
     def result(self, request):
         if self.waiting:
             *inputs, seeds = map(list, zip(*self.waiting, strict=True))
-            self.images = dict(zip(seeds, self.peer.inpaint(*inputs, request.steps, seeds), strict=True))
+            self.images = dict(zip(seeds, self.baseline.inpaint(*inputs, request.steps, seeds), strict=True))
             self.waiting = []
         return Painted(self.images[request.seed])
 
@@ -87,11 +87,10 @@ def source(workload, tmp_path):
 
 
 @contextmanager
-def gpu_load():
-    """Afterwards it holds the driver's samples of the share of time in which a kernel was running."""
-    samples = []
+def gpu_load(samples):
+    """Adds the driver's samples of the share of time in which a kernel was running."""
     if not ON_GPU:
-        yield samples
+        yield
         return
     gpu = f"--id=GPU-{torch.cuda.get_device_properties(DEVICE).uuid}"
     command = [
@@ -104,19 +103,15 @@ def gpu_load():
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as monitor:
         try:
-            yield samples
+            yield
         finally:
             monitor.terminate()
         samples += [int(line) / 100 for line in monitor.stdout if line.strip().isdigit()]
 
 
-@pytest.mark.parametrize("case", [DEFAULT_ENGINE, "compiled"])
-def test_synthesize(benchmark, inpainters, workload, source, monkeypatch, case):
-    folder = workload.checkpoint.with_name(f"{workload.checkpoint.name}-grounding-dino")
-    detector = CountedDetector(
-        str(files.once(folder, partial(write_grounding_dino, full=workload.full))), DEVICE
-    )
-    contender, peer, runs = inpainters(case), case == "compiled", count()
+def test_synthesize(benchmark, contenders, workload, source, monkeypatch):
+    folder = files.once(workload.beside("grounding-dino"), partial(write_grounding_dino, full=workload.full))
+    detector, adapter, seeds, load = CountedDetector(str(folder), DEVICE), models(workload)[1], count(), []
     settings = {
         "placement": "token",
         "borrow_below": 0,
@@ -126,27 +121,41 @@ def test_synthesize(benchmark, inpainters, workload, source, monkeypatch, case):
         "inpainting": {"steps": steps(workload)},
     }
 
-    def run(batches):
+    def run(case, pipeline, seed, batches):
         def only(make_worker, chunks):  # so that no work runs ahead of the last candidate
             chunks = islice(chunks, batches)
-            yield from map(make_worker(), chunks) if peer else parallel_map(make_worker, chunks)
+            yield from parallel_map(make_worker, chunks) if case in ENGINES else map(make_worker(), chunks)
 
         monkeypatch.setattr("hoifast.synthesis.run.parallel_map", only)
-        stored = {"model": "mini", "adapter": models(workload)[1], "scorer": "none"}  # `contender` paints
-        synthesis = prepare(source, source / f"out-{(seed := next(runs))}", stored, seed=seed, **settings)
-        pipeline = PeerPipeline(contender) if peer else contender
+        stored = {"model": "mini", "adapter": adapter, "scorer": "none"}  # `pipeline` paints
+        synthesis = prepare(source, out := source / f"{case}-{seed}", stored, seed=seed, **settings)
         worker = LastingWorker(pipeline, detector, None, synthesis.settings)
-        return synthesis.run(batches * BATCH, lambda *_: worker, BATCH)
+        with gpu_load(load if case == workload.engine and batches == BATCHES else []):
+            tally = synthesis.run(batches * BATCH, lambda *_: worker, BATCH)
+        assert tally.accepted == tally.tried == batches * BATCH
+        return out
 
-    if not peer:
-        contender.warmup(tasks=["inpaint"])
-    run(WARM_UP)
-    with gpu_load() as load:
-        tally = measure(benchmark, "synthesize", case, partial(run, BATCHES), repeats=2 if ON_GPU else 1)
-    assert tally.accepted == tally.tried == BATCHES * BATCH
-    note = f"{tally.tried} candidates at {60 * tally.tried / benchmark.stats.stats.median:.0f} a minute"
+    runs = {}
+    for case, each in contenders.among(*ENGINES, *TUNED, model="inpainting").items():
+        if case in ENGINES:
+            each.warmup(tasks=["inpaint"])
+        runs[case] = partial(
+            run, case, each if case in ENGINES else BatchingPipeline(InpaintingBaseline(each, adapter))
+        )
+        runs[case](next(seeds), WARM_UP)
+    folders = race(
+        benchmark, "synthesize", runs, repeats=min(2, workload.repeats), given=lambda: (next(seeds), BATCHES)
+    )
+    note = f"{BATCHES * BATCH} candidates, with Grounding DINO as the only detector"
     if load:
         busy = statistics.mean(load)
-        note += f"; the GPU was busy {busy:.0%} of the time"
-        note += "" if peer else f" ({BUSY:.0%}: {'met' if busy >= BUSY else 'MISSED'})"
-    benchmark.extra_info["note"] = f"{note}; its only detector is Grounding DINO"
+        verdict = "met" if busy >= BUSY else "MISSED"
+        note += f"; hoifast kept the GPU busy {busy:.0%} of the time ({BUSY:.0%}: {verdict})"
+    benchmark.extra_info["note"] = note
+
+    inner = [workload.size * sixteenths // 16 for sixteenths in (7, 9, 13, 15)]  # of the object's box
+    painted = {
+        case: [Image.open(path).crop(inner) for path in sorted(out.glob("images/**/*.png"))]
+        for case, out in folders.items()
+    }
+    assert_same_results(benchmark, painted, workload.dtype)

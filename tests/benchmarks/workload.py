@@ -6,13 +6,28 @@ from pathlib import Path
 
 import torch
 
+from hoifast_engines.selection import DTYPES
 from tests.support.compare import DEVICE
 
 ON_GPU = DEVICE.type == "cuda"
 HALF = torch.float16 if ON_GPU else torch.float32  # hoifast's default precision on the device
-DEFAULT_ENGINE = "triton" if ON_GPU else "torch"
 PROMPT = "a photo of a person riding a horse"
 _takes = count()
+
+ENGINES = "triton", "trt", "openvino", "onnx", "torch"
+INTERFACES = "http", "cli"
+# The baselines on diffusers, strongest first. `tuned` ones evaluate the U-Net no more often than hoifast.
+TUNED = "tuned-openvino", "tuned-compiled", "tuned-eager"
+RELEASED = "released-openvino", "released-compiled", "released"
+CASES = *ENGINES, *INTERFACES, *TUNED, *RELEASED, "null-text"
+
+
+def default_cases(full):
+    if ON_GPU:
+        return "triton", "trt", *INTERFACES, "tuned-compiled", "released-compiled", "released", "null-text"
+    if full:  # each of the others would take minutes a step to compile or to run
+        return "openvino", "tuned-openvino", "released-openvino"
+    return "torch", "openvino", *INTERFACES, *TUNED[:2], "released-compiled", "released", "null-text"
 
 
 @dataclass(frozen=True)
@@ -21,14 +36,27 @@ class Workload:
     checkpoint: Path
     detector: Path
     pose_model: Path | None  # None: there is none to run, so its time is not counted
+    cases: tuple[str, ...]
+    precision: str  # such as "fp32"
+    steps: int
+    repeats: int  # of a whole job
 
     @property
     def size(self):
         return 512 if self.full else 128
 
     @property
-    def steps(self):
-        return 50 if self.full else 10
+    def dtype(self):
+        return DTYPES[self.precision]
+
+    @property
+    def engine(self):
+        """The first that was chosen. It serves the interfaces, and the jobs that time only one."""
+        return next((case for case in self.cases if case in ENGINES), "torch")
+
+    def beside(self, name):
+        """Where another model of this size is kept."""
+        return self.checkpoint.with_name(f"{self.checkpoint.name}-{name}")
 
 
 def new_prompts(number=1):
