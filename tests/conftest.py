@@ -57,8 +57,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["HOIFAST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def private_cache(pytestconfig, tmp_path_factory):
+    """Benchmarks that keep their models also keep those models' engines and tuned kernels."""
+    kept = pytestconfig.getoption("benchmark_models")
+    os.environ["HOIFAST_CACHE"] = str(kept.resolve() / "cache" if kept else tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

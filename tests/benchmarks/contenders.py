@@ -78,7 +78,9 @@ class Contenders:
 
     def _pipeline(self, engine):
         workload, model = self.workload, self._model
-        options = {"adapter": inpainting.models(workload)[1]} if model == "inpainting" else counted(workload)
+        options = counted(workload) | (
+            {"adapter": inpainting.models(workload)[1]} if model == "inpainting" else {}
+        )
         pipeline = Pipeline.load(
             self.checkpoint(model), engine=engine, device=DEVICE, dtype=workload.precision, **options
         )

@@ -4,6 +4,7 @@ Random weights find nothing worth guiding, so each network is run and its answer
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn_v2
 
 from hoifast.perception.maskrcnn import MaskRCNN
 from hoifast.perception.pose import PoseModel
+from tests.benchmarks.workload import ON_GPU
 from tests.support.compare import DEVICE
 from tests.support.scenes import FixedDetector, fixed_instances
 
 DETECTIONS = 5  # an image: each gets a mask
+OwnMaskRCNN = partial(MaskRCNN, fast=ON_GPU)  # as a pipeline loads it
 
 
 class StockMaskRCNN:
@@ -56,7 +59,7 @@ class CountedPose(PoseModel):
         return np.stack([fixed_instances(*image.shape[:2])[0].joints for image in images])
 
 
-def counted(workload, kind=MaskRCNN):
+def counted(workload, kind=OwnMaskRCNN):
     """The `detector` and `pose_model` arguments of `Pipeline.load` and of `Perceiver`."""
     return {
         "detector": CountedDetector(kind, workload),

@@ -157,6 +157,8 @@ def _method(workload):
     yield f"{networks} with random weights: {workload.size} px, {workload.steps} steps, {workload.precision}."
     cut = "" if workload.full else ", cut down to 128 px and 10 proposals"
     yield f"Counted in whole jobs, on both sides: the safety checker; Mask R-CNN ({DETECTIONS} masks{cut})."
+    if ON_GPU:
+        yield "hoifast runs Mask R-CNN in fp16 on 300 proposals, and the baselines in fp32 on 1,000."
     if workload.pose_model is None:
         yield "NOT counted: the pose model. Install mmpose, or give --benchmark-pose-model=FILE."
     else:

@@ -41,10 +41,9 @@ def time_network(benchmark, contenders, model, job, ours, theirs):
 
 def test_step(benchmark, contenders, model):
     def ours(model, latents):
-        size = latents.shape[1] * 8
-        plan, _ = model.plan_from_noise(Request(PROMPT, seed=0, steps=1), size, size)
+        contexts = model.plan(Request(PROMPT), latents[0]).contexts[:1]
         times = model.engine.conditioning.time(torch.tensor([500.0]))
-        return lambda: model.engine.unet(latents, times, plan.contexts[:1])[0][0]
+        return lambda: model.engine.unet(latents, times, contexts)[0][0]
 
     def theirs(networks, latents):
         timestep, contexts = torch.tensor(500, device=DEVICE), torch.cat(networks.prompts([PROMPT]))
