@@ -313,13 +313,24 @@ class Pipeline:
         warm_up(self.models, lambda group: list(self._stream(group, {}, 1)), sizes, tasks, parts)
 
     def build_engines(self, sizes: Iterable[tuple[int, int]] = (), *, pose: bool = True) -> None:
-        """Builds now what first use would, for images of each (width, height); by default the model's own."""
+        """Builds engines and tunes kernels for images of each (width, height); by default the model's own.
+
+        That is for one request at a time, or for the `batch_size` given to `load`. The cache keeps both.
+        """
         loaded, checked = self.models.primary, checked_sizes(sizes)
         if isinstance(loaded.engine, Engine):
             with explained_failures():
-                selection.build(loaded.engine, checked)
+                rows = max(loaded.spec.batch_size or 1, Request.model_fields["candidates"].default)
+                selection.build(loaded.engine, checked, rows)
         if pose and not loaded.model.inpaints:
             self.models.load_perception(["body"])
+
+    def enable_tuning(self) -> None:
+        """For a long job on a GPU: from now on, kernels with no stored choice are tuned at their first use.
+
+        All requests wait meanwhile, so a server should call `warmup` instead.
+        """
+        self.models.enable_tuning()
 
     def close(self) -> None:
         """Fails the requests that are not done, and frees the models' memory."""

@@ -28,6 +28,7 @@ from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import SalientUNet, UNet
 from hoifast_engines.networks.unlowered import UnloweredUNet, UnloweredVae
 from hoifast_engines.networks.vae import Decoder, Encoder, Half, downscaling
+from hoifast_engines.overlap import GuidancePairs
 from hoifast_engines.placement import on_device
 
 
@@ -133,6 +134,7 @@ class Engine(DeviceStream):
             upcast_attention=networks.upcast_attention,
         )
         self.unet = runner(networks.unet, unet)
+        self.guidance_pairs = GuidancePairs(backend, networks.unet, self.unet)
         self.decoder = runner(networks.decoder, vae)
         self.encoder = runner(networks.encoder, replace(vae, name="VAE encoder", pixels=1))
         self.salient_unet: Runner | None = None

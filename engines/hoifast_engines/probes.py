@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hoifast_engines import overlap
 from hoifast_engines.backends.pytorch import TorchBackend
 from hoifast_engines.backends.runners import StaticRunner
 from hoifast_kernels.coefficients import Coefficients
@@ -80,6 +81,10 @@ def warm(engine: Engine, size: tuple[int, int], images: int, *, sag: bool = Fals
             runner.limit += len(calls)  # so that one size does not push another out
         for call in calls:
             runner(*call)
+    if engine.backend.tuner is not None and not engine.networks.inpaints:
+        for rows in range(1, min(images, overlap.MOST_ROWS) + 1):
+            with engine.guidance_pairs(*repeated(inputs["unet"], rows)):
+                pass
 
     # Triton compiles the update once for each set of inputs that are present.
     (latents,), table = inputs["decoder"], random(engine.device, 1, len(Coefficients._fields))

@@ -21,13 +21,13 @@ def step_seconds(engine: Engine) -> float:
     with engine.exclusive():
         inputs = probes(engine)
         name = "controlled_unet" if "controlled_unet" in inputs else "unet"
-        calls = [inputs[name]]
-        if not engine.networks.inpaints:
-            calls.append(lone_prompts(inputs[name], 2))
         for _ in range(WARM_UPS + REPEATS):
             began = time.perf_counter()
-            for call in calls:
-                getattr(engine, name)(*call)
+            if engine.networks.inpaints:
+                getattr(engine, name)(*inputs[name])
+            else:
+                with engine.guidance_pairs(*inputs[name]):
+                    engine.unet(*lone_prompts(inputs[name], 2))
             torch.get_device_module(engine.device).synchronize(engine.device)
             samples.append(time.perf_counter() - began)
     return statistics.median(samples[WARM_UPS:])

@@ -25,7 +25,10 @@ class ModelRegistry:
         self.spec = spec = given.resolved()
         device = find_device(spec.device, spec.engine)
         self.runtime = runtime = Runtime(device, selection.choose_dtype(spec.dtype, device))
-        self.perceiver = Perceiver(device, spec.detector, spec.pose_model, spec.hand_model, spec.animal_model)
+        pose_models = spec.pose_model, spec.hand_model, spec.animal_model
+        fast = device.type == "cuda" and runtime.dtype != torch.float32
+        self.perceiver = Perceiver(device, spec.detector, *pose_models, fast=fast)
+        self._tunes = False
         self._parts: set[PartName] = set()  # whose pose models are loaded
         self._loading = threading.Lock()
         with explained_failures():
@@ -70,7 +73,15 @@ class ModelRegistry:
                 with explained_failures():
                     spec = self.spec.for_inpainting()
                     self._loaded[task] = assembly.from_files(spec, self.runtime, self.adapter)
+                if self._tunes:
+                    _enable_tuning(self._loaded[task])
             return self._loaded[task]
+
+    def enable_tuning(self) -> None:
+        with self._loading:
+            self._tunes = True
+            for loaded in self._loaded.values():
+                _enable_tuning(loaded)
 
     def load_perception(self, parts: Iterable[PartName]) -> None:
         """A detector that cannot be had should fail before the sampling, not after it."""
@@ -82,6 +93,12 @@ class ModelRegistry:
     def close(self) -> None:
         with self._loading:
             self._loaded, self.perceiver = {}, Perceiver(self.runtime.device)
+
+
+def _enable_tuning(loaded: LoadedModel) -> None:
+    if isinstance(loaded.engine, Engine) and (tuner := loaded.engine.backend.tuner):
+        with loaded.engine.exclusive():
+            tuner.enabled = True
 
 
 def find_device(name: str | torch.device, engine: str = "auto") -> torch.device:

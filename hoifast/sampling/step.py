@@ -4,6 +4,7 @@ Each row has its own timestep, prompt, sampler and guide, and nothing in a step 
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 import torch.nn.functional as F
@@ -25,23 +26,29 @@ def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
     inputs, saliency = latents, None
     if (known := _stack([state.plan.inpaint_latents for state in states])) is not None:
         inputs = torch.cat([latents, known], -1)
-    if controls := [state.control for state in states if state.control]:
-        outputs = steer(engine, controls, [state.step for state in states], inputs, times, contexts)
-    elif any(state.guide and state.guide.masks is None for state in states):
-        assert engine.salient_unet is not None
-        outputs, saliency = engine.salient_unet(inputs, times, contexts)
-    else:
-        (outputs,) = engine.unet(inputs, times, contexts)
-    outputs = outputs.expand(-1, 2, -1, -1, -1)  # a lone prompt is its own pair
+    guides = [state.guide for state in states if state.guide]
+    degraded = predictions = None
+    with ExitStack() as overlap:  # until it ends, the conditional outputs may still be under way
+        if controls := [state.control for state in states if state.control]:
+            outputs = steer(engine, controls, [state.step for state in states], inputs, times, contexts)
+        elif any(guide.masks is None for guide in guides):
+            assert engine.salient_unet is not None
+            outputs, saliency = engine.salient_unet(inputs, times, contexts)
+        elif any(any(state.guide.evaluated[state.step]) for state in states if state.guide):
+            outputs = overlap.enter_context(engine.guidance_pairs(inputs, times, contexts))
+        else:
+            (outputs,) = engine.unet(inputs, times, contexts)
+        outputs = outputs.expand(-1, 2, -1, -1, -1)  # a lone prompt is its own pair
 
-    degraded = degraded_outputs = None
-    masks = _stack(
-        [_masks(state, None if saliency is None else saliency[row]) for row, state in enumerate(states)]
-    )
-    if masks is not None:
-        radius = max(state.guide.blur_radius for state in states if state.guide)
-        degraded = engine.ops.degrade(latents, outputs, masks, table, radius)
-        degraded_outputs = _predict_degraded(engine, states, degraded, outputs)
+        masks = _stack(
+            [_masks(state, None if saliency is None else saliency[row]) for row, state in enumerate(states)]
+        )
+        if masks is not None:
+            degraded = engine.ops.degrade(
+                latents, outputs, masks, table, max(guide.blur_radius for guide in guides)
+            )
+            predictions = _predict_degraded(engine, states, degraded, outputs)
+    degraded_outputs = None if predictions is None else torch.stack(predictions).view(outputs.shape)
 
     following, clean, terms = engine.ops.guided_update(
         latents,
@@ -78,7 +85,8 @@ def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
 
 def _predict_degraded(
     engine: Engine, states: Sequence[SamplingState], degraded: Tensor, outputs: Tensor
-) -> Tensor:
+) -> list[Tensor]:
+    """Two for each state."""
     # An empty mask leaves the latent as it is, so its prediction is one that is already known.
     known = [[outputs[row, state.guide.prompt if state.guide else 0]] * 2 for row, state in enumerate(states)]
     served, inputs = [], []
@@ -98,7 +106,7 @@ def _predict_degraded(
         for (row, terms), prediction in zip(served, engine.unet(*zip(*inputs, strict=True))[0], strict=True):
             for k in terms:
                 known[row][k] = prediction[0]
-    return torch.stack([output for pair in known for output in pair]).view(degraded.shape)
+    return [output for pair in known for output in pair]
 
 
 def _masks(state: SamplingState, saliency: Tensor | None) -> Tensor | None:

@@ -83,7 +83,9 @@ class Worker:
                 Option("detector"), f" needs a class 'person', and {spec.detector.place} has none"
             )
         scorer = load_scorer(str(spec.scorer), device) if spec.scorer else None
-        return cls(Pipeline.from_spec(spec.inpainting), detector, scorer, settings)
+        pipeline = Pipeline.from_spec(spec.inpainting)
+        pipeline.enable_tuning()
+        return cls(pipeline, detector, scorer, settings)
 
     def close(self) -> None:
         self.pipeline.close()

@@ -110,7 +110,7 @@ class TritonBackend(Backend):
             return eager(partial(network, ops=self.ops))
         return self.graphed(network, GraphRecorder())
 
-    def graphed(self, network: nn.Module, record: GraphRecorder) -> Runner:
+    def graphed(self, network: Network, record: GraphRecorder) -> Runner:
         run, tuner = partial(network, ops=self.ops), self.tuner
         return StaticRunner(
             lambda buffers: TunedGraph(partial(run, *buffers), record, tuner), self.BUCKETS, self.GRAPHS
