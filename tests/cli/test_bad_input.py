@@ -1,4 +1,4 @@
-"""Values as people type them, and JSON that no parser can follow."""
+"""Values as people type them, absurd ones, and JSON that no parser can follow."""
 
 import pytest
 from click.testing import CliRunner
@@ -32,3 +32,9 @@ def test_a_deeply_nested_file_is_refused(tmp_path):
     (path := tmp_path / "deep.json").write_text(DEEP)
     with pytest.raises(InputError, match=r"deep\.json .* nested too deeply"):
         load_json(path)
+
+
+def test_a_rank_beyond_any_layers_width_is_refused_with_the_limit(tmp_path):
+    files = f"--images {tmp_path} --annotations {tmp_path}/a.json --adapter {tmp_path}"
+    result = CliRunner().invoke(main, ["train", "lora", *files.split(), "--rank", "100000000"])
+    assert (result.exit_code, "--rank" in result.stderr, "1280" in result.stderr) == (2, True, True)
