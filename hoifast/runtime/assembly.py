@@ -140,6 +140,8 @@ def from_pipeline(pipeline: Any, spec: ModelSpec, runtime: Runtime) -> LoadedMod
     """Lowers each network where that is exact, and otherwise shares it. `pipeline` is not changed."""
     if hasattr(pipeline, "unload_ip_adapter") and getattr(_denoiser(pipeline), "encoder_hid_proj", None):
         raise InputError("hoifast has no image prompt for the IP-Adapter: unload it", field="pipe")
+    if hasattr(pipeline, "unet") and not isinstance(side := pipeline.unet.config.sample_size, int):
+        raise InputError(f"the U-Net's sample_size is {side}: set it to one number", field="pipe")
     checks = spec.safety_checker and getattr(pipeline, "safety_checker", None)
     safety = partial(_flags, pipeline, runtime) if checks else None
     origin, notes = additions(spec), list[str]()
