@@ -83,7 +83,8 @@ class Networks:
         halves = [half for half in (self.decoder, self.encoder) if isinstance(half, Half)]
         if self.vae_dtype != torch.float16 or not halves:
             return self
-        noise = torch.randn(1, 16, 16, self.latent_channels, generator=torch.Generator().manual_seed(0))
+        shape, generator = (1, 16, 16, self.latent_channels), torch.Generator().manual_seed(0)
+        noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         (picture,) = decoded = self.decoder(noise.to(self.device))
         if autoencoder.is_finite(decoded + self.encoder(picture.clamp(-1, 1))):
             return self
@@ -123,7 +124,7 @@ class Engine(DeviceStream):
         vae = GraphSpec(
             "VAE decoder", networks.weights, networks.vae_dtype, pixels=networks.factor, upcast_attention=True
         )
-        # Only PIBG and inversion run a latent with a lone prompt, and an inpainting U-Net does neither.
+        # An inpainting U-Net seldom gets a lone prompt, so it has a graph of its own for that.
         prompted = () if networks.inpaints else (2,)
         unet = replace(
             vae,

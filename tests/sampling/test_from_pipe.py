@@ -101,6 +101,16 @@ def test_embeddings_take_the_prompts_place(family):
     assert any("Stored settings do not hold" in note for note in result.warnings)
 
 
+@pytest.mark.parametrize("tiling", [False, True])
+def test_an_fp16_pipeline_gives_its_own_image_to_rounding(tiling):
+    stock = random_xl_pipeline().to(torch.float16)
+    stock.vae.use_tiling = tiling
+    result = adopted(stock).generate(PROMPT, generator=torch.Generator().manual_seed(3), steps=3, rounds=0)
+    assert stock.vae.dtype == torch.float16
+    (expected,) = stock(PROMPT, generator=torch.Generator().manual_seed(3), num_inference_steps=3).images
+    assert pixel_gap(result.image, expected) <= 4
+
+
 def test_its_safety_checker_is_used():
     assert adopted(random_pipeline(safety="flags")).generate(PROMPT, steps=1).flagged
     assert not adopted(random_pipeline(safety="passes")).generate(PROMPT, steps=1, rounds=0).flagged
