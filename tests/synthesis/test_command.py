@@ -118,11 +118,14 @@ def test_sample_makes_the_same_images_on_ray(tmp_path):
 
 
 def test_token_placement_falls_back_where_the_prompt_is_cut_before_the_object(scenes, out):
-    """Mini reads 24 tokens, and "riding, sitting on and straddling" takes most of them."""
-    result = hoifast(
-        scenes, "-o", out, "--placement", "token", "--sampling", "uniform", "--count", 6, "--json"
+    """A plain prompt is cut at mini's 24 tokens, and "riding, sitting on and straddling" takes most."""
+    settings = Settings(
+        placement="token", sampling="uniform", inpainting={"steps": STEPS, "prompt_syntax": "plain"}
     )
-    used = {(line["object"], line["placement"]) for line in map(json.loads, result.stdout.splitlines())}
+    outcomes = []
+    source = scenes / "trainval_hico.json", scenes / "images"
+    synthesize(*source, out, 6, settings, model="mini", progress=lambda outcome, _: outcomes.append(outcome))
+    used = {(each.details["object"], each.details["placement"]) for each in outcomes if each.details}
     assert ("bicycle", "prompt") in used
     assert {placement for name, placement in used if name != "bicycle"} == {"token"}
 
