@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from hoifast.cli import options as shared
 from hoifast.cli.fields import field
 from hoifast.errors import HoifastError, InputError
+from hoifast.request import InpaintRequest, PromptSyntax
 from hoifast.synthesis.settings import SHARED_FIELDS, ImageFormat, PlacementName, SamplingName, Settings
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 @shared.control_scale_option
 @shared.sampler_choice("ddpm")
 @shared.sampling_options(45)
+@shared.request_option(InpaintRequest, "prompt_syntax", PromptSyntax)
 @shared.fast_option
 @click.option(
     "--detector",
