@@ -19,6 +19,8 @@ from hoifast_engines.backends.runners import Network, Rows, Runner
 MOST_ROWS = 2
 SECOND_STREAM = "second stream"
 
+Evaluate = Callable[[Tensor, Rows, Rows], AbstractContextManager[Tensor]]
+
 
 class GuidancePairs:
     """`with pairs(latents, times, contexts) as outputs:` is the U-Net's runner, for a step with more to do.
@@ -73,14 +75,17 @@ class GuidancePairs:
     def _contest(self, latents: Tensor, times: Rows, contexts: Rows) -> tuning.Choice:
         latents, pairs = tuning.noise_like(latents, torch.stack(list(contexts)))
 
-        def step(evaluate: Callable[[], AbstractContextManager[Tensor]]) -> Tensor:
-            with evaluate() as outputs:
+        def step(evaluate: Evaluate) -> Tensor:
+            with evaluate(latents, times, pairs) as outputs:
                 degraded = torch.cat([latents + 0.1 * outputs[:, 0], latents - 0.1 * outputs[:, 0]])
                 (predictions,) = self.runner(degraded, [*times] * 2, [*pairs[:, :1]] * 2)
             return torch.cat([outputs.flatten(), predictions.flatten()])
 
-        ways = {tuning.DEFAULT: self._together, SECOND_STREAM: partial(self._overlapped, self._new_runner())}
-        calls = {name: partial(step, partial(way, latents, times, pairs)) for name, way in ways.items()}
+        ways: dict[str, Evaluate] = {
+            tuning.DEFAULT: self._together,
+            SECOND_STREAM: partial(self._overlapped, self._new_runner()),
+        }
+        calls = {name: partial(step, way) for name, way in ways.items()}
         tolerance = 5 * tuning.TOLERANCE[pairs.dtype]  # of a whole network, whose kernels vary with the batch
         return tuning.contest(
             calls, calls[tuning.DEFAULT](), tolerance, partial(tuning.microseconds, milliseconds=300)

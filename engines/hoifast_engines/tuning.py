@@ -126,7 +126,8 @@ class Tuner:
     def operations(self) -> Operations:
         """The fused operations, each of which calls its winner."""
         fused = operations.fused(self.device)
-        return replace(fused, **{name: partial(self._call, name, getattr(fused, name)) for name in TUNABLE})
+        tuned: dict[str, Any] = {name: partial(self._call, name, getattr(fused, name)) for name in TUNABLE}
+        return replace(fused, **tuned)
 
     @contextmanager
     def tuning(self) -> Iterator[None]:

@@ -56,6 +56,7 @@ class Worker:
         from hoifast.pipeline import Pipeline
 
         self.pipe = Pipeline.from_spec(spec)
+        self.pipe.enable_tuning()
 
     def __call__(self, items: Sequence[Any]) -> list[Output]:
         raise NotImplementedError

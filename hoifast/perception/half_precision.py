@@ -29,7 +29,7 @@ class HalfPrecision(nn.Module):
                 if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                     setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
                     setattr(parent, second, nn.Identity())
-        self.network = network.half().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.half().to(memory_format=torch.channels_last)
 
     def forward(self, maps: Any) -> Any:
         outputs = self.network(_cast(maps, torch.float16, torch.channels_last))

@@ -84,6 +84,7 @@ class Contenders:
         pipeline = Pipeline.load(
             self.checkpoint(model), engine=engine, device=DEVICE, dtype=workload.precision, **options
         )
+        pipeline.enable_tuning()  # as the baselines compile
         assert pipeline.engine == engine
         assert (pipeline.models.primary.safety is None) == (model == "sdxl")  # as in diffusers' pipelines
         return pipeline

@@ -125,7 +125,7 @@ def lines(rows, benchmarks, workload):
         cells = [
             row.job if row.passed else f"{row.job} (FAILED)",
             row.case,
-            row.figure or _duration(row.seconds),
+            row.figure or duration(row.seconds),
             row.spread,
             "" if row.difference is None else f"{row.difference:.1e}",
             f"{row.speed_up:.2f}× {row.baseline}{' (another algorithm)' * row.other_algorithm}"
@@ -147,7 +147,7 @@ def lines(rows, benchmarks, workload):
     yield from _machine()
 
 
-def _duration(seconds):
+def duration(seconds):
     unit, size = next((pair for pair in (("s", 1), ("ms", 1e-3)) if seconds >= pair[1]), ("µs", 1e-6))
     return f"{seconds / size:.4g} {unit}"
 

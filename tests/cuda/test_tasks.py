@@ -12,6 +12,7 @@ from hoifast import Pipeline, Request
 from hoifast.cli import main
 from hoifast.server import create_app
 from hoifast_engines import cache, live
+from hoifast_engines.backends.pytorch import TritonBackend
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
 from tests.server.support import image_of, running
@@ -100,6 +101,20 @@ def test_refine(exact, pipe, options):
     assert_close(*results, 30)
 
 
+def test_mixed_batches_through_padded_and_evicted_graphs(tiny_folder, pipe, monkeypatch):
+    monkeypatch.setattr(TritonBackend, "GRAPHS", 2)
+    requests = [
+        *Request.batch([PROMPT], 3, **QUICK, rounds=1, method="pibg"),
+        Request(PROMPT, seed=3, steps=3, rounds=0, width=72, height=40),
+    ]
+    with load(tiny_folder, device=DEVICE, dtype="fp32") as pipeline:
+        for result, expected in zip(
+            pipeline.generate_many(requests), pipe.generate_many(requests), strict=True
+        ):
+            assert_close(result, expected, 50)
+        assert len(pipeline.models.primary.engine.unet.plans) == 2
+
+
 def test_null_text_inversion(on_gpu, races):
     result = on_gpu.generate(PROMPT, seed=0, steps=1, rounds=1, method="pibg", inversion="null-text")
     assert len(result.rounds) == 2
@@ -151,9 +166,10 @@ def test_serve(on_gpu, monkeypatch):
 
 
 @pytest.mark.usefixtures("empty_cache")
-def test_sample_and_then_evaluate(tiny_folder, tmp_path):
+def test_sample_tunes_and_evaluate_scores(tiny_folder, tmp_path):
     options = "--model", tiny_folder, "--category", "ride:horse", "--method", "plain", "--no-safety-checker"
     hoifast("sample", *options, "-n", 1, "--steps", 2, "-o", tmp_path / "run")
+    assert any(entry.recall("choices") for entry in cache.entries())
     (picture,) = (tmp_path / "run").rglob("*.png")
     assert Image.open(picture).size == (64, 64)
     assert json.loads(

@@ -1,4 +1,7 @@
-"""The `triton` engine. Without a GPU the first two tests run, interpreted and with no CUDA graph."""
+"""The `triton` engine. Without a GPU the first two tests run, interpreted and with no CUDA graph.
+
+tests/cuda has its tasks.
+"""
 
 from dataclasses import replace
 
@@ -7,7 +10,6 @@ import torch
 from diffusers import UNet2DConditionModel
 
 from hoifast import HoifastError, Request
-from hoifast.sampling import step
 from hoifast_engines.backends import pytorch
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
@@ -55,39 +57,6 @@ def test_a_kernel_that_cannot_be_compiled_is_one_line(tiny_folder, monkeypatch):
     monkeypatch.setattr(operations, "fused", lambda device: replace(operations.REFERENCE, group_norm=fail))
     with pytest.raises(HoifastError, match=r"triton engine failed here .*C compiler. Please.*engine=.torch."):
         on_triton(tiny_folder)
-
-
-@gpu
-@pytest.mark.parametrize(("dtype", "decibels"), [("fp32", 55), ("fp16", 35)])
-def test_mixed_batches_through_padded_and_evicted_graphs(tiny_folder, pipe, monkeypatch, dtype, decibels):
-    monkeypatch.setattr(pytorch.TritonBackend, "GRAPHS", 3)
-    requests = [
-        *Request.batch([PROMPT], 3, seed=0, steps=4, rounds=2, min_gain=-1),
-        Request(PROMPT, seed=3, steps=3, rounds=1, width=136, height=104, sampler="euler-a"),
-        Request(PROMPT, seed=4, steps=5, preset="released", sampler="dpm++2m"),
-        Request(PROMPT, seed=5, steps=2, rounds=1, inversion="direct"),
-    ]
-    fast = on_triton(tiny_folder, dtype=dtype)
-    assert_close(fast.generate_many(requests), pipe.generate_many(requests), decibels)
-    assert len(fast.models.primary.engine.unet.plans) == 3
-
-
-@gpu
-def test_a_seed_gives_the_same_bytes_and_no_step_waits_for_the_device(tiny_folder, monkeypatch):
-    def without_waiting(engine, passes):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            step.advance(engine, passes)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    fast, request = on_triton(tiny_folder), Request(PROMPT, seed=0, steps=10, rounds=2, min_gain=-1)
-    first = fast.generate(request)  # records the graphs, which does wait
-    monkeypatch.setattr("hoifast.runtime.executor.advance", without_waiting)
-    second = fast.generate(request)
-    assert [entry.image.tobytes() for entry in first.rounds] == [
-        entry.image.tobytes() for entry in second.rounds
-    ]
 
 
 @gpu

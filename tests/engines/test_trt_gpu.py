@@ -26,7 +26,9 @@ def on_trt(tiny_folder, empty_cache):
 @pytest.mark.parametrize("options", [{}, {"method": "sag"}, {"inversion": "null-text"}], ids=str)
 def test_images_are_close_to_the_torch_engines(tiny_folder, dtype, decibels, options):
     rounds = 0 if options.get("method") else 1
-    requests = Request.batch([PROMPT, "a cup", ""], seed=1, steps=4, rounds=rounds, **options)
+    requests = Request.batch(
+        [PROMPT, "a cup", ""], seed=1, steps=4, rounds=rounds, **{"method": "pibg"} | options
+    )
     pipes = (load(tiny_folder, engine=engine, device=DEVICE, dtype=dtype) for engine in ("trt", "torch"))
     results, expected = (pipe.generate_many(requests) for pipe in pipes)
     for result, reference in zip(results, expected, strict=True):

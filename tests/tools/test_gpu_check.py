@@ -11,7 +11,7 @@ from tools.gpu_check.detections import movement
 from tools.gpu_check.stages import ROOT, Stage, stages
 
 ROW = {"job": "generate", "case": "triton", "seconds": 0.5, "baseline": "tuned-compiled", "speed_up": 1.25}
-ROW |= {"target": "1.5×", "met": False, "other_algorithm": False}
+ROW |= {"target": "1.5×", "met": False, "figure": "", "other_algorithm": False}
 
 
 def script(name, code):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hoifast_engines.storage import atomic_write
+from tests.benchmarks.report import duration
 from tools.gpu_check.stages import Progress, Stage
 
 START, END = "<!-- gpu_check: start -->", "<!-- gpu_check: end -->"
@@ -24,7 +25,7 @@ def _benchmark_row(row: Mapping[str, Any]) -> dict[str, str]:
     return {
         "Job": row["job"],
         "Case": f"`{row['case']}`",
-        "Median": f"{1e3 * row['seconds']:.4g} ms" if row["seconds"] < 1 else f"{row['seconds']:.3g} s",
+        "Median": row["figure"] or duration(row["seconds"]),
         "Speed-up": f"{row['speed_up']:.2f}× {_baseline(row)}" if row["baseline"] else "",
         "Target": f"{row['target']}: {'met' if row['met'] else 'missed'}" if row["target"] else "",
     }
@@ -55,12 +56,12 @@ def write(page: Path, stages: Sequence[Stage], progress: Progress, *, rehearsal:
         f"{software['triton']}. The diffusion models have random weights."
     ]
     tables = list(filter(None, map(progress.figures, stages)))
-    if timed := [row for rows in tables for row in rows if row.get("seconds")]:
+    if timed := [row for rows in tables for row in rows if "job" in row]:
         if compared := [row for row in timed if row["baseline"]]:
             _draw(compared, "Rehearsal on a CPU" if rehearsal else device, page.with_name(CHART))
             parts.append(f"![hoifast's speed-up over each baseline]({CHART})")
         parts.append(table(list(map(_benchmark_row, timed))))
-    parts += [table(rows) for rows in tables if "seconds" not in rows[0]]
+    parts += [table(rows) for rows in tables if "job" not in rows[0]]
     parts.append(table([{"Stage": stage.name, "Outcome": progress.outcome(stage)} for stage in stages]))
 
     text = page.read_text(encoding="utf-8") if page.exists() else ""

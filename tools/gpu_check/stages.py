@@ -42,14 +42,12 @@ def stages(work: Path, *, rehearsal: bool, photos: Path | None = None) -> list[S
             name, [*python, "tools.gpu_check.measure", name, models, work / f"{name}.json", *options]
         )
 
-    def benchmark(name: str, tests: str, cases: str, rehearsed: str = "torch") -> Stage:
-        """A rehearsal leaves out the compiled baselines, which take minutes to compile."""
-        options = [f"--benchmark-models={models}", f"--benchmark-table={work / name}.json"]
-        options += [
-            f"--benchmark-cases={rehearsed if rehearsal else cases}",
-            *["--benchmark-repeats=1"] * rehearsal,
-        ]
-        return Stage(name, [*pytest, "--benchmark", *options, f"tests/benchmarks/{tests}"])
+    def benchmark(name: str, tests: str, baselines: str, *options: str) -> Stage:
+        """A rehearsal has an eager baseline, because the compiled ones take minutes to compile."""
+        cases = "torch,tuned-eager" if rehearsal else f"triton,{baselines}"
+        options += f"--benchmark-cases={cases}", *["--benchmark-repeats=1"] * rehearsal
+        files = f"--benchmark-models={models}", f"--benchmark-table={work / name}.json"
+        return Stage(name, [*pytest, "--benchmark", *files, f"tests/benchmarks/{tests}", *options])
 
     def sanitize(tool: str, *tests: str) -> Stage:
         # Without its own allocation, an overrun would land inside PyTorch's pool and pass.
@@ -62,8 +60,7 @@ def stages(work: Path, *, rehearsal: bool, photos: Path | None = None) -> list[S
         )
 
     kernels = ["tests/kernels", "--ignore=tests/kernels/test_compile_ahead.py"]
-    # Of the full-size cases, only the convolution's are quick enough under a sanitizer.
-    small_kernels = [*kernels, "-k", "not reference and not float32 and (not gpu or split_k)"]
+    small_kernels = [*kernels, "-m", "not gpu", "-k", "not reference and not float32"]  # a sanitizer is slow
     has_tensorrt = any(map(find_spec, ("tensorrt", "tensorrt_rtx")))
     no_tensorrt = "it needs a GPU" if rehearsal else None if has_tensorrt else "TensorRT is not installed"
     return [
@@ -71,22 +68,18 @@ def stages(work: Path, *, rehearsal: bool, photos: Path | None = None) -> list[S
         Stage("tasks", [*python, "tests.simulated_cuda", "-q"] if rehearsal else [*pytest, "tests/cuda"]),
         Stage("engine", [*pytest, "tests/engines/test_triton.py"]),
         measure("tuning"),
-        benchmark(
-            "generate",
-            "test_jobs.py::test_generate",
-            "triton,tuned-compiled,released-compiled",
-            "torch,released",
-        ),
-        benchmark("step", "test_networks.py::test_step", "triton,compiled", "torch,eager"),
+        benchmark("generate", "test_jobs.py::test_generate", "tuned-compiled,released-compiled"),
+        benchmark("step", "test_networks.py", "tuned-compiled", "-k", "sd15"),
         measure("detection", *(["--photos", photos] if photos else [])),
         measure("profile"),
         sanitize("memcheck", *small_kernels),
         sanitize("racecheck", *small_kernels),
-        benchmark("batch", "test_jobs.py::test_batch", "triton,tuned-compiled"),
-        benchmark("refine", "test_jobs.py::test_refine", "triton,direct-compiled"),
-        benchmark("inpaint", "test_inpaint.py", "triton,compiled"),
-        benchmark("kernel-speed", "test_kernels.py", "fused,compiled", "reference"),
-        benchmark("startup", "test_startup.py", "triton"),
+        benchmark("batch", "test_jobs.py::test_batch", "released-compiled"),
+        benchmark("refine", "test_jobs.py::test_refine", "tuned-compiled"),
+        benchmark("inpaint", "test_inpaint.py", "tuned-compiled"),
+        benchmark("sdxl", "test_networks.py::test_step", "tuned-compiled", "-k", "sdxl"),
+        benchmark("kernel-speed", "test_kernels.py", "tuned-compiled", *["-k", "degrade"] * rehearsal),
+        benchmark("startup", "test_startup.py::test_first_image", "tuned-compiled"),
         Stage("tensorrt", [*pytest, "tests/engines/test_trt_gpu.py"], no_tensorrt),
     ]
 
