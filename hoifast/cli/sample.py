@@ -34,7 +34,11 @@ _OWN_OPTIONS: dict[Protocol, set[str]] = {
 
 @click.command(short_help="Make the images of SA-HOI's or GeCHO's benchmark.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="A new folder, or one to go on with.")
-@shared.choice("--protocol", Protocol, "Generate from prompts, or inpaint the pairs of --annotations.")
+@shared.choice(
+    "--protocol",
+    Protocol,
+    "Generate from prompts, or inpaint the pairs of --annotations in 45 steps of DDPM.",
+)
 @click.option(
     "--split",
     "splits",

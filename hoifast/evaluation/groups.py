@@ -233,9 +233,14 @@ class Comparison:
 
 
 def _paired(ours: Sequence[Entry], theirs: Sequence[Entry]) -> dict[int, int]:
-    """The places of the images that are on both sides."""
-    places = {entry.pairing: index for index, entry in enumerate(theirs)}
-    return {index: places[entry.pairing] for index, entry in enumerate(ours) if entry.pairing in places}
+    """The places of the images that are on both sides. Inpaintings of different boxes are no pair."""
+    places, pairs = {entry.pairing: index for index, entry in enumerate(theirs)}, {}
+    for index, entry in enumerate(ours):
+        if (place := places.get(entry.pairing)) is not None:
+            boxes = entry.boxes, theirs[place].boxes
+            if not all(boxes) or boxes[0] == boxes[1]:
+                pairs[index] = place
+    return pairs
 
 
 def _by_category(images: ImageSet, group: Group) -> dict[str, list[Entry]]:

@@ -31,7 +31,7 @@ class Metric(NamedTuple):
 
     def interval(self, estimate: tuple[float, float | None, float | None], sign: str = "") -> str:
         _, low, high = estimate
-        if low is None or high is None or low == high:
+        if low is None or high is None or self.shown(low) == self.shown(high):
             return ""
         return f"{self.shown(low, sign)}{' to ' if sign or low < 0 else '–'}{self.shown(high, sign)}"
 

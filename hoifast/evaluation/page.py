@@ -47,7 +47,7 @@ def page(evaluation: Evaluation) -> str:
         verdict=verdict,
         beside_published=partial(_beside_published, evaluation),
         caveats=caveats,
-        difference_charts=_difference_charts,
+        difference_charts=partial(_difference_charts, evaluation.baseline),
         category_charts=partial(_category_charts, evaluation),
         explorer=explorer_data(evaluation),
         script=script,
@@ -67,12 +67,13 @@ def rows(scores: Scores) -> dict[str, Metric]:
 def verdict(group: Group, name: str, key: str, baseline: str) -> str:
     """Whether a set is better or worse than the baseline, if the paired interval excludes zero.
 
-    Images without a counterpart can turn the two columns' order round, and then neither is marked.
+    Nothing is marked that the two figures do not show: unpaired images can turn their order round.
     """
     difference = group.differences.get(name, {}).get(key)
     if difference is None or not difference.excludes_zero:
         return ""
-    if (group.scores[name][key].value > group.scores[baseline][key].value) != (difference.value > 0):
+    ours, theirs = (group.scores[each][key].value for each in (name, baseline))
+    if (ours > theirs) != (difference.value > 0) or METRICS[key].shown(ours) == METRICS[key].shown(theirs):
         return ""
     return "good" if (difference.value > 0) == METRICS[key].higher else "bad"
 
@@ -99,9 +100,16 @@ def _marks(metric: Metric, estimates: Iterable[Estimate | None]) -> list[Mark | 
     return [each and Mark(*(metric.scaled(end) for end in each if end is not None)) for each in estimates]
 
 
-def _difference_charts(group: Group) -> Iterator[tuple[Metric, Chart]]:
+def _varies(metric: Metric, estimates: Iterable[Estimate | None]) -> bool:
+    """A chart of figures that all print alike would magnify their rounding."""
+    return len({metric.shown(each.value) for each in estimates if each}) > 1
+
+
+def _difference_charts(baseline: str, group: Group) -> Iterator[tuple[Metric, Chart]]:
     for key, metric in rows(group.differences).items():
-        if key in PLOTTED:
+        if key in PLOTTED and _varies(
+            metric, (group.scores[name].get(key) for name in (baseline, *group.differences))
+        ):
             marks = {name: _marks(metric, [own.get(key)]) for name, own in group.differences.items()}
             yield metric, chart([metric.label], marks)
 
@@ -123,7 +131,9 @@ def _category_charts(evaluation: Evaluation, group: Group) -> Iterator[tuple[Met
             )
             for label in marks
         }
-        if marks:
+        if _varies(
+            metric, (own.get(name, {}).get(key) for own in group.by_category.values() for name in names)
+        ):
             yield metric, chart(names, {label: marks[label] for label in best_first}, zero=False), links
 
 

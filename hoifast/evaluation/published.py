@@ -110,8 +110,10 @@ def _caveats(images: ImageSet, group: Group) -> Iterator[str]:
     if not isinstance(request, Request):
         assert manifest
         yield f"The paper inpaints with Stable Diffusion 2.1, and these images are by {manifest.model}."
+        if (request.steps, request.sampler, request.control_scale) != (45, "ddpm", 0.9):
+            yield "The authors take 45 steps of DDPM at a control scale of 0.9, and this run does not."
         yield "The authors published no weights, so the ControlNet and the LoRA are not theirs."
-        yield "Captions here come from a template. By default, idle pairs and pairs of people are left out."
+        yield "Captions come from a template. By default, no_interaction and pairs of people are left out."
         yield "The paper does not state the mask of its second table. gecho-pair takes the pair's two boxes."
         return
     if manifest and "stable-diffusion-v1-5" not in manifest.model:

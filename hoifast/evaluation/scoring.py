@@ -167,7 +167,7 @@ def _reason(metric: str, missing: Mapping[str, str]) -> str:
         if need in missing:
             return missing[need]
     if "_pair_" in metric and "animal" in missing:
-        return f"no second person was found on both sides, and for animals, {missing['animal']}"
+        return Message("no second person was found on both sides, and for animals, ", missing["animal"])
     if "_pair_" in metric:
         return "no second person, or animal with joints, was found in the real or the generated images"
     if metric.startswith(("pdd", "hodd")):
@@ -222,6 +222,12 @@ def _comparison_notes(comparison: Comparison, groups: Sequence[Group]) -> Iterat
             )
     if any(group.pairs[name] < LEAST_PAIRS for group in groups for name in group.differences):
         yield f"A difference over fewer than {LEAST_PAIRS} pairs has no interval, and is not marked."
+    paired = {comparison.baseline, *(name for group in groups for name in group.differences)}
+    if unpaired := [each.name for each in sets if each.name not in paired]:
+        yield (
+            f"No difference is marked for {_some(unpaired)}: no image has the name, the category and the "
+            f"inpainted boxes of one in {comparison.baseline}."
+        )
     if unshared := sorted({label for group in groups for label in group.unshared}):
         yield (
             "So that all columns cover the same categories, they leave out those that some set lacks: "

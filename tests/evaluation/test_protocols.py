@@ -148,6 +148,7 @@ def test_gechos_protocol_inpaints_each_pair_and_evaluate_masks_it_alike(scenes, 
     mean = found.groups[0].scores["gecho-fixed"]["clip_distance"]
     assert mean.value == pytest.approx(np.mean([*umbrella, *balls])) and mean.low < mean.high
     assert "published 35.50" in page(found)
+    assert set(found.groups[0].differences) == {"gecho-fixed", "gecho-token", "gecho-prompt"}  # of one mask
 
 
 def test_a_synthetic_set_is_audited_as_it_is(scenes):
