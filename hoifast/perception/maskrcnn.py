@@ -1,13 +1,15 @@
 """The default detector: torchvision's Mask R-CNN R50-FPN v2, trained on COCO."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.models import detection
 from torchvision.models.detection import roi_heads
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -21,6 +23,7 @@ from hoifast.perception.instances import Instance
 COCO = detection.MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1
 LABELS: list[str] = COCO.meta["categories"]  # by COCO's category id; HICO-DET uses the same names
 FAST_PROPOSALS = 300  # as in the Faster R-CNN paper. torchvision's 1,000 are half of the arithmetic
+Convert = Callable[[str, nn.Module, Any], nn.Module]  # an engine's `Backend.convert`
 
 
 class MaskRCNN:
@@ -51,6 +54,18 @@ class MaskRCNN:
             model.rpn._post_nms_top_n["testing"] = min(model.rpn.post_nms_top_n(), FAST_PROPOSALS)
         self.model = model.to(self.device)
         self.min_score = min_score
+
+    @torch.no_grad()
+    def offer_to(self, convert: Convert) -> None:
+        """Lets an engine on the CPU take over the parts that have nearly all of the arithmetic."""
+        model, heads, generator = self.model, self.model.roi_heads, torch.Generator().manual_seed(0)
+        model.to(memory_format=torch.channels_last)  # in which PyTorch's own kernels are faster too
+        pictures = torch.randn(2, 3, 64, 96, generator=generator)
+        features = list(model.backbone(pictures).values())
+        crops = torch.randn(2, features[0].shape[1], *heads.box_roi_pool.output_size, generator=generator)
+        model.backbone = convert("Mask R-CNN backbone", model.backbone, pictures)
+        model.rpn.head = convert("Mask R-CNN proposal head", model.rpn.head, features)
+        heads.box_head = convert("Mask R-CNN box head", heads.box_head, crops)
 
     @torch.inference_mode()
     def __call__(self, images: Tensor, min_score: float | None = None) -> list[list[Instance]]:

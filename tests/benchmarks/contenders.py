@@ -12,7 +12,7 @@ from hoifast.perception.perceiver import Perceiver
 from hoifast_engines.errors import EngineError
 from hoifast_engines.selection import choose_backend
 from tests.benchmarks import files, inpainting
-from tests.benchmarks.detectors import StockMaskRCNN, counted
+from tests.benchmarks.detectors import StockMaskRCNN, counted, hand_over
 from tests.benchmarks.stock import StockNetworks
 from tests.benchmarks.workload import ENGINES
 from tests.support.compare import DEVICE
@@ -84,6 +84,7 @@ class Contenders:
         pipeline = Pipeline.load(
             self.checkpoint(model), engine=engine, device=DEVICE, dtype=workload.precision, **options
         )
+        hand_over(pipeline, options["detector"])
         pipeline.enable_tuning()  # as the baselines compile
         assert pipeline.engine == engine
         assert (pipeline.models.primary.safety is None) == (model == "sdxl")  # as in diffusers' pipelines

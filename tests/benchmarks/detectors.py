@@ -59,6 +59,12 @@ class CountedPose(PoseModel):
         return np.stack([fixed_instances(*image.shape[:2])[0].joints for image in images])
 
 
+def hand_over(pipeline, detector):
+    """A pipeline offers the Mask R-CNN that it loads to its engine. This one was given to it."""
+    if not ON_GPU:
+        detector.network.offer_to(pipeline.models.primary.engine.backend.convert)
+
+
 def counted(workload, kind=OwnMaskRCNN):
     """The `detector` and `pose_model` arguments of `Pipeline.load` and of `Perceiver`."""
     return {

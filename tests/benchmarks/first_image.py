@@ -10,13 +10,15 @@ import sys
 import torch
 
 from hoifast import Pipeline
-from tests.benchmarks.detectors import assert_fully_guided, counted
+from tests.benchmarks.detectors import assert_fully_guided, counted, hand_over
 from tests.benchmarks.interfaces import peak_resident_bytes
 from tests.benchmarks.workload import ON_GPU, new_prompts
 
 
 def main(workload, path):
-    pipeline = Pipeline.load(workload.checkpoint, dtype=workload.precision, **counted(workload))
+    detectors = counted(workload)
+    pipeline = Pipeline.load(workload.checkpoint, dtype=workload.precision, **detectors)
+    hand_over(pipeline, detectors["detector"])
 
     def generate():
         result = pipeline.generate(*new_prompts(), seed=0, steps=workload.steps, rounds=1, method="pibg")

@@ -159,6 +159,8 @@ def _method(workload):
     yield f"Counted in whole jobs, on both sides: the safety checker; Mask R-CNN ({DETECTIONS} masks{cut})."
     if ON_GPU:
         yield "hoifast runs Mask R-CNN in fp16 on 300 proposals, and the baselines in fp32 on 1,000."
+    elif "openvino" in workload.cases:
+        yield "The openvino engine also runs Mask R-CNN's convolutions. The baselines run it in PyTorch."
     if workload.pose_model is None:
         yield "NOT counted: the pose model. Install mmpose, or give --benchmark-pose-model=FILE."
     else:

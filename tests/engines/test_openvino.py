@@ -178,7 +178,7 @@ def test_a_wrong_graph_fails_if_named_and_gives_way_under_auto(small_folder, mon
         load(small_folder, engine="openvino").generate(PROMPT, **options)
     result = load(small_folder).generate(PROMPT, **options)
     assert pixel_gap(result.image, load(small_folder, engine="torch").generate(PROMPT, **options).image) <= 1
-    assert sum("U-Net runs on torch" in note for note in result.warnings) == 1
+    assert sum("U-Net at 16x16, batch 1x2 runs on torch" in note for note in result.warnings) == 1
 
 
 # It stands in for OpenVINO's telemetry package, and prints what that would be asked to send.

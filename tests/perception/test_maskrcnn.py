@@ -1,5 +1,6 @@
 import copy
 import csv
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hoifast.errors import HoifastError, InputError
 from hoifast.perception.maskrcnn import LABELS, MaskRCNN
 from hoifast.perception.perceiver import Perceiver
 from hoifast.presets import Guidance
+from hoifast_engines.selection import choose_backend
 from tests.support.checkpoints import SHARED, needs_shared
 
 IMAGES = torch.randint(256, (2, 3, 56, 72), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -60,6 +62,19 @@ def test_instances_equal_torchvisions_at_any_threshold(model, expected):
     assert all(0 < (each["masks"] > 0.5).sum() < (each["masks"] > 0).sum() for each in expected)
     for min_score in (0, scores.median().item(), scores.max().item(), 1):
         assert_equal(MaskRCNN("cpu", model=model, min_score=min_score)(IMAGES), expected, min_score)
+
+
+@pytest.mark.skipif(find_spec("openvino") is None, reason="OpenVINO is not installed")
+def test_on_openvino_instances_equal_torchvisions(model, expected):
+    detector = MaskRCNN("cpu", model=copy.deepcopy(model), min_score=0)
+    detector.offer_to(choose_backend("openvino", torch.device("cpu")).convert)
+    assert not list(detector.model.backbone.parameters())
+    for instances, oracle in zip(detector(IMAGES), expected, strict=True):
+        np.testing.assert_allclose([each.score for each in instances], oracle["scores"], atol=1e-3)
+        np.testing.assert_allclose([each.box for each in instances], oracle["boxes"], atol=0.05)
+        assert (
+            np.stack([each.mask for each in instances]) == (oracle["masks"][:, 0] > 0.5).numpy()
+        ).mean() > 0.999
 
 
 def test_half_precision_finds_what_torchvision_does(model, expected):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -56,6 +57,10 @@ class Backend(ABC):
 
     def adopt(self, path: Path, network: Network, shape: tuple[int, ...], rows: int | None) -> Network:
         """May replace `network`, which runs the ONNX file `path` on fp32 [rows or any, *shape]."""
+        return network
+
+    def convert(self, name: str, network: nn.Module, example: Any) -> nn.Module:
+        """May replace `network`, a detector's part that takes fp32 maps like `example`, of any size."""
         return network
 
 

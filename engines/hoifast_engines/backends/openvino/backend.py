@@ -2,15 +2,18 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from hoifast_engines import cache
 from hoifast_engines.autoencoder import is_finite
+from hoifast_engines.backends.openvino.converted import Converted
 from hoifast_engines.backends.openvino.graph import Graph, shared
 from hoifast_engines.backends.openvino.library import ov
 from hoifast_engines.backends.openvino.operations import operations
@@ -25,7 +28,7 @@ log = logging.getLogger(__name__)
 
 ROWS = 2  # at a time: a CPU gains little from more, and each count is another graph
 GRAPHS = 16  # of each network. A warmed pipeline keeps all that it has
-SCRATCHES = 3  # graphs of each network that keep their working memory between calls
+SCRATCHES = 4  # graphs of each network that keep their working memory between calls
 
 
 class OpenVinoBackend(Backend):
@@ -41,18 +44,42 @@ class OpenVinoBackend(Backend):
     def runner(self, network: nn.Module, spec: GraphSpec) -> Runner:
         return Graphs(self, network, spec)
 
+    @torch.no_grad()
+    def convert(self, name: str, network: nn.Module, example: Any) -> nn.Module:
+        with self.attempt(name):
+            converted = Converted(self.core, _options(), network, example)
+            actual, expected = (tuple(tree_leaves(each(example))) for each in (converted, network))
+            compare(self.name, {name: (actual, expected)}, torch.float32)
+            return converted
+        return network
+
+    @contextmanager
+    def attempt(self, title: str) -> Iterator[None]:
+        """Explains a failure. With `warn`, the caller then goes on after the block, on `torch`."""
+        try:
+            yield
+        except Exception as error:  # OpenVINO's errors share no narrower base
+            failed = f"OpenVINO cannot run the {title} ({one_line(error)}). Use ", Option("engine", "torch")
+            cause = error.message if isinstance(error, EngineError) else Message(*failed)
+            if self.warn is None:
+                raise EngineError(cause) from error
+            self.warn(Message(f"the {title} runs on torch, because ", cause))
+
+
+def _options() -> dict[str, Any]:
+    return {
+        "INFERENCE_PRECISION_HINT": "dynamic",  # each tensor keeps the precision that it has in the graph
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,  # or two processes would take the same cores
+    }
+
 
 class Program:
     """A compiled graph, for inputs of one shape."""
 
     def __init__(self, core: ov.Core, network: Network, inputs: Sequence[Tensor]) -> None:
         graph = Graph(network, inputs)
-        options = {
-            "INFERENCE_PRECISION_HINT": "dynamic",  # each tensor keeps the precision that it has in the graph
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            "ENABLE_CPU_PINNING": False,  # or two processes would take the same cores
-        }
-        self.compiled = core.compile_model(graph.model, "CPU", options)
+        self.compiled = core.compile_model(graph.model, "CPU", _options())
         self.request = self.compiled.create_infer_request()
         self.outputs = [(output.shape, output.dtype) for output in graph.outputs]
         self.weights = dict(enumerate(map(shared, graph.weights), len(inputs)))
@@ -85,40 +112,32 @@ class Graphs:
 
     def _run(self, batch: list[Tensor]) -> Outputs:
         backend, shapes = self.backend, tuple(tuple(tensor.shape) for tensor in batch)
-        if shapes in self.programs:
-            self.programs.move_to_end(shapes)
-            outputs = self.programs[shapes](*batch)
-        elif backend.builds and shapes not in self.failed:
-            try:
-                outputs = self._first_run(batch, shapes)
-            except EngineError as error:
-                if backend.warn is None:
-                    raise
-                backend.warn(Message(f"the {self.spec.name} runs on torch, because ", error.message))
-                self.failed.add(shapes)
-                return self.network(*batch)
-        else:
-            return self.network(*batch)
+        if program := self.programs.get(shapes):
+            outputs = program(*batch)
+            self._keep(shapes, program)
+            return outputs
+        if backend.builds and shapes not in self.failed:
+            counts = [shapes[0][0], *(shapes[index][1] for index in self.spec.prompted[:1])]
+            title = f"{self.spec.title([rows[0] for rows in batch])}, batch {'x'.join(map(str, counts))}"
+            with backend.attempt(title):
+                return self._first_run(batch, shapes, title)
+            self.failed.add(shapes)
+        return self.network(*batch)
 
+    def _keep(self, shapes: Profile, program: Program) -> None:
+        """As the most recently used. Older ones give back their working memory, and the oldest goes."""
+        self.programs[shapes] = program
+        self.programs.move_to_end(shapes)
         if len(self.programs) > self.scratches:
             list(self.programs.values())[-1 - self.scratches].compiled.release_memory()
-        while not backend.warmed and len(self.programs) > GRAPHS:
+        if len(self.programs) > GRAPHS and not self.backend.warmed:
             self.programs.popitem(last=False)
-        return outputs
 
-    def _first_run(self, batch: list[Tensor], shapes: Profile) -> Outputs:
+    def _first_run(self, batch: list[Tensor], shapes: Profile, title: str) -> Outputs:
         """Makes the graph. Unless it has passed before, its result is compared with torch's."""
         backend, spec = self.backend, self.spec
-        counts = [shapes[0][0], *(shapes[index][1] for index in spec.prompted[:1])]
-        title = f"{spec.title([tensor[0] for tensor in batch])}, batch {'x'.join(map(str, counts))}"
-        try:
-            program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch)
-            outputs = program(*batch)
-        except RuntimeError as error:
-            raise EngineError(
-                f"OpenVINO cannot run the {title} ({one_line(error)}). Use ", Option("engine", "torch")
-            ) from error
-
+        program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch)
+        outputs = program(*batch)
         about = {"library": backend.library, "network": title, "profiles": [shapes]}
         key = cache_key(backend.name, spec.weights, spec.dtype, batch[0].device, **about)
         if not ((entry := cache.find(key)) and entry.recall("verdict")):
@@ -129,5 +148,5 @@ class Graphs:
             errors = compare(backend.name, {f"{title},": (outputs, expected)}, spec.dtype)
             with suppress(EngineError):  # with a cache that cannot be written, it is compared at every start
                 cache.obtain(key, spec.weights.label).remember("verdict", errors)
-        self.programs[shapes] = program
+        self._keep(shapes, program)
         return outputs

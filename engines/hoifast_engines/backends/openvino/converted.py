@@ -1,0 +1,37 @@
+"""Other libraries' convolutional networks, through OpenVINO's own converter."""
+
+import threading
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+from hoifast_engines.backends.openvino.library import ov
+
+
+class _Flattened(nn.Module):
+    def __init__(self, network: nn.Module, example: Any) -> None:
+        super().__init__()
+        self.network, self.structure = network, tree_flatten(example)[1]
+
+    def forward(self, *maps: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tree_leaves(self.network(self.structure.unflatten(maps))))
+
+
+class Converted(nn.Module):
+    """`network` in fp32, for maps of any size. They may come and go in lists and dicts, as in `example`."""
+
+    def __init__(self, core: ov.Core, options: dict[str, Any], network: nn.Module, example: Any) -> None:
+        super().__init__()
+        self.structure = tree_flatten(network(example))[1]
+        with warnings.catch_warnings(action="ignore"):
+            model = ov.convert_model(_Flattened(network, example), example_input=tuple(tree_leaves(example)))
+        self.compiled, self._lock = core.compile_model(model, "CPU", options), threading.Lock()
+
+    def forward(self, maps: Any) -> Any:
+        with self._lock:
+            outputs = self.compiled([each.contiguous().numpy() for each in tree_leaves(maps)]).to_tuple()
+            self.compiled.release_memory()
+        return self.structure.unflatten([torch.from_numpy(each) for each in outputs])
