@@ -121,7 +121,8 @@ class Calibration(BaseModel):
 
 
 class PoseCalibration(Calibration):
-    weak_band: Band = WEAK_BAND
+    weak_band: Band = WEAK_BAND  # the confidences at which a joint is worth resampling
+    whole_figures: bool = False  # if so, its confidences mean nothing where the frame cuts a figure
 
     @classmethod
     def beside(cls, model: Path) -> Self:

@@ -68,6 +68,13 @@ class Round:
     def gain_over(self, other: Round) -> float:
         return -math.inf if self.score is None or other.score is None else self.score - other.score
 
+    def promise_over(self, other: Round) -> float:
+        """The greatest gain in this round, even if that candidate did harm and lost."""
+        scores = [each.score for attempt in self.attempts for each in attempt.candidates]
+        return max(
+            [self.gain_over(other), *(each - (other.score or 0) for each in scores if each is not None)]
+        )
+
     def to_json(self) -> dict[str, Any]:
         return {
             "score": self.score,

@@ -54,6 +54,8 @@ class Crop:
 
         self.size = size = min(sizes, key=stretch)
         zoom = min(max(1 / enlarge, (1 + 2 * margin) * (extent / size).max()), (limit / size).min())
+        if 0.85 < zoom < 1 <= (limit / size).min():  # so slight an enlargement would only blur it
+            zoom = 1
         sides = np.maximum((zoom * np.array(size)).round().clip(1, limit), extent).astype(int)
         corner = np.clip((low + high - sides) // 2, 0, limit - sides).astype(int)
         left, top, right, bottom = map(int, np.append(corner, corner + sides))

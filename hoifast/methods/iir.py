@@ -33,7 +33,7 @@ def improve(state: RepairState, pibg: Repair, resampling: Repair) -> Job[None]:
         proposal = yield from repair.propose(start, number)
         if proposal is not None:
             state.record(proposal)
-        if not opening and (proposal is None or proposal.gain_over(start) < request.min_gain):
+        if not opening and (proposal is None or proposal.promise_over(start) < request.min_gain):
             return
 
 

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from hoifast.boxes import Box, overlap, union
 from hoifast.imaging.crop import Crop
-from hoifast.perception.findings import BONES, FACE, HANDS, Finding, bone_length, part_rows
+from hoifast.perception.findings import BONES, FACE, HANDS, LIMBS, Finding, bone_length, part_rows
 from hoifast.perception.instances import Instance
 from hoifast.perception.scene import Scene
 
-# Radii, in lengths of a limb's bone. Too narrow a region leaves crumbs of the old limb.
-LIMB_RADIUS, HAND_RADIUS, FACE_RADIUS = 0.75, 0.6, 0.55
+# Lengths are in bones of a limb. Too narrow a region leaves crumbs of the old limb.
+LIMB_RADIUS, HAND_RADIUS, FACE_RADIUS, TRUNK_RADIUS = 0.6, 0.6, 0.55, 0.3
+DOUBT_RADIUS = 0.8  # added at a joint of no confidence, whose true place may be far from its estimate
+REACH = 2.3  # of a limb, from its root
 
 
 class Capsule(NamedTuple):
@@ -69,27 +71,56 @@ def regions_of(scene: Scene, findings: Sequence[Finding], *, whole_person: bool)
     return sorted(regions, key=lambda region: min(each.confidence for each in region.findings))
 
 
-def faces_of(scene: Scene) -> list[Capsule]:
-    return [_face(person) for person in scene.people]
+def face_of(person: Instance) -> Capsule:
+    points = np.asarray(person.joints, float)[FACE, :2]
+    return Capsule(points[:3].mean(0), points[3:].mean(0), FACE_RADIUS * bone_length(person))
+
+
+def trunk_of(person: Instance) -> Capsule:
+    """Its upper half, which is one garment as a rule."""
+    roots = np.asarray(person.joints, float)[[limb[0] for limb in LIMBS], :2]
+    return Capsule(roots[:2].mean(0), roots.mean(0), TRUNK_RADIUS * bone_length(person))
 
 
 def depth_in(capsules: Sequence[Capsule], crop: Crop) -> NDArray[np.floating]:
     """[H, W]: how deep inside any of them each of the crop's pixels is."""
     points = (np.indices(crop.size[::-1])[::-1].transpose(1, 2, 0) + 0.5) / crop.zoom + crop.corner - 0.5
-    return np.max([np.full(points.shape[:2], -1.0), *(capsule.depth(points) for capsule in capsules)], axis=0)
+    depth = np.full(points.shape[:2], -1.0)
+    for capsule in capsules:  # each only near its own box, since there may be hundreds
+        reach = capsule._replace(radius=2 * capsule.radius).box
+        (left, top), (right, bottom) = (
+            ((np.reshape(reach, (2, 2)) - crop.corner) * crop.zoom).clip(0).astype(int)
+        )
+        near = np.s_[top : bottom + 1, left : right + 1]
+        depth[near] = np.maximum(depth[near], capsule.depth(points[near]))
+    return depth
 
 
 def _capsules(person: Instance, index: int) -> Iterator[Capsule]:
-    points, bone = part_rows(person)[:, :2], bone_length(person)
+    rows, bone = part_rows(person), bone_length(person)
+    points, doubt = rows[:, :2], 1 - rows[:, 2].clip(0, 1)
     if index in FACE:
-        face = _face(person)
+        face = face_of(person)
         yield face._replace(radius=1.5 * face.radius)
     elif index in HANDS:
         yield Capsule(points[index], points[index], HAND_RADIUS * bone)
-    else:  # the round end of a forearm's capsule is the disc that takes in its hand, and what that grips
-        yield from (Capsule(points[a], points[b], LIMB_RADIUS * bone) for a, b in BONES if index in (a, b))
+    else:
+        for a, b in (each for each in BONES if index in each):
+            yield Capsule(points[a], points[b], (LIMB_RADIUS + DOUBT_RADIUS * min(doubt[a], doubt[b])) * bone)
+        # At a wrist or an ankle, this disc also takes in the hand or the foot, and what that touches.
+        yield Capsule(points[index], points[index], (LIMB_RADIUS + DOUBT_RADIUS * doubt[index]) * bone)
+        root = next(points[limb[0]] for limb in LIMBS if index in limb)
+        yield from (Capsule(point, point, 0.5 * bone) for point in _strays(person, root))
 
 
-def _face(person: Instance) -> Capsule:
-    points = np.asarray(person.joints, float)[FACE, :2]
-    return Capsule(points[:3].mean(0), points[3:].mean(0), FACE_RADIUS * bone_length(person))
+def _strays(person: Instance, root: NDArray[np.floating]) -> Iterator[NDArray[np.floating]]:
+    """Points of the person, in reach of a limb's `root`, that the skeleton does not explain: a spare limb."""
+    joints, bone = np.asarray(person.joints, float)[:, :2], bone_length(person)
+    skeleton = [Capsule(joints[a], joints[b], 0.5 * bone) for a, b in BONES]
+    skeleton += [face_of(person)._replace(radius=0.9 * bone), trunk_of(person)._replace(radius=0.9 * bone)]
+    offsets = np.arange(-REACH, REACH, 0.2) * bone
+    points = root + np.stack(np.meshgrid(offsets, offsets), -1).reshape(-1, 2)
+    free = np.max([capsule.depth(points) for capsule in skeleton], axis=0) < 0
+    inside = ((points >= 0) & (points < person.shape[::-1])).all(1)
+    near = points[free & inside & (np.linalg.norm(points - root, axis=1) < REACH * bone)]
+    return (point for point in near if person.covers(int(point[1]), int(point[0])))

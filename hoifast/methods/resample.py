@@ -10,13 +10,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from hoifast.boxes import Box, overlap, union
-from hoifast.imaging.crop import Crop, Size
+from hoifast.imaging.crop import Size
 from hoifast.methods.job import Job, RunPipeline, SampleTogether
-from hoifast.methods.region import Region, depth_in, faces_of, regions_of
+from hoifast.methods.region import Region, regions_of
+from hoifast.methods.region_crop import RegionCrop
 from hoifast.methods.repair import RepairState
 from hoifast.methods.verdict import judge
-from hoifast.perception.scene import Scene
 from hoifast.request import Sampling
 from hoifast.rounds import Attempt, Candidate, Round
 from hoifast.sampling.model import Model
@@ -25,9 +24,6 @@ from hoifast.sampling.schedule import DISTILLED, most_steps
 from hoifast.sampling.state import SamplingState
 
 MAX_REGIONS = 6  # in one round
-MAX_ENLARGEMENT = 8
-CONTEXT_MARGIN = {"region": 0.4, "person": 0.08}  # around what a crop must show, as a share of its extent
-FEATHER = 0.2  # as a share of a capsule's radius
 
 
 class Resampling:
@@ -36,19 +32,22 @@ class Resampling:
     def __init__(self, state: RepairState, sizes: Sequence[Size], broken: Image.Image | None = None) -> None:
         self.state, self.sizes, self.broken = state, sizes, broken
         self.calibration = state.model.calibration
+        self.whole_person = self.calibration.context == "person"
 
     def propose(self, start: Round, number: int) -> Job[Round | None]:
         scene = start.scene
         assert scene is not None
-        regions: Sequence[Region | None]
+        targets: Sequence[Region | Image.Image]
         if self.broken is not None:
-            regions = [] if start.requested else [None]
+            targets = [] if start.requested else [self.broken]
         else:
             weak = [finding for finding in self.state.findings(scene) if finding.state == "weak"]
-            regions = regions_of(scene, weak, whole_person=self.calibration.context == "person")
+            targets = regions_of(scene, weak, whole_person=self.whole_person)
         current, attempts = start, []
-        for index, region in enumerate(regions[:MAX_REGIONS]):
-            current, attempt = yield from self._attempt(current, region, number, index)
+        for index, target in enumerate(targets[:MAX_REGIONS]):
+            entropy = np.random.SeedSequence([self.state.request.seed, number, index])
+            seeds = entropy.generate_state(self.state.request.candidates).tolist()
+            current, attempt = yield from self._attempt(current, target, seeds, f"round {number}")
             attempts.append(attempt)
         if not attempts:
             return None
@@ -58,40 +57,26 @@ class Resampling:
         )
 
     def _attempt(
-        self, start: Round, region: Region | None, number: int, index: int
+        self, start: Round, target: Region | Image.Image, seeds: list[int], label: str
     ) -> Job[tuple[Round, Attempt]]:
         """The best of `start` and its candidates, and the record of that choice."""
-        state, request, photo, scene = self.state, self.state.request, start.picture, start.scene
+        state, photo, scene = self.state, start.picture, start.scene
         assert photo is not None and scene is not None
-        box = region.box if region else self.broken.getbbox() if self.broken else None
-        assert box is not None
-        context = self.calibration.context
-        subject = _people_around(box, scene) if context == "person" else box
-        crop = Crop(photo, subject, self.sizes, margin=CONTEXT_MARGIN[context], enlarge=MAX_ENLARGEMENT)
-        before = crop.extract(photo)
-        opacity = self._opacity(crop, region, scene)
-
-        seeds = (
-            np.random.SeedSequence([request.seed, number, index]).generate_state(request.candidates).tolist()
+        view = RegionCrop(
+            photo, scene, target, self.sizes, whole_person=self.whole_person, faces=state.request.faces
         )
         with state.timed("resampling"):
-            painted = yield from self.sample(before, opacity > 0, seeds, f"round {number}")
+            painted = yield from self.sample(view.before, view.mask, seeds, label)
         flags = state.flags(painted)
-        if region is None and self.broken is not None:
-            seam = crop.seam(self.broken)
-            images = [crop.paste(each, seam) for each in painted]
-        else:
-            images = [crop.blend(each, opacity * _changed(before, each)) for each in painted]
-        shown = [image for image, flagged in zip(images, flags, strict=True) if not flagged]
-        analysed = iter((yield from state.analyze(shown)) if shown else ())
+        passed = [view.pasted(each) for each, flagged in zip(painted, flags, strict=True) if not flagged]
+        analysed = iter((yield from state.analyze(passed)) if passed else ())
         proposals = [Round(None) if flagged else next(analysed) for flagged in flags]
 
-        crops = [crop.extract(each.picture) if each.picture else None for each in proposals]
-        changes = [_change(before, each, opacity) if each else 0.0 for each in crops]
-        winner, verdicts = judge(start, proposals, changes, region, priced=state.score is None)
-        candidates = map(Candidate, seeds, crops, (each.score for each in proposals), verdicts)
-        parts = region.findings if region else ()
-        attempt = Attempt(parts, crop.box, before, opacity > 0, tuple(candidates))
+        crops = [view.crop.extract(each.picture) if each.picture else None for each in proposals]
+        winner, verdicts = judge(start, view, proposals, crops, priced=state.score is None)
+        candidates = tuple(map(Candidate, seeds, crops, (each.score for each in proposals), verdicts))
+        findings = view.region.findings if view.region else ()
+        attempt = Attempt(findings, view.crop.box, view.before, view.mask, candidates)
         return start if winner is None else proposals[winner], attempt
 
     def sample(
@@ -132,30 +117,3 @@ class Resampling:
             steps=min(math.ceil(steps / request.strength), most),
             guidance_scale=next(scale for scale in scales if scale is not None),
         )
-
-    def _opacity(self, crop: Crop, region: Region | None, scene: Scene) -> NDArray[np.floating]:
-        """[H, W], from 0 to 1. It fades inward, and toward a face."""
-        if region is None:
-            assert self.broken is not None
-            return crop.extract_mask(self.broken).astype(float)
-        depth = depth_in(region.capsules, crop)
-        if not self.state.request.faces:
-            depth = np.minimum(depth, -depth_in(faces_of(scene), crop))
-        return np.clip(depth / FEATHER, 0, 1)
-
-
-def _people_around(box: Box, scene: Scene) -> Box:
-    """The person whom `box` overlaps most, with the object. With nobody there, the whole picture."""
-    person = max(scene.people, key=lambda each: overlap(each.box, box), default=None)
-    if person is None or not overlap(person.box, box):
-        return 0, 0, math.inf, math.inf
-    return union(box, person.box, *(each.box for each in scene.objects if overlap(each.box, person.box)))
-
-
-def _changed(before: Image.Image, painted: Image.Image) -> NDArray[np.floating]:
-    return np.ones(before.size[::-1])
-
-
-def _change(before: Image.Image, after: Image.Image, opacity: NDArray[np.floating]) -> float:
-    """The mean change over the crop, in 8-bit levels."""
-    return float(np.abs(np.asarray(after, float) - np.asarray(before)).mean())

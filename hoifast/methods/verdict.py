@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+from PIL.Image import Image
+
 from hoifast.methods.region import Region
+from hoifast.methods.region_crop import RegionCrop
 from hoifast.perception.findings import (
     CLEAR_GAIN,
     FACE,
@@ -10,41 +13,47 @@ from hoifast.perception.findings import (
     PART_NAMES,
     TOUCH,
     gaps,
+    is_clear,
     part_rows,
     same_person,
 )
 from hoifast.perception.scene import Scene
 from hoifast.rounds import Round
 
-PRICE = 0.02  # of the score, for each 8-bit level of mean change over the crop
-CONTACT_WORTH = 0.02  # of the score, for touching an object that the picture had lost touch with
+PRICE = 0.005  # of one person's score, for each 8-bit level of `RegionCrop.change`
+CONTACT_WORTH = 0.02  # of the same, for touching an object that the picture had lost touch with
+RECOLOURED = 40  # 8-bit levels
 
 
 def judge(
-    start: Round, proposals: Sequence[Round], changes: Sequence[float], region: Region | None, *, priced: bool
+    start: Round, view: RegionCrop, proposals: Sequence[Round], crops: Sequence[Image | None], *, priced: bool
 ) -> tuple[int | None, list[str]]:
-    """The winner's index, if any beats `start`, and the verdict on each.
+    """The winner's index, if any beats `start`, and the verdict on each. `crops` show the proposals.
 
-    With no `region` the user has said what is broken, so the best harmless candidate wins whatever its gain.
-    A caller's own score is in units of its own, and is not `priced`.
+    Where the user has said what is broken, the best harmless candidate wins whatever its gain. A caller's
+    score is in units of its own, and is not `priced`.
     """
-    assert start.scene is not None
+    before, region = start.scene, view.region
+    assert before is not None
     verdicts, merits = [], {}
-    for index, (proposal, change) in enumerate(zip(proposals, changes, strict=True)):
-        if proposal.scene is None:
+    for index, (proposal, crop) in enumerate(zip(proposals, crops, strict=True)):
+        if (after := proposal.scene) is None or crop is None:
             verdicts.append("flagged by the safety checker")
             continue
         merit = gain = proposal.gain_over(start)
         if priced:
-            merit += CONTACT_WORTH * (_touches(proposal.scene) - _touches(start.scene)) - PRICE * change
-        fault = _harm(start.scene, proposal.scene)
-        if fault is None and region is not None:
-            if gain <= 0 or (priced and not _mends(region, proposal.scene)):
-                fault = "not clearly better"
-            elif merit <= 0:
-                fault = "changes too much for its gain"
-        verdicts.append(fault or "another is better")
-        if fault is None:
+            merit = gain * max(1, len(before.people)) - PRICE * view.change(crop)
+            merit += CONTACT_WORTH * (_touches(after) - _touches(before))
+        if harm := _harm(before, after):
+            verdicts.append(harm)
+        elif view.recolouring(crop) > RECOLOURED:
+            verdicts.append("recolours the clothes")
+        elif region and (gain <= 0 or (priced and not _mends(region, after))):
+            verdicts.append("not clearly better")
+        elif region and merit <= 0:
+            verdicts.append("changes too much for its gain")
+        else:
+            verdicts.append("another is better")
             merits[index] = merit
     winner = max(merits, key=merits.__getitem__, default=None)
     if winner is not None:
@@ -54,13 +63,16 @@ def judge(
 
 def _harm(before: Scene, after: Scene) -> str | None:
     """What `after` has lost."""
-    if len(after.people) > len(before.people) > 0:
+    people, remaining = (
+        [each for each in scene.people if is_clear(each, scene)] for scene in (before, after)
+    )
+    if len(remaining) > len(before.people) > 0:
         return "adds a person"
     if lost := {each.label for each in before.objects} - {each.label for each in after.instances}:
         return f"loses the {min(lost)}"
-    sound = before.weak_band[1]
-    for person in before.people:
-        if (match := same_person(person, after)) is None or len(after.people) < len(before.people):
+    sound = before.calibration.weak_band[1]
+    for person in people:
+        if (match := same_person(person, after)) is None or len(remaining) < len(people):
             return "loses a person"
         was, now = part_rows(person)[:, 2], part_rows(match)[:, 2]
         for index, name in enumerate(PART_NAMES):
@@ -72,7 +84,7 @@ def _harm(before: Scene, after: Scene) -> str | None:
 
 
 def _mends(region: Region, after: Scene) -> bool:
-    """Whether a weak part is clearly better, or sound again."""
+    """Whether a weak part is clearly better."""
     match = same_person(region.person, after)
     if match is None:
         return False

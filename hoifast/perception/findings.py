@@ -1,7 +1,6 @@
 """Which joints and hands of a scene are weak, and which only seem so because they cannot be seen."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,7 +22,11 @@ BONES = tuple(bone for root, middle, end in LIMBS for bone in ((root, middle), (
 
 WEAK_HAND = 0.5  # the mean confidence of its joints
 CLEAR_GAIN = 0.1  # in confidence: what the weak part must gain, and what a sound one may not lose
+EDGE = 0.15  # within this many bones of the frame, something may go on beyond it
+CUT = 0.5  # the frame cuts what lies along it for this many bones
 TOUCH = 0.4  # a joint within this many bones of an object's contour touches it
+
+State = Literal["weak", "hidden", "hidden or broken"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Finding:
     person: int  # an index into `Scene.people`
     index: int  # into `PART_NAMES`
     confidence: float
-    state: Literal["weak", "hidden", "hidden or broken"]
+    state: State
 
     @property
     def part(self) -> str:
@@ -84,37 +87,65 @@ def same_person(person: Instance, scene: Scene) -> Instance | None:
     return match if match is not None and iou(match.box, person.box) > 0.3 else None
 
 
+def is_clear(person: Instance, scene: Scene) -> bool:
+    """Whether any joint is sound. A blur or a false detection has none, and gives a repair no hold."""
+    return bool(np.asarray(person.joints)[:, 2].max() > scene.calibration.weak_band[1])
+
+
 def find(scene: Scene, *, faces: bool = False, min_confidence: float | None = None) -> list[Finding]:
     """The least confident first."""
-    low, high = scene.weak_band
+    low, high = scene.calibration.weak_band
     low = low if min_confidence is None else min_confidence
     parts, found = scene.guidance.parts, []
     for number, person in enumerate(scene.people):
-        confidences, hidden = part_rows(person)[:, 2].tolist(), set(_hidden(person, scene))
+        confidences, hidden = part_rows(person)[:, 2].tolist(), _hidden(person, scene)
         for index, confidence in enumerate(confidences):
             if index in HANDS:
-                if "hands" in parts and 0 < confidence < WEAK_HAND:
-                    cut_off = WRISTS[HANDS.index(index)] in set(_out_of_frame(person, high))
-                    found.append(Finding(number, index, confidence, "hidden" if cut_off else "weak"))
-            elif "body" in parts and confidence <= high and (faces or index not in FACE):
-                seen = "weak" if confidence >= low and confidence > 0 else "hidden or broken"
-                found.append(Finding(number, index, confidence, "hidden" if index in hidden else seen))  # type: ignore[arg-type]
+                doubtful, weak = "hands" in parts and 0 < confidence < WEAK_HAND, True
+            else:
+                doubtful = "body" in parts and confidence <= high and (faces or index not in FACE)
+                weak = confidence >= low and confidence > 0  # with no peak, a joint has no place
+            if doubtful:
+                state: State = "hidden" if index in hidden else "weak" if weak else "hidden or broken"
+                found.append(Finding(number, index, confidence, state))
     return sorted(found, key=lambda each: each.confidence)
 
 
-def _hidden(person: Instance, scene: Scene) -> Iterator[int]:
-    """The joints that are beyond the frame, or behind something else."""
-    yield from _out_of_frame(person, scene.weak_band[1])
-    height, width = person.shape
-    for index, (x, y, _) in enumerate(np.asarray(person.joints)):
-        pixel = min(max(round(y), 0), height - 1), min(max(round(x), 0), width - 1)
-        if not person.covers(*pixel) and any(other.covers(*pixel) for other in scene.instances):
-            yield index
+def _hidden(person: Instance, scene: Scene) -> set[int]:
+    """The parts that may be beyond the frame or behind something else, or that cannot be judged."""
+    (height, width), bone = person.shape, bone_length(person)
+    limits = np.array([width, height])
+
+    cut = _cut_edges(person, bone)
+    whole = not (cut.any() or any(_cut_edges(each, bone).any() for each in scene.objects))
+    if not is_clear(person, scene) or (scene.calibration.whole_figures and not whole):
+        return set(range(len(PART_NAMES)))
+
+    points = np.asarray(person.joints)[:, :2]
+    margins = np.hstack([points, limits - 1 - points])
+    hidden = set(np.flatnonzero(margins.min(1) < EDGE * bone).tolist())
+    for parent, child in BONES:  # a pose model squeezes a limb that leaves the frame back into it
+        if (margins[[parent, child]][:, cut] < [[bone], [bone / 2]]).any():
+            hidden.add(child)
+    # A hand on an object is a grip, so only the frame hides one.
+    hidden |= {hand for hand, wrist in zip(HANDS, WRISTS, strict=True) if margins[wrist].min() < EDGE * bone}
+    for index, (column, row) in enumerate(points.round().clip(0, limits - 1).astype(int).tolist()):
+        if not person.covers(row, column) and any(other.covers(row, column) for other in scene.instances):
+            hidden.add(index)
+    return hidden
 
 
-def _out_of_frame(person: Instance, sound: float) -> Iterator[int]:
-    height, width = person.shape
-    bone = bone_length(person)
-    for index, (x, y, _) in enumerate(np.asarray(person.joints)):
-        if min(x, y, width - 1 - x, height - 1 - y) < 0.1 * bone:
-            yield index
+def _cut_edges(instance: Instance, bone: float) -> NDArray[np.bool_]:
+    """Left, top, right and bottom: whether the frame cuts it there, and does not just graze it."""
+    (height, width), (left, top, right, bottom) = instance.shape, instance.box
+    step = bone / 10
+    inset = min(int(step), (min(height, width) - 1) // 2)
+    rows = np.arange(max(top, 0), min(bottom, height), step).astype(int).tolist()
+    columns = np.arange(max(left, 0), min(right, width), step).astype(int).tolist()
+    lengths = [
+        left <= inset and sum(instance.covers(row, inset) for row in rows),
+        top <= inset and sum(instance.covers(inset, column) for column in columns),
+        right >= width - inset and sum(instance.covers(row, width - 1 - inset) for row in rows),
+        bottom >= height - inset and sum(instance.covers(height - 1 - inset, column) for column in columns),
+    ]
+    return np.array(lengths) * step >= CUT * bone

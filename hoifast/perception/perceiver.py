@@ -20,7 +20,7 @@ from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
 from hoifast.perception.pose import Adopt, PoseModel, fetch_model
 from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
-from hoifast.presets import WEAK_BAND, Guidance, PartName
+from hoifast.presets import Guidance, PartName
 
 Pictures = Tensor | Sequence[Tensor]  # each uint8 RGB [3, H, W], all of one size
 Exclusive = Callable[[], AbstractContextManager[object]]
@@ -102,9 +102,9 @@ class Perceiver:
         size = (images[0].shape[-2], images[0].shape[-1])
         for part in PARTS:  # bodies first: they show where the hands are
             self._fill_joints(part, images, found, guidances)
-        band = getattr(self._poses["body"], "weak_band", WEAK_BAND)
+        calibration = getattr(self._poses["body"], "calibration", None)
         return [
-            describe(instances, size, prompt, guidance, band)
+            describe(instances, size, prompt, guidance, calibration)
             for instances, prompt, guidance in zip(found, prompts, guidances, strict=True)
         ]
 

@@ -19,7 +19,7 @@ from hoifast.errors import HoifastError, InputError, Option
 from hoifast.perception.downloads import fetch_once
 from hoifast.perception.onnx_network import OnnxNetwork
 from hoifast.perception.parts import PARTS, Part
-from hoifast.presets import WEAK_BAND, Band, PoseCalibration
+from hoifast.presets import PoseCalibration
 from hoifast_engines.storage import cache_dir
 
 EXPORTS = "https://download.openmmlab.com/mmpose/v1/projects"
@@ -66,8 +66,10 @@ def decode(simcc_x: Tensor, simcc_y: Tensor, windows: NDArray[np.float64]) -> ND
 class PoseModel:
     """Finds the joints in given boxes. `size` is the network's input (H, W)."""
 
-    def __init__(self, network: PoseNetwork, size: tuple[int, int], weak_band: Band = WEAK_BAND) -> None:
-        self.network, self.size, self.weak_band = network, size, weak_band
+    def __init__(
+        self, network: PoseNetwork, size: tuple[int, int], calibration: PoseCalibration | None = None
+    ) -> None:
+        self.network, self.size, self.calibration = network, size, calibration
 
     @classmethod
     def load(
@@ -86,7 +88,7 @@ class PoseModel:
                 joints_x == joints_y == part.joints and across * height == down * width
             ):
                 run = adopt(path, network, (3, height, width), network.batch) if adopt else network
-                return cls(run, network.size, PoseCalibration.beside(path).weak_band)
+                return cls(run, network.size, PoseCalibration.beside(path))
             case shapes:
                 raise InputError(
                     f"{path} is not a SimCC model of {part.joints} joints: its outputs should be "

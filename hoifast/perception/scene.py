@@ -11,7 +11,7 @@ from hoifast.perception.contacts import Points, closest_contacts, contour_points
 from hoifast.perception.instances import Instance
 from hoifast.perception.naming import is_person, named_labels
 from hoifast.perception.parts import is_animal
-from hoifast.presets import WEAK_BAND, Band, Guidance
+from hoifast.presets import Guidance, PoseCalibration
 
 REFERENCE_SIDE = 512  # the constants of `Guidance` are lengths in an image of this side
 
@@ -32,7 +32,7 @@ class Scene:
     pose_points: NDArray[np.float32]  # [P, 3]: x, y and weight of each Gaussian in the pose map
     interaction_points: NDArray[np.float32]  # the same for the interaction map
     guidance: Guidance  # the constants that it was read with
-    weak_band: Band  # the confidences at which this pose model's joints are worth resampling
+    calibration: PoseCalibration  # of the pose model
 
 
 def describe(
@@ -40,7 +40,7 @@ def describe(
     size: tuple[int, int],
     prompt: str,
     guidance: Guidance,
-    weak_band: Band = WEAK_BAND,
+    calibration: PoseCalibration | None = None,
 ) -> Scene:
     """Reads an image of `size` (H, W). `instances` have passed `box_score`, and the people have joints."""
     ranked = sorted(instances, key=lambda instance: -instance.score)
@@ -73,7 +73,7 @@ def describe(
         pose_points=weak,
         interaction_points=_weighted(contacts, np.maximum(contacts[:, 2] / r, 1) ** -guidance.contact_power),
         guidance=guidance,
-        weak_band=weak_band,
+        calibration=calibration or PoseCalibration(),
     )
 
 

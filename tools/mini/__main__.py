@@ -14,6 +14,7 @@ from tools.mini.audit import audit
 from tools.mini.probe import probe
 from tools.mini.render.datasets import write_dataset
 from tools.mini.render.scene import SIZE, render
+from tools.mini.repair import repair, weak_limbs
 from tools.mini.rounds import report_rounds
 from tools.mini.shortcuts import shortcuts
 from tools.mini.study import load_pipeline, measure, report
@@ -115,6 +116,8 @@ _study(
 _study(
     "ablation", 200, ablation, "Measures what the ControlNet, the LoRA and each placement do in inpainting."
 )
+_study("repair", 200, repair, "Measures what refine repairs, and what it leaves alone.")
+_study("weak-limbs", 200, weak_limbs, "Counts the generated images with a weak limb, by method.")
 _study("shortcuts", 96, shortcuts, "Measures what each candidate for --fast saves and costs.")
 _study("verbs", 120, verbs, "Measures how often the interaction scorer passes right and wrong verbs.")
 

@@ -1,0 +1,168 @@
+"""Does resampling repair? It is judged against each picture's undamaged twin, which chooses nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import DPMSolverMultistepScheduler, StableDiffusionInpaintPipeline
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFilter
+from scipy import stats
+
+from hoifast import Pipeline, Request
+from tools.mini.render.trials import SOUND, UNSEEN_DAMAGE, Trial, changed, damaged
+from tools.mini.study import load_pipeline, plan, table
+
+WEAK = 0.7  # the confidence under which a limb counts as weak here
+Pictures = list[Image.Image]
+
+
+def refine_all(pipe: Pipeline, trials: Sequence[Trial], **options: Any) -> Pictures:
+    futures = [pipe.submit_refine(each.image, each.prompt, seed=each.seed, **options) for each in trials]
+    return [future.result().image for future in futures]
+
+
+def detail_all(pipe: Pipeline, trials: Sequence[Trial]) -> Pictures:
+    """ADetailer's defaults, on diffusers: each person's box at strength 0.4, always, with no choice."""
+    stock = StableDiffusionInpaintPipeline.from_pretrained(pipe.models.primary.path, dtype=torch.float32)
+    stock.scheduler = DPMSolverMultistepScheduler.from_config(stock.scheduler.config)
+    stock.set_progress_bar_config(disable=True)
+    pictures = []
+    for trial in trials:
+        image = Image.fromarray(trial.image)
+        mask = Image.new("L", image.size)
+        for person in pipe.analyze(image).scene.people:
+            ImageDraw.Draw(mask).rectangle(np.add(person.box, [-4, -4, 4, 4]).tolist(), 255)
+        settings = {"strength": 0.4, "num_inference_steps": 20, "guidance_scale": 7}
+        noise = torch.Generator().manual_seed(trial.seed)
+        (painted,) = stock(trial.prompt, image, mask, generator=noise, **settings).images
+        pictures.append(Image.composite(painted, image, mask.filter(ImageFilter.GaussianBlur(1))))
+    return pictures
+
+
+def best_of_three(pipe: Pipeline, requests: Sequence[Request]) -> Pictures:
+    """Three drafts, and the one that scores best. It is another picture, and no repair."""
+    drafts = pipe.generate_many(
+        each.replace(rounds=0, seed=each.seed + k * 10**6) for each in requests for k in range(3)
+    )
+    images = [each.image for each in drafts]
+    return [
+        max(images[k : k + 3], key=lambda image: pipe.analyze(image).score) for k in range(0, len(images), 3)
+    ]
+
+
+@contextmanager
+def counted(pipe: Pipeline) -> Iterator[list[int]]:
+    """The U-Net evaluations of each call in the block."""
+    rows: list[int] = []
+    unet = pipe.models.primary.engine.networks.unet
+    with unet.register_forward_hook(lambda _, __, outputs: rows.append(outputs[0].shape[:2].numel())):
+        yield rows
+
+
+def has_weak_limb(pipe: Pipeline, image: Image.Image) -> bool:
+    joints = pipe.analyze(image).scene.joints.reshape(-1, 17, 3)
+    return not len(joints) or bool(joints[:, 5:, 2].min() < WEAK)
+
+
+def measure(pipe: Pipeline, trials: Sequence[Trial], pictures: Pictures) -> NDArray[np.float64]:
+    """[pictures, 3, 2]: the change in score, error where damaged and error overall, each with its base."""
+    rows = []
+    for trial, picture in zip(trials, pictures, strict=True):
+        before, after, sound = (pipe.analyze(each).score for each in (trial.image, picture, trial.twin))
+        was, now = (np.abs(np.asarray(each, float) - trial.twin) for each in (trial.image, picture))
+        hurt = was.max(-1) > 24
+        was_there, now_there = (each[hurt].mean() if hurt.any() else 0 for each in (was, now))
+        rows.append(
+            [
+                [after - before, sound - before],
+                [now_there - was_there, was_there],
+                [now.mean() - was.mean(), was.mean()],
+            ]
+        )
+    return np.array(rows)
+
+
+def ratios(rows: NDArray[np.float64]) -> list[str]:
+    """Of each column's means, with a 95% bootstrap interval."""
+    means = rows[np.random.default_rng(0).integers(len(rows), size=(2000, len(rows)))].mean(1)
+    lows, highs = np.quantile(means[..., 0] / means[..., 1], [0.025, 0.975], axis=0)
+    values = rows[..., 0].mean(0) / rows[..., 1].mean(0)
+    return [
+        f"{value:+.0%} [{low:+.0%}, {high:+.0%}]"
+        for value, low, high in zip(values, lows, highs, strict=True)
+    ]
+
+
+def repair(model: Path, seeds: range, device: str) -> str:
+    """Markdown tables of repairing photos: damaged ones, ones with unseen kinds of damage, and sound ones."""
+    pipe = load_pipeline(model, device)
+    trials = list(islice(damaged(seeds.start), len(seeds)))
+    arms: dict[str, Callable[[Sequence[Trial]], Pictures]] = {
+        "`refine`": lambda some: refine_all(pipe, some),
+        "`refine --method pibg`": lambda some: refine_all(pipe, some, method="pibg"),
+        "ADetailer's recipe": lambda some: detail_all(pipe, some),
+        "Best of 3 new seeds": lambda some: best_of_three(
+            pipe, [Request(each.prompt, seed=each.seed) for each in some]
+        ),
+    }
+    unseen = {name: [changed(change, seed) for seed in seeds[::3]] for name, change in UNSEEN_DAMAGE.items()}
+    cases = [(name, trials, arm) for name, arm in arms.items()]
+    cases += [(f"`refine`, {name}", some, arms["`refine`"]) for name, some in unseen.items()]
+    rows = []
+    for name, some, arm in cases:
+        with counted(pipe) as evaluations:
+            pictures = arm(some)
+        weak = f"{sum(has_weak_limb(pipe, each) for each in pictures)} of {len(some)}"
+        cost = f"{sum(evaluations) / len(some):.0f}" if evaluations else ""
+        rows.append([name, *ratios(measure(pipe, some, pictures)), weak, cost])
+    header = [
+        "Repair",
+        "Score gap closed",
+        "Error where damaged",
+        "Error overall",
+        "Still weak",
+        "Evaluations",
+    ]
+
+    kept = []
+    for name, change in SOUND.items():
+        some = [changed(change, seed) for seed in seeds]
+        same = sum(
+            np.array_equal(picture, each.image)
+            for picture, each in zip(refine_all(pipe, some), some, strict=True)
+        )
+        kept.append([name, f"{same} of {len(some)}"])
+    return "\n\n".join([table(header, rows), table(["Sound picture", "Unchanged"], kept)])
+
+
+def weak_limbs(model: Path, seeds: range, device: str) -> str:
+    """A Markdown table of how many generated images have a weak limb, by method."""
+    pipe, (_, requests) = load_pipeline(model, device), plan(seeds)
+    arms: dict[str, dict[str, Any]] = {
+        "Draft": {"rounds": 0},
+        "`--method pibg`": {"rounds": 3},
+        "`--method pibg+resample`": {"rounds": 3, "method": "pibg+resample"},
+        "`--method resample`": {"rounds": 3, "method": "resample"},
+    }
+    rows = []
+    for name in (*arms, "Best of 3 seeds"):
+        with counted(pipe) as evaluations:
+            if name in arms:
+                pictures = [each.image for each in pipe.generate_many(requests, **arms[name])]
+            else:
+                pictures = best_of_three(pipe, requests)
+        weak = sum(has_weak_limb(pipe, each) for each in pictures)
+        low, high = stats.binomtest(weak, len(seeds)).proportion_ci()
+        rows.append(
+            [
+                name,
+                f"{weak} [{low * len(seeds):.0f}, {high * len(seeds):.0f}]",
+                f"{sum(evaluations) / len(seeds):.0f}",
+            ]
+        )
+    return table(["Method", f"With a weak limb, of {len(seeds)}", "Evaluations"], rows)
