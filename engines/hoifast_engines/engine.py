@@ -152,7 +152,7 @@ class Engine(DeviceStream):
             )
             self.mask_embedding = backend.runner(
                 networks.mask_embedding,
-                replace(unet, name="mask embedding", cells=networks.factor**-2, pixels=1),
+                replace(unet, name="mask embedding", latent_pixels=networks.factor**-2, pixels=1),
             )
 
     def decode(self, latent: Tensor) -> Tensor:

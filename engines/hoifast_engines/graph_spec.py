@@ -13,7 +13,7 @@ from hoifast_engines.digests import Weights, software
 
 Profile = tuple[tuple[int, ...], ...]  # one shape for each input
 PROMPTS = (1, 2)  # for each latent: a lone prompt, or a guidance pair
-BATCH_LATENT_PIXELS = 8 * 64 * 64  # latent cells in a batch: eight 512×512 images fill a large GPU
+BATCH_LATENT_PIXELS = 8 * 64 * 64  # in a batch: eight 512×512 images fill a large GPU
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,15 @@ class GraphSpec:
     dtype: torch.dtype
     buckets: tuple[int, ...] = (1,)  # the numbers of rows to compile for
     prompted: tuple[int, ...] = ()  # the inputs that are [rows, prompts, ...]
-    pixels: int | None = None  # to a cell of the first input, if that is [rows, h, w, channels]
-    cells: float = 1  # latent cells to such a cell
+    pixels: int | None = None  # an image's side over the first input's, if that is [rows, h, w, channels]
+    latent_pixels: float = 1  # to a pixel of that input
     upcast_attention: bool = False  # its logits may overflow fp16
 
     def at_size_of(self, examples: Sequence[Tensor]) -> Self:
         """Without the batches that are too large there. Two rows stay: an image's degraded latents."""
-        cells = 1 if self.pixels is None else examples[0].shape[:2].numel() * self.cells
+        area = 1 if self.pixels is None else examples[0].shape[:2].numel() * self.latent_pixels
         return replace(
-            self, buckets=tuple(n for n in self.buckets if n <= 2 or n * cells <= BATCH_LATENT_PIXELS)
+            self, buckets=tuple(n for n in self.buckets if n <= 2 or n * area <= BATCH_LATENT_PIXELS)
         )
 
     def shapes(self, examples: Sequence[Tensor], rows: int, prompts: int) -> Profile:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hoifast_engines import tuning
-from hoifast_engines.backends.cuda_graphs import GraphRecorder
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.backends.pytorch import Backend, TritonBackend
 from hoifast_engines.backends.runners import Network, Rows, Runner
 
@@ -70,7 +70,7 @@ class GuidancePairs:
     def _new_runner(self) -> Runner:
         """With buffers, a memory pool and a cuBLAS workspace of its own."""
         assert isinstance(self.backend, TritonBackend)
-        return self.backend.graphed(self.network, GraphRecorder(priority=-1))
+        return self.backend.graphed(self.network, GraphCapturer(priority=-1))
 
     def _contest(self, latents: Tensor, times: Rows, contexts: Rows) -> tuning.Choice:
         latents, pairs = tuning.noise_like(latents, torch.stack(list(contexts)))

@@ -16,7 +16,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from hoifast_engines import cache
-from hoifast_engines.backends.cuda_graphs import GraphRecorder
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.errors import EngineError, one_line
 from hoifast_engines.graph_spec import device_key
 from hoifast_kernels import operations
@@ -47,7 +47,7 @@ def microseconds(call: Callable[[], object], milliseconds: int = 10) -> float:
 
 def kernel_microseconds(call: Call) -> float:
     """In a CUDA graph, as it will run, so that the host's time to launch it does not count."""
-    return microseconds(GraphRecorder()(lambda: (call(),)))
+    return microseconds(GraphCapturer()(lambda: (call(),)))
 
 
 def contest(
@@ -159,7 +159,7 @@ class Tuner:
             if key in self.choices:
                 return
             if not self._announced:
-                log.info("Choosing the fastest kernels for this GPU, once. That takes a few minutes.")
+                log.info("Choosing the fastest kernels for this GPU, once. That may take minutes.")
                 self._announced = True
             choice = self.choices[key] = decide()
         for name, cause in choice["rejected"].items():

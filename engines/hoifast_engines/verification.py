@@ -98,6 +98,8 @@ def verify(engine: Engine, reference: Engine) -> Errors:
     """
     cache_key, networks = engine.cache_key("kernels"), engine.networks
     verdict = (entry := cache.find(cache_key)) and entry.recall("verdict")
+    if verdict and engine.ops is reference.ops:
+        return verdict
     with_networks = not (verdict or engine.backend.compiles)
     with reference.exclusive():
         expected = {part: value.cpu() for part, value in _results(reference, with_networks=with_networks)}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hoifast.runtime import executor
-from hoifast_engines.backends.cuda_graphs import GraphRecorder
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.tuning import Tuner
 from tests.simulated_cuda import timeline
 from tests.support.pipelines import load
@@ -26,7 +26,7 @@ def sync_debug_mode(mode):
 def no_waits_in_a_step(monkeypatch):
     """But for capturing and tuning, which happen once."""
     monkeypatch.setattr(executor, "advance", sync_debug_mode("error")(executor.advance))
-    for owner, name in (GraphRecorder, "__call__"), (Tuner, "_tune"):
+    for owner, name in (GraphCapturer, "__call__"), (Tuner, "_tune"):
         monkeypatch.setattr(owner, name, sync_debug_mode("default")(getattr(owner, name)))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hoifast.sampling import step
-from hoifast_engines.backends.cuda_graphs import GraphRecorder
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from tests.simulated_cuda import driver
 
 pytestmark = pytest.mark.gpu
@@ -41,10 +41,10 @@ def test_a_read_from_another_stream_is_a_race_unless_it_waited(races):
 
 @simulated  # a real one that fails may leave the allocator, and so later tests, in an odd state
 def test_a_capture_that_fails_leaves_the_callers_stream_and_can_be_tried_again():
-    x, record, own = torch.ones(2, device="cuda"), GraphRecorder(), torch.cuda.current_stream()
+    x, capture, own = torch.ones(2, device="cuda"), GraphCapturer(), torch.cuda.current_stream()
     with pytest.raises(RuntimeError, match="capturing"):
-        record(lambda: (x * x.sum().item(),))
+        capture(lambda: (x * x.sum().item(),))
     assert torch.cuda.current_stream() == own
-    replay = record(lambda: (x * 2,))
+    replay = capture(lambda: (x * 2,))
     x.fill_(3)
     assert replay()[0].tolist() == [6, 6]

@@ -150,10 +150,10 @@ class Gpu:
             self.built[hashlib.sha256(plan).digest()] = Engine(self, open_session(graph), profiles)
 
         monkeypatch.setattr(builder, "build", build_and_keep)
-        monkeypatch.setattr(program, "GraphRecorder", lambda: self._record)
+        monkeypatch.setattr(program, "GraphCapturer", lambda: self._capture_graph)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=STREAM))
 
-    def _record(self, plan):
+    def _capture_graph(self, plan):
         """Like a CUDA graph, a replay keeps the addresses of the capture."""
         plan()
         launches = self.capture = []

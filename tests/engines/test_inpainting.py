@@ -86,7 +86,7 @@ def test_on_a_gpu(painter, decoded, request, engine, dtype):
 @pytest.mark.skipif(DEVICE.type != "cpu" or find_spec("triton") is None, reason="for Triton's interpreter")
 def test_triton_interpreted(painter, decoded, monkeypatch):
     monkeypatch.setattr(pytorch, "triton_obstacle", lambda device: None)
-    monkeypatch.setattr(pytorch, "GraphRecorder", lambda: lambda plan: plan)
+    monkeypatch.setattr(pytorch, "GraphCapturer", lambda: lambda plan: plan)
     assert_like_torch(painter(engine="triton"), painter(), decoded, REQUESTS[:1])
 
 

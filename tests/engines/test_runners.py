@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hoifast_engines.backends.cuda_graphs import GraphRecorder
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.backends.runners import StaticRunner, eager, split_into_buckets
 from hoifast_engines.placement import on_device
 from tests.engines.toys import CPU, Mixer, mixer_inputs, networks_of
@@ -70,7 +70,7 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch, fails):
             raise torch.OutOfMemoryError
 
     with suppress(torch.OutOfMemoryError):
-        GraphRecorder()(plan)
+        GraphCapturer()(plan)
     assert [*collecting, gc.isenabled()] == [True, False, True]  # the warm-up, the capture, and afterwards
 
 

@@ -28,7 +28,7 @@ def anywhere(monkeypatch, tmp_path):
     monkeypatch.setenv("HOIFAST_CACHE", str(tmp_path))  # so that no earlier verdict stands in
     if DEVICE.type == "cpu":
         monkeypatch.setattr(pytorch, "triton_obstacle", lambda device: None)
-        monkeypatch.setattr(pytorch, "GraphRecorder", lambda *_: lambda plan: plan)
+        monkeypatch.setattr(pytorch, "GraphCapturer", lambda *_: lambda plan: plan)
     elif obstacle := pytorch.triton_obstacle(DEVICE):
         pytest.skip(obstacle)
 

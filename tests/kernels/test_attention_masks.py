@@ -86,7 +86,7 @@ def test_masks_follow_the_formula(masks_of, seed, maps, count, rows, columns, fa
 
 
 def test_the_peak_is_that_of_the_pixels_not_of_the_cells(masks_of):
-    # The four cells around the point are each at exp(−32/(2·16)) = 0.368 of its peak.
+    # The four latent pixels around the point are each at exp(−32/(2·16)) = 0.368 of its peak.
     masks = masks_of([[[4, 4, 5]]], [16], [[0.36, 0.37]], 16, 16, 8)
     assert masks[0, 0].all()
     assert not masks[0, 1].any()

@@ -18,7 +18,7 @@ gpu = pytest.mark.gpu
 @KINDS
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(
-    ("cells", "tokens", "heads", "size"),
+    ("queries", "tokens", "heads", "size"),
     [
         (35, 77, 2, 40),
         (4, 9, 3, 8),
@@ -26,8 +26,8 @@ gpu = pytest.mark.gpu
         pytest.param(256, 77, 8, 160, marks=gpu),
     ],
 )
-def test_token_attention(kind, dtype, cells, tokens, heads, size):
-    query = 3 * random(2, 2, cells, heads * size, dtype=dtype)
+def test_token_attention(kind, dtype, queries, tokens, heads, size):
+    query = 3 * random(2, 2, queries, heads * size, dtype=dtype)
     context = random(2, 2, tokens, 3 * heads * size, dtype=dtype)
     query, key = query[:, 1], context[:, 1].chunk(3, -1)[1]  # strided, as in the U-Net
     chosen = (random(2, tokens) > 0.5).float()
@@ -38,22 +38,22 @@ def test_token_attention(kind, dtype, cells, tokens, heads, size):
 
 @KINDS
 @given(
-    cells=st.tuples(st.integers(2, 12), st.integers(2, 12)),
+    grid=st.tuples(st.integers(2, 12), st.integers(2, 12)),
     zoom=st.sampled_from([1, 4]),
     seed=st.integers(0, 99),
 )
-def test_object_mask(kind, cells, zoom, seed):
-    maps, holes = random(2, 3, *cells, seed=seed).exp(), random(2, *(zoom * side for side in cells)) > -1
+def test_object_mask(kind, grid, zoom, seed):
+    maps, holes = random(2, 3, *grid, seed=seed).exp(), random(2, *(zoom * side for side in grid)) > -1
     expected = mask_from(maps.double().mean(1), holes[:, None].double())[:, 0] > 0
     assert torch.equal(getattr(object_mask, kind)(maps, holes), expected)
 
 
 @KINDS
 @pytest.mark.parametrize(
-    ("cells", "pixels"), [((5, 3), (72, 40)), pytest.param((32, 32), (512, 512), marks=gpu)]
+    ("grid", "pixels"), [((5, 3), (72, 40)), pytest.param((32, 32), (512, 512), marks=gpu)]
 )
-def test_object_mask_at_uneven_and_full_sizes(kind, cells, pixels):
-    maps, holes = random(1, 5, *cells).exp(), random(1, *pixels) > -1
+def test_object_mask_at_uneven_and_full_sizes(kind, grid, pixels):
+    maps, holes = random(1, 5, *grid).exp(), random(1, *pixels) > -1
     expected = mask_from(maps.double().mean(1), holes[:, None].double())[:, 0] > 0
     assert expected.any()
     assert torch.equal(getattr(object_mask, kind)(maps, holes), expected)

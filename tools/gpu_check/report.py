@@ -34,12 +34,12 @@ def _benchmark_row(row: Mapping[str, Any]) -> dict[str, str]:
 def _draw(rows: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((8, 1.2 + 0.32 * len(rows)), layout="constrained")
+    figure = Figure((10, 1.2 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{row['job']}, against {_baseline(row).replace('`', '')}" for row in rows]
+    labels = [f"{row['job']} on {row['case']}, against {_baseline(row).replace('`', '')}" for row in rows]
     bars = axes.barh(range(len(rows)), [row["speed_up"] for row in rows], tick_label=labels, color="#2f6fb3")
     axes.bar_label(bars, fmt="%.2f×", padding=3)
-    axes.axvline(1, color="grey", linestyle="--")
+    axes.axvline(1, color="grey", linestyle="--", zorder=0)
     axes.set(title=title, xlabel="Times as fast as the baseline")
     axes.margins(x=0.12)
     axes.invert_yaxis()

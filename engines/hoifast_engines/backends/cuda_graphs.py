@@ -22,7 +22,7 @@ def _undisturbed() -> Iterator[None]:
         yield
 
 
-class GraphRecorder:
+class GraphCapturer:
     """Its graphs share one memory pool, which is safe because a runner copies outputs before the next run.
 
     Nothing runs on its stream outside a capture, so that stream's cuBLAS workspace lies in the pool.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hoifast_engines.backends.cuda_graphs import GraphRecorder
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.backends.runners import Network, Outputs, Plan, Runner, StaticRunner, eager
 from hoifast_engines.errors import EngineError, Option
 from hoifast_engines.graph_spec import GraphSpec
@@ -84,15 +84,15 @@ def triton_obstacle(device: torch.device) -> str | None:
 class TunedGraph:
     """A plan's CUDA graph. One that was captured with untuned kernels is captured again when tuning is on."""
 
-    def __init__(self, plan: Plan, record: GraphRecorder, tuner: Tuner) -> None:
-        self.plan, self.record, self.tuner = plan, record, tuner
+    def __init__(self, plan: Plan, capture: GraphCapturer, tuner: Tuner) -> None:
+        self.plan, self.capture, self.tuner = plan, capture, tuner
         self.replay: Plan | None = None
         self.untuned = False
 
     def __call__(self) -> Outputs:
         if self.replay is None or (self.untuned and self.tuner.enabled):
             before = self.tuner.untuned_calls
-            self.replay = self.record(self.plan)
+            self.replay = self.capture(self.plan)
             self.untuned = self.tuner.untuned_calls > before
         return self.replay()
 
@@ -113,10 +113,10 @@ class TritonBackend(Backend):
         if isinstance(network, Decoder | Encoder):
             # Few and long kernels: a graph would only hold on to their large maps.
             return eager(partial(network, ops=self.ops))
-        return self.graphed(network, GraphRecorder())
+        return self.graphed(network, GraphCapturer())
 
-    def graphed(self, network: Network, record: GraphRecorder) -> Runner:
+    def graphed(self, network: Network, capture: GraphCapturer) -> Runner:
         run, tuner = partial(network, ops=self.ops), self.tuner
         return StaticRunner(
-            lambda buffers: TunedGraph(partial(run, *buffers), record, tuner), self.BUCKETS, self.GRAPHS
+            lambda buffers: TunedGraph(partial(run, *buffers), capture, tuner), self.BUCKETS, self.GRAPHS
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hoifast_engines.backends.cuda_graphs import GraphRecorder
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.backends.runners import Outputs, Plan
 from hoifast_engines.backends.trt.builder import NAMES, PLAN
 from hoifast_engines.backends.trt.library import Library
@@ -72,17 +72,17 @@ class TrtPlan:
         for name, tensor in zip([*program.inputs, *program.outputs], [*buffers, *self.outputs], strict=True):
             need(context.set_tensor_address(name, tensor.data_ptr()), f"take the address of {name}")
         self.needs: int = engine.get_device_memory_size_for_profile_v2(index)
-        self.recorded: tuple[int, Plan] | None = None  # the scratch block's address then, and the replay
+        self.captured: tuple[int, Plan] | None = None  # the scratch block's address then, and the replay
         self.context, self.program = context, program  # in this order, as above
 
     def __call__(self) -> Outputs:
         library, block = self.program.library, self.program.scratch.reserve(self.needs)
-        if self.recorded is None or self.recorded[0] != block.data_ptr():
+        if self.captured is None or self.captured[0] != block.data_ptr():
             self.context.set_device_memory(block.data_ptr(), len(block))
             enqueue = partial(_enqueue, library, self.context, self.outputs)
             capturable = not library.rtx or self.context.is_stream_capturable(_stream())
-            self.recorded = block.data_ptr(), GraphRecorder()(enqueue) if capturable else enqueue
-        return self.recorded[1]()
+            self.captured = block.data_ptr(), GraphCapturer()(enqueue) if capturable else enqueue
+        return self.captured[1]()
 
 
 def _stream() -> int:
