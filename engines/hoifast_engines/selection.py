@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+import psutil
 import torch
 
 from hoifast_engines import timing
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CPU_ENGINES = "openvino", "onnx"
 FULL_SIZE = 10**8  # a U-Net's weights. A smaller one has finished on `torch` before its graphs are made
+OPENVINO_ROOM = 10 * 10**9  # bytes beside the U-Net's: the other models, Winograd's weights and the graphs
 
 
 def gpu_obstacle() -> str | None:
@@ -110,8 +112,9 @@ def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable
 
 def _suits_openvino(networks: Networks) -> bool:
     on_x86 = networks.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
-    weights = networks.unet.buffers() if isinstance(networks.unet, torch.nn.Module) else ()
-    return on_x86 and sum(weight.numel() for weight in weights) >= FULL_SIZE
+    weights = list(networks.unet.buffers()) if isinstance(networks.unet, torch.nn.Module) else []
+    fits = sum(weight.nbytes for weight in weights) + OPENVINO_ROOM < psutil.virtual_memory().total
+    return on_x86 and fits and sum(weight.numel() for weight in weights) >= FULL_SIZE
 
 
 def _verified(networks: Networks, backend: Backend, *, named: bool, warn: Callable[[str], None]) -> Engine:

@@ -19,6 +19,7 @@ LIBRARIES = (
     "onnxruntime",
     "onnxruntime-gpu",
     "onnxscript",
+    "openvino",
     "tensorrt",
     "tensorrt-rtx",
 )
@@ -29,7 +30,6 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
 
     from hoifast.runtime.registry import find_device
     from hoifast_engines import cache, selection
-    from hoifast_engines.backends.compiled import CompiledBackend
     from hoifast_engines.digests import version
     from hoifast_engines.errors import EngineError
     from hoifast_engines.storage import cache_dir
@@ -41,12 +41,12 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
     engines = {"auto": f"picks {automatic.name}"}
     if device.type == "cuda":
         engines["auto"] += ", or trt for a model that `hoifast engines build` timed faster on it"
+    elif device.type == "cpu":
+        engines["auto"] += ", or on x86 openvino for a full-size model"
     for name in get_args(EngineName)[1:]:
         try:
             backend = selection.choose_backend(name, find_device(device_name, name))
-            engines[name] = (
-                f"available, on {backend.library}" if isinstance(backend, CompiledBackend) else "available"
-            )
+            engines[name] = f"available, on {backend.library}" if hasattr(backend, "library") else "available"
         except EngineError as error:
             engines[name] = str(error)
     machine = {"python": platform.python_version(), "platform": platform.platform(), "device": str(device)}

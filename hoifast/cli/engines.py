@@ -95,7 +95,7 @@ def _line(record: dict[str, Any]) -> str:
     is_timing = record["timing"] or record["dtype"] is None  # a GPU's own timings hold for any precision
     state = "verified" if record["verdict"] else "timed" if is_timing else "unverified"
     columns = (
-        "{engine:<6} {network:<26} {dtype:<8} {megabytes:>6,.0f} MB  {state:<10} {used}  {model}, {device}"
+        "{engine:<8} {network:<28} {dtype:<8} {megabytes:>6,.0f} MB  {state:<10} {used}  {model}, {device}"
     )
     return columns.format(
         **record | {"dtype": record["dtype"] or "any"}, state=state, megabytes=record["bytes"] / 1e6

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hoifast.errors import InputError, Option
 from hoifast.perception.instances import Detector, Instance
-from hoifast.perception.maskrcnn import MaskRCNN, fetch_weights
+from hoifast.perception.maskrcnn import Convert, MaskRCNN, fetch_weights
 from hoifast.perception.naming import is_person
 from hoifast.perception.onnx_network import OnnxNetwork
 from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
@@ -53,6 +53,7 @@ class Perceiver:
         self._callers_detector = callable(detector)
         self._loading = threading.Lock()
         self.adopt: Adopt | None = None  # an engine's offer to run the pose models
+        self.convert: Convert | None = None  # and on the CPU, Mask R-CNN's parts
 
     def load(self, parts: Iterable[PartName] = (), exclusive: Exclusive = nullcontext) -> None:
         """Loads the models inside `exclusive`. Downloads stay outside it, so that no one waits for them.
@@ -149,7 +150,10 @@ class Perceiver:
             if isinstance(self._detector, Path) and self._detector.suffix.lower() == ".onnx":
                 self._detector = Segmenter(self._detector, self.device)
             elif self._detector is None or isinstance(self._detector, Path):
-                self._detector = MaskRCNN(self.device, self._detector, fast=self.fast)
+                detector = MaskRCNN(self.device, self._detector, fast=self.fast)
+                if self.convert and self.device.type == "cpu":
+                    detector.offer_to(self.convert)
+                self._detector = detector
             return self._detector
 
     def _loaded_pose(self, part: PartName) -> PoseModel:

@@ -51,6 +51,7 @@ class ModelRegistry:
         self._loaded: dict[ModelTask, LoadedModel] = {"inpaint" if inpaints else "generate": primary}
         if isinstance(primary.engine, Engine):
             self.perceiver.adopt = primary.engine.backend.adopt
+            self.perceiver.convert = primary.engine.backend.convert
 
     @property
     def primary(self) -> LoadedModel:

@@ -184,7 +184,7 @@ def test_a_model_that_cannot_be_downloaded_is_a_failure_with_a_way_out(hoifast):
 
 def test_doctor_says_what_runs_on_the_cpu():
     report = json.loads(CliRunner().invoke(main, ["doctor", "--device", "cpu", "--json"]).stdout)
-    assert report["engines"]["auto"] == "picks torch"
+    assert report["engines"]["auto"] == "picks torch, or on x86 openvino for a full-size model"
     assert "NVIDIA GPU" in report["engines"]["triton"]
     assert set(report["operations"].values()) == {"reference"}
 

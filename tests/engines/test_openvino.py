@@ -10,10 +10,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hoifast import HoifastError, Pipeline, Request
+from hoifast.loading.source import MINI
 from hoifast_engines import cache, selection
 from hoifast_engines.backends.pytorch import TorchBackend
 from hoifast_engines.engine import Engine
 from hoifast_engines.probes import probes, repeated
+from tests.benchmarks.files import write_detector
 from tests.engines.toys import CPU, networks_of
 from tests.support.checkpoints import random_xl_pipeline
 from tests.support.compare import pixel_gap, random, relative_error
@@ -163,15 +165,30 @@ def test_auto_takes_openvino_for_large_models_only(small_folder, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     assert Pipeline.load("mini", device="cpu").engine == "torch"
     monkeypatch.setattr(selection, "FULL_SIZE", 1000)
+    monkeypatch.setattr(selection, "OPENVINO_ROOM", 0)
     assert load(small_folder).engine == "openvino"
     assert load(small_folder, dtype="fp16").engine == "torch"
+    with monkeypatch.context() as small_machine:
+        small_machine.setattr(selection, "OPENVINO_ROOM", 10**15)
+        assert load(small_folder).engine == "torch"
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     assert load(small_folder).engine == "torch"
+
+
+def test_the_default_detector_is_offered_to_the_engine(small_folder, tmp_path, monkeypatch):
+    offered = []
+    monkeypatch.setattr(
+        OpenVinoBackend, "convert", lambda self, name, part, example: offered.append(name) or part
+    )
+    write_detector(weights := tmp_path / "detector.safetensors")
+    load(small_folder, engine="openvino", detector=weights, pose_model=MINI / "pose.onnx").models.perceiver.load()
+    assert len(offered) == 3
 
 
 def test_a_wrong_graph_fails_if_named_and_gives_way_under_auto(small_folder, monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr(selection, "FULL_SIZE", 1000)
+    monkeypatch.setattr(selection, "OPENVINO_ROOM", 0)
     monkeypatch.setattr(operations, "geglu", lambda *given: operations.REFERENCE.geglu(*given) * 9)
     options = {"seed": 0, "steps": 2, "rounds": 0}
     with pytest.raises(HoifastError, match=r"differs from the torch engine.*U-Net at 16x16"):

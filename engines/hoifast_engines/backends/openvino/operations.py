@@ -16,6 +16,7 @@ from hoifast_kernels.operations import REFERENCE, Operations
 
 POINTS = 0, 1, -1, 0.5, -2  # at which the polynomials are evaluated, besides infinity
 BAND_BYTES = 2**22  # of transformed tiles at a time, so that they stay in the processor's cache
+MAX_BANDS = 24  # each adds nodes to the graph
 
 
 def operations() -> Operations:
@@ -83,7 +84,7 @@ def _winograd(x: Tensor, weight: Tensor, kernel: int, padding: int) -> Tensor:
     row_bytes = points * columns * max(weight.shape[1:]) * x.element_size()
     band_rows = max(BAND_BYTES // row_bytes, -(-256 // columns))  # fewer tiles would wait for the weights
     bands = []
-    for band in windows.flatten(0, 1).tensor_split(max(1, batch * rows // band_rows)):
+    for band in windows.flatten(0, 1).tensor_split(min(max(1, batch * rows // band_rows), MAX_BANDS)):
         tiles = forward @ _gather(x, band.permute(2, 3, 0, 1)).view(points, -1)
         y = back @ (tiles.view(points, -1, channels) @ weight.mT).view(points, -1)
         bands.append(y.view(step, step, len(band), columns, -1).permute(2, 0, 3, 1, 4))
