@@ -181,7 +181,9 @@ def test_the_default_detector_is_offered_to_the_engine(small_folder, tmp_path, m
         OpenVinoBackend, "convert", lambda self, name, part, example: offered.append(name) or part
     )
     write_detector(weights := tmp_path / "detector.safetensors")
-    load(small_folder, engine="openvino", detector=weights, pose_model=MINI / "pose.onnx").models.perceiver.load()
+    load(
+        small_folder, engine="openvino", detector=weights, pose_model=MINI / "pose.onnx"
+    ).models.perceiver.load()
     assert len(offered) == 3
 
 
