@@ -36,7 +36,7 @@ class Graph:
         self._bound: dict[Hashable, tuple[Node, Tensor]] = {}
         with torch.inference_mode():  # in which `linear` and the norms arrive whole
             self.outputs = network(*(Symbol(self, self._parameter(x.shape, x.dtype)) for x in inputs))
-        self.model = ov.Model([output.node for output in self.outputs], self._parameters)
+        self.model = ov.Model(self.node(self.outputs), self._parameters)
 
     def node(self, value: Any) -> Any:
         """An operation's argument, with a node for each tensor in it."""
@@ -75,12 +75,14 @@ class Symbol(Tensor):
     def __new__(cls, graph: Graph, node: Node) -> "Symbol":
         node = node.output(0) if isinstance(node, ov.Node) else node
         dtype = DTYPES[node.element_type.get_type_name()]
-        symbol = Tensor._make_wrapper_subclass(cls, list(node.shape), dtype=dtype, device="cpu")
+        symbol = Tensor._make_wrapper_subclass(cls, list(node.shape), dtype=dtype, device=torch.device("cpu"))
         symbol.graph, symbol.node = graph, node
         return symbol
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if (rule := RULES.get(func.overloadpacket)) is None:
             if (result := func.decompose(*args, **kwargs)) is NotImplemented:

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hoifast_engines.backends.openvino.graph import BOUND_ELEMENTS
 from hoifast_kernels.operations import REFERENCE, Operations
 
 POINTS = 0, 1, -1, 0.5, -2  # at which the polynomials are evaluated, besides infinity
 BAND_BYTES = 2**22  # of transformed tiles at a time, so that they stay in the processor's cache
 MAX_BANDS = 24  # each adds nodes to the graph
+COPIED_ELEMENTS = 2**20  # OpenVINO's own convolution copies its weight, so it takes only smaller ones
 
 
 def operations() -> Operations:
@@ -33,11 +33,9 @@ class Convolution:
     def __call__(self, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
         if stride == 1 and (tile := _tile_side(x, weight)):
             return _winograd(x, self._transformed(weight, tile), weight.shape[-1], padding)
-        if weight.numel() < BOUND_ELEMENTS:
+        if weight.numel() < COPIED_ELEMENTS:
             return REFERENCE.convolution(x, weight, stride, padding)
-        # As a matmul, because OpenVINO's own convolution would copy the weight.
-        side = weight.shape[-1]
-        windows = _windows(x, side, stride, padding, 0)
+        windows = _windows(x, weight.shape[-1], stride, padding, 0)
         patches = _gather(x, windows).view(*windows.shape[:3], -1)
         return F.linear(patches, weight.permute(0, 2, 3, 1).flatten(1))
 
