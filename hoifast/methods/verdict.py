@@ -1,9 +1,12 @@
 """Chooses among a region's candidates. Confidence alone can favour harm, so guards come first."""
 
 from collections.abc import Sequence
+from itertools import product
 
+import numpy as np
 from PIL.Image import Image
 
+from hoifast.boxes import overlap
 from hoifast.methods.region import Region
 from hoifast.methods.region_crop import RegionCrop
 from hoifast.perception.findings import (
@@ -12,6 +15,8 @@ from hoifast.perception.findings import (
     HANDS,
     PART_NAMES,
     TOUCH,
+    bone_length,
+    find,
     gaps,
     is_clear,
     part_rows,
@@ -22,6 +27,8 @@ from hoifast.rounds import Round
 
 PRICE = 0.005  # of one person's score, for each 8-bit level of `RegionCrop.change`
 CONTACT_WORTH = 0.02  # of the same, for touching an object that the picture had lost touch with
+COVERED = 0.1  # square bones
+BROKEN = 0.4  # a joint that is in view with less confidence is damaged, and not just partly hidden
 RECOLOURED = 40  # 8-bit levels
 
 
@@ -46,6 +53,8 @@ def judge(
             merit += CONTACT_WORTH * (_touches(after) - _touches(before))
         if harm := _harm(before, after):
             verdicts.append(harm)
+        elif region and (label := _covered(region, before, after)):
+            verdicts.append(f"paints over the {label}")
         elif view.recolouring(crop) > RECOLOURED:
             verdicts.append("recolours the clothes")
         elif region and (gain <= 0 or (priced and not _mends(region, after))):
@@ -80,6 +89,31 @@ def _harm(before: Scene, after: Scene) -> str | None:
                 return f"spoils the {'face' if index in FACE else name}"
         if gaps(person, before).min() <= TOUCH < gaps(match, after).min() / 1.5:
             return "loses the contact"
+    return None
+
+
+def _covered(region: Region, before: Scene, after: Scene) -> str | None:
+    """What the person has been drawn over. A pose model prefers a limb in front to one that is hidden.
+
+    A broken limb may be restored in front of the object, unless a joint is already behind it.
+    """
+    person, step = region.person, bone_length(region.person) / 10
+    match = same_person(person, after)
+    weakest = min(region.findings, key=lambda each: each.confidence)
+    hides = any(each.person == weakest.person and each.state == "hidden" for each in find(before))
+    if match is None or (weakest.confidence < BROKEN and not hides):
+        return None
+    for other in (each for each in before.instances if each is not person and overlap(each.box, region.box)):
+        left, top = np.max([other.box[:2], region.box[:2], (0, 0)], axis=0)
+        right, bottom = np.min([other.box[2:], region.box[2:], person.shape[::-1]], axis=0)
+        pixels = product(
+            *(np.arange(*ends, step).astype(int).tolist() for ends in ((top, bottom), (left, right)))
+        )
+        taken = sum(
+            other.covers(*each) and match.covers(*each) and not person.covers(*each) for each in pixels
+        )
+        if taken / 100 > COVERED and (is_clear(other, before) if other in before.people else True):
+            return other.label
     return None
 
 

@@ -132,7 +132,8 @@ def _hidden(person: Instance, scene: Scene) -> set[int]:
     for index, (column, row) in enumerate(points.round().clip(0, limits - 1).astype(int).tolist()):
         if not person.covers(row, column) and any(other.covers(row, column) for other in scene.instances):
             hidden.add(index)
-    return hidden
+    half_hidden = len(hidden - {*FACE, *HANDS}) >= 5
+    return set(range(len(PART_NAMES))) if half_hidden and scene.calibration.whole_figures else hidden
 
 
 def _cut_edges(instance: Instance, bone: float) -> NDArray[np.bool_]:
