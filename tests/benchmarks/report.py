@@ -35,10 +35,15 @@ SPEED_UPS = {
     **{(job, "fused", "compiled reference"): 3 for job in GUIDANCE_JOBS},
     **{(job, "openvino", "tuned-openvino"): 1.1 for job in ("U-Net step", "U-Net step, SDXL")},
     **{(job, "openvino", "tuned-openvino"): 1 for job in ("8 images", "inpaint", "synthesize")},
-    **{("refine", f"{engine}, resampling", engine): 3 for engine in ENGINES},
-    **{("refine", f"{engine}, resampling", "null-text"): 30 for engine in ENGINES},
 }
-GENERATE_ON_CPU = {10: 1.25, 50: 1.4}  # by steps, against `released-openvino`
+BY_STEPS = {  # with fewer steps, the VAE and the detectors weigh more
+    10: {("generate", "openvino", "released-openvino"): 1.25},
+    50: {
+        ("generate", "openvino", "released-openvino"): 1.4,
+        **{("refine", f"{engine}, resampling", engine): 3 for engine in ENGINES},
+        **{("refine", f"{engine}, resampling", "null-text"): 30 for engine in ENGINES},
+    },
+}
 SECONDS = {"--help": 0.3, "first image, warm": 15, "first image, cold": 60} if ON_GPU else {"first graph": 60}
 GIGABYTES = {"first image": 5 if ON_GPU else 6, "second image": 5, "first graph": 8, "SDXL image": 12}
 GUIDANCE_SHARE, ATTENTION_MASK_SHARE = 0.01, 0.05
@@ -61,10 +66,8 @@ class Row(NamedTuple):
 
 def rows(benchmarks, passed, workload):
     """`passed` has the ids of the tests that did. `workload` is None if none needed the models."""
-    full, targets = bool(workload and workload.full), {}
-    if full:
-        generate = "generate", "openvino", "released-openvino"
-        targets = SPEED_UPS | {generate: GENERATE_ON_CPU.get(workload.steps)}
+    full = bool(workload and workload.full)
+    targets = SPEED_UPS | BY_STEPS.get(workload.steps, {}) if full else {}
     table = [
         row._replace(passed=run.fullname in passed)
         for run in benchmarks

@@ -32,6 +32,9 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 OPENVINO = OpenVinoBackend()
 OPS = OPENVINO.graph_ops
 needs_bf16 = pytest.mark.skipif(torch.bfloat16 not in OPENVINO.dtypes, reason="this CPU has no bf16")
+in_both_precisions = pytest.mark.parametrize(
+    ("dtype", "limit"), [("fp32", 2e-5), pytest.param("bf16", 4e-2, marks=needs_bf16)]
+)
 
 
 def on_openvino(function, *inputs):
@@ -115,12 +118,10 @@ def assert_runners_equal_torchs(networks, size, limit, names):
             assert relative_error(*pair) < limit, name
 
 
-@pytest.mark.parametrize(
-    ("dtype", "limit"), [(torch.float32, 2e-5), pytest.param(torch.bfloat16, 4e-2, marks=needs_bf16)]
-)
+@in_both_precisions
 def test_networks_equal_torchs_at_an_odd_latent_size(stock, dtype, limit):
     names = "salient_unet", "decoder", "encoder"
-    assert_runners_equal_torchs(networks_of(stock, dtype=dtype), (72, 56), limit, names)
+    assert_runners_equal_torchs(networks_of(stock, dtype=selection.DTYPES[dtype]), (72, 56), limit, names)
 
 
 def test_sdxl_equals_torchs():
@@ -128,11 +129,12 @@ def test_sdxl_equals_torchs():
     assert_runners_equal_torchs(networks_of(stock), None, 2e-5, ["unet"])
 
 
-def test_inpainting_with_an_adapter_equals_torchs(tiny_inpainting):
+@in_both_precisions
+def test_inpainting_with_an_adapter_equals_torchs(tiny_inpainting, dtype, limit):
     model, adapter = tiny_inpainting[:2]
-    networks = load(model, adapter=adapter, safety_checker=False).models.primary.engine.networks
+    networks = load(model, adapter=adapter, dtype=dtype, safety_checker=False).models.primary.engine.networks
     names = "controlled_unet", "object_attention", "mask_embedding"
-    assert_runners_equal_torchs(networks, None, 2e-5, names)
+    assert_runners_equal_torchs(networks, None, limit, names)
 
 
 def test_images_equal_torchs_and_a_second_start_compares_nothing(small_folder, monkeypatch):

@@ -190,7 +190,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.clamp: lambda x, low, high: opset.clamp(x, low, high),
     aten.exp: opset.exp,
     aten.rsqrt: lambda x: opset.power(x, _cast(-0.5, _type(x))),
-    aten.silu: opset.swish,
+    aten.silu: lambda x: opset.swish(x, _cast(1, _type(x))),
     aten.gelu: lambda x: opset.gelu(x, "ERF"),
     aten.softmax: opset.softmax,
     aten.mean: lambda x, axes, keep=False: opset.reduce_mean(x, _ints(axes), keep),
