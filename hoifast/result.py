@@ -72,7 +72,9 @@ class Result:
             return "unchanged"
         if not self.repairs:
             return f"raised the score, {first.score:.3f} → {best.score:.3f}"
-        return "repaired " + "; ".join(map(str, self.repairs))
+        worst = sorted(self.repairs, key=lambda each: each.before)
+        more = [f"{len(worst) - 2} more joints"] if len(worst) > 3 else []
+        return "repaired " + "; ".join([*map(str, worst[: 2 if more else 3]), *more])
 
     @property
     def seed(self) -> int:
@@ -102,7 +104,9 @@ class Result:
                 self.trace, picture.view(box, self.trace.before.size), self.request, self.warnings
             )
         start = "Input" if self.origin.task == "refine" else "Draft"
-        return explain(self.rounds, self.best_round, self.request.prompt, start)
+        return explain(
+            self.rounds, self.best_round, self.request.prompt, start, resamples=self.request.resamples
+        )
 
     def to_json(self) -> dict[str, Any]:
         record = {

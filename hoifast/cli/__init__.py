@@ -13,9 +13,10 @@ from hoifast.cli.doctor import doctor
 from hoifast.cli.engines import engines
 from hoifast.cli.evaluate import evaluate
 from hoifast.cli.fetch import fetch
-from hoifast.cli.generate import generate, refine
+from hoifast.cli.generate import generate
 from hoifast.cli.inpaint import inpaint
 from hoifast.cli.options import flag
+from hoifast.cli.refine import refine
 from hoifast.cli.sample import sample
 from hoifast.cli.serve import serve
 from hoifast.cli.synthesize import synthesize

@@ -1,9 +1,9 @@
-"""`hoifast generate` and `hoifast refine`."""
+"""`hoifast generate`."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
@@ -16,7 +16,7 @@ from hoifast.request import InversionName, MethodName, Request
 MAX_IMAGES = 100_000
 
 
-@click.command(short_help="Make a picture, and repair its weak joints and contacts.")
+@click.command(short_help="Make a picture, and repair its weak limbs, hands and grips.")
 @click.argument("prompt", required=False)
 @click.option(
     "--prompts", "prompts_file", metavar="FILE", help="A UTF-8 file with one prompt a line; - is stdin."
@@ -50,7 +50,7 @@ def generate(
     batch_size: int | None,
     **options: Any,
 ) -> None:
-    """Make a picture of PROMPT, then repair its weak joints and contacts."""
+    """Make a picture of PROMPT, then repair its weak limbs, hands and grips."""
     stored = None
     if picture is not None:
         from hoifast.imaging.repeat import read_request
@@ -75,38 +75,8 @@ def generate(
             requests, batch_size=batch_size, progress=progress, on_error=on_error
         ),
         requests,
-        source=prompts_file,
-        other_inputs=[picture] if picture else [],
+        other_inputs=filter(None, (prompts_file, picture)),
         task="generate",
-        **settings,
-    )
-
-
-@click.command(short_help="Repair a picture that you already have.")
-@click.argument("image")
-@click.argument("prompt")
-@click.option("--seed", type=int, default=0, help="Fixes the candidates' noise.  [default: 0]")
-@shared.request_option(Request, "method", MethodName, "resample; pibg with one of its options")
-@shared.guidance_options
-@shared.prompt_options
-@shared.resampling_options
-@shared.fast_option
-@shared.request_option(Request, "inversion", Literal["direct", "null-text"], "direct")
-@shared.model_options
-@shared.output_options
-@shared.keep_all_option
-def refine(image: str, prompt: str, **options: Any) -> None:
-    """Repair the weak joints and contacts in IMAGE, which PROMPT describes."""
-    from hoifast.imaging.reading import read_photo
-
-    settings = shared.take(options, RUN_OPTIONS)
-    request = Request(prompt, **shared.request_fields(options)).for_refining()
-    picture = read_photo(Path(image).expanduser())
-    run(
-        lambda pipeline, progress, _: [pipeline.refine(picture, request, progress=progress)],
-        [request],
-        source=image,
-        task="refine",
         **settings,
     )
 

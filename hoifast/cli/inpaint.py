@@ -1,5 +1,6 @@
 """`hoifast inpaint`."""
 
+from pathlib import Path
 from typing import Any, get_args
 
 import click
@@ -11,27 +12,16 @@ from hoifast.errors import InputError
 from hoifast.request import InpaintRequest, MaskArea, PlacementName
 
 
-def _parse_box(text: str) -> tuple[float, ...]:
-    try:
-        x1, y1, x2, y2 = map(float, text.strip("()[] ").replace(",", " ").split())
-    except ValueError:
-        raise ValueError(f"{text!r} is no box: write X1,Y1,X2,Y2 in pixels, such as 40,10,300,480") from None
-    return x1, y1, x2, y2
-
-
-BOX: dict[str, Any] = {"metavar": "X1,Y1,X2,Y2", "type": _parse_box}
-
-
 @click.command(short_help="Put an object into a photo, so that a person interacts with it.")
 @click.argument("image")
 @click.argument("prompt")
 @click.option("--object", metavar="NAME", help='What to put there, such as "cup". Needed with an adapter.')
 @click.option("--mask", metavar="FILE", help="What to repaint: where it is white, or transparent.")
-@click.option("--box", "boxes", **BOX, multiple=True, help="Or a box to repaint. Repeatable.")
+@click.option("--box", "boxes", **shared.BOX, multiple=True, help="Or a box to repaint. Repeatable.")
 @click.option("--invert-mask", is_flag=True, help="Repaint the rest instead.")
 @shared.request_option(InpaintRequest, "mask_area", MaskArea)
 @click.option("--object-mask", metavar="FILE", help="Where the object goes.")
-@click.option("--object-box", **BOX, help="Or its box.")
+@click.option("--object-box", **shared.BOX, help="Or its box.")
 @click.option(
     "--placement",
     type=click.Choice(get_args(PlacementName)),
@@ -67,7 +57,7 @@ def inpaint(
         ),
         requests,
         task="inpaint",
-        source=image,
+        photos=[Path(image)] * n,
         other_inputs=filter(None, (mask, object_mask)),
         **settings,
     )

@@ -77,6 +77,17 @@ def parse_size(
     return int(match[1]), int(match[2] or match[1])
 
 
+def _parse_box(text: str) -> tuple[float, ...]:
+    try:
+        x1, y1, x2, y2 = map(float, text.strip("()[] ").replace(",", " ").split())
+    except ValueError:
+        raise ValueError(f"{text!r} is no box: write X1,Y1,X2,Y2 in pixels, such as 40,10,300,480") from None
+    return x1, y1, x2, y2
+
+
+BOX: dict[str, Any] = {"metavar": "X1,Y1,X2,Y2", "type": _parse_box}
+
+
 def _parse_constants(
     _context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, Any]:

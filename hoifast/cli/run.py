@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
     from hoifast.result import Result
     from hoifast.runtime.executor import OnProgress
-    from hoifast.runtime.scheduler import OnError
 
 RUN_OPTIONS = (*MODEL_OPTIONS, "lora_dir", "output", "keep_all", "explain", "as_json")
+OnFailure = Callable[[HoifastError], None]
 
 
 def load_pipeline(**options: Any) -> Pipeline:
@@ -38,20 +38,20 @@ def load_pipeline(**options: Any) -> Pipeline:
 
 
 def run(
-    work: Callable[[Pipeline, OnProgress, OnError | None], Iterable[Result]],
+    work: Callable[[Pipeline, OnProgress, OnFailure | None], Iterable[Result]],
     requests: Sequence[Sampling],
     *,
     task: TaskName,
-    source: str | None,
     output: str,
     explain: bool,
     as_json: bool,
     keep_all: bool = False,
+    photos: Sequence[Path] = (),
     other_inputs: Iterable[str] = (),
     lora_dir: str | None = None,
     **model: Any,
 ) -> None:
-    """`source` is the photo or the prompts file."""
+    """`photos` has each request's photo, if the task takes one."""
     from hoifast.cli.console import display
     from hoifast.cli.output import Output, slug
 
@@ -63,29 +63,34 @@ def run(
         rounds=getattr(requests[0], "rounds", 0),
         keep_all=keep_all,
         explain=explain,
-        inputs=[name for name in (source, *other_inputs) if name],
+        inputs=[*set(photos), *other_inputs],
     )
     lost: Counter[str] = Counter()  # the images that were not written, by cause
     kind = "inpaint" if task == "inpaint" else "generate"
     with display(len(requests)) as shown, load_pipeline(task=kind, **model) as pipeline:
 
-        def skip(error: NotFinite) -> None:
-            lost["sampling gave NaN or infinity in"] += 1
+        def skip(error: HoifastError) -> None:
+            lost[
+                "sampling gave NaN or infinity in"
+                if isinstance(error, NotFinite)
+                else "hoifast could not use"
+            ] += 1
             shown.say(f"Error: {spelled(error.message, flag)}", "red")
             shown.deliver("")
 
         for result in work(pipeline, shown.advance, skip if len(requests) > 1 else None):
-            stem = slug(result.request.prompt) if task == "generate" else Path(source or "").stem[:50]
+            photo = photos[shown.done] if photos else None
+            stem = slug(result.request.prompt) if photo is None else photo.stem[:50]
             record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
             lost["the safety checker withheld"] += result.flagged
             for line in result.warnings:
                 shown.say(spelled(line, flag), "yellow")
-            shown.say(_summary(result))
+            shown.say(_summary(result, photo.name if photo and task == "refine" else f"Seed {result.seed}"))
             shown.deliver(json.dumps(record) if as_json else record["path"] or "")
     if causes := [f"{cause} {count} of {len(requests)} images" for cause, count in lost.items() if count]:
         raise HoifastError(", and ".join(causes))
 
 
-def _summary(result: Result) -> str:
-    repaired = f", {result.summary}" if result.rounds[0].score is not None else ""
-    return f"Seed {result.seed}: {result.timings['total']:.2f} s{repaired}."
+def _summary(result: Result, name: str) -> str:
+    time = f"{result.timings['total']:.2f} s"
+    return f"{name}: {time}." if result.rounds[0].score is None else f"{name} ({time}): {result.summary}."

@@ -1,4 +1,4 @@
-"""What each round saw, where it guided, and what came of it."""
+"""What each round saw, what it repaired, and what came of it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from hoifast.explain.attempts import explain_attempt
 from hoifast.explain.canvas import (
     CONTACT,
     CONTOUR,
@@ -35,6 +36,8 @@ from hoifast.explain.canvas import (
     stack,
     tile_of,
 )
+from hoifast.imaging.composite import Composite
+from hoifast.perception.findings import find
 
 if TYPE_CHECKING:
     from hoifast.perception.scene import Scene
@@ -50,32 +53,45 @@ BONES = (
 FACE_JOINTS = 5
 
 
-def explain(rounds: Sequence[Round], best_round: int, title: str, start: str = "Draft") -> Image.Image:
-    """A row for each guided round, or one for the draft if there was none. `start` names `rounds[0]`."""
-    rows = [_row(rounds, index, best_round, start) for index in range(max(len(rounds) - 1, 1))]
+def explain(
+    rounds: Sequence[Round], best_round: int, title: str, start: str = "Draft", *, resamples: bool = False
+) -> Image.Image:
+    """A row for each round, or one for the draft if there was none. `start` names `rounds[0]`."""
+    rows = []
+    for index in range(1, max(len(rounds), 2)):
+        rows.append(_row(rounds, index, best_round, start, resamples=resamples))
+        rows += [
+            explain_attempt(attempt) for entry in rounds[index : index + 1] for attempt in entry.attempts
+        ]
     if rounds[0].scene is not None:
-        rows.append(_legend(rounds[0].scene, max(row.width for row in rows), with_masks=len(rounds) > 1))
+        guided = any(entry.masks is not None for entry in rounds)
+        rows.append(_legend(max(row.width for row in rows), with_masks=guided))
     return page(title, rows)
 
 
-def _row(rounds: Sequence[Round], index: int, best_round: int, start: str) -> Image.Image:
-    """What was found in round `index`, and what the next round made of it."""
-    seen, scene = _image(rounds[index]), rounds[index].scene
+def _row(rounds: Sequence[Round], index: int, best_round: int, start: str, *, resamples: bool) -> Image.Image:
+    """What round `index` started from, what was found in that, and what the round made of it."""
+    entry = rounds[index] if index < len(rounds) else None
+    resampled = resamples if entry is None else bool(entry.attempts)
+    source = index - 1
+    if entry is not None and entry.attempts:  # resampling starts from the best image so far
+        source = max(range(index), key=lambda each: rounds[each].gain_over(rounds[0]))
+    seen, scene = _picture(rounds[source]), rounds[source].scene
     # A returned image is marked once, where it first appears.
-    panels = [_result_panel(rounds, index, start, returned=index == best_round == 0)]
+    panels = [_result_panel(rounds, source, start, returned=index == 1 and best_round == 0)]
     if scene is not None:
-        panels += [_skeleton_panel(seen, scene), _contact_panel(seen, scene)]
-    if index + 1 < len(rounds):
-        masks, box = rounds[index + 1].masks, rounds[index + 1].box
-        if masks is not None:
-            panels.append(_mask_panel(seen, masks[:, 0], box, "Pose mask", WEAK))
-            panels.append(_mask_panel(seen, masks[:, 1], box, "Interaction mask", CONTACT))
-        panels.append(_result_panel(rounds, index + 1, start, returned=index + 1 == best_round))
-    return annotated(panels, ("This image was not looked at.",) if scene is None else scene.notes)
+        panels += [_skeleton_panel(seen, scene, resampled=resampled), _contact_panel(seen, scene)]
+    if entry is not None:
+        if entry.masks is not None:
+            panels.append(_mask_panel(seen, entry.masks[:, 0], entry.box, "Pose mask", WEAK))
+            panels.append(_mask_panel(seen, entry.masks[:, 1], entry.box, "Interaction mask", CONTACT))
+        panels.append(_result_panel(rounds, index, start, returned=index == best_round))
+    notes = ("This image was not analysed.",) if scene is None else () if resampled else scene.notes
+    return annotated(panels, notes)
 
 
 def _result_panel(rounds: Sequence[Round], index: int, start: str, *, returned: bool) -> Image.Image:
-    tile, score = tile_of(_image(rounds[index])), rounds[index].score
+    tile, score = tile_of(_picture(rounds[index]).preview()), rounds[index].score
     heading = f"Round {index}" if index else start
     detail = "flagged" if rounds[index].flagged else "" if score is None else f"score {score:.3f}"
     if not returned:
@@ -84,14 +100,18 @@ def _result_panel(rounds: Sequence[Round], index: int, start: str, *, returned: 
     return panel(tile, f"{heading}, returned", detail, RETURNED)
 
 
-def _skeleton_panel(image: Image.Image, scene: Scene) -> Image.Image:
-    tile = backdrop(image)
+def _skeleton_panel(picture: Composite, scene: Scene, *, resampled: bool) -> Image.Image:
+    tile = backdrop(picture.preview())
     draw = ImageDraw.Draw(tile)
-    low, high = scene.guidance.confidence_band
-    for person in scene.people:
+    low, high = scene.calibration.weak_band if resampled else scene.guidance.confidence_band
+    findings = find(scene) if resampled else []
+    for number, person in enumerate(scene.people):
         joints = np.asarray(person.joints)
-        points = _on_tile(joints, image, tile)
+        points = _on_tile(joints, picture, tile)
         colours = [UNSEEN if each < low else WEAK if each <= high else SOUND for each in joints[:, 2]]
+        for each in findings:
+            if (each.person, each.state) == (number, "hidden") and each.index < len(colours):
+                colours[each.index] = UNSEEN
         placed = joints[:, 2] > 0  # the others' positions mean nothing
         for a, b in BONES:
             if placed[a] and placed[b]:
@@ -105,18 +125,19 @@ def _skeleton_panel(image: Image.Image, scene: Scene) -> Image.Image:
         colour = (
             WEAK if tuple(joint[:2].astype(np.float32)) in guided else UNSEEN if joint[2] < low else SOUND
         )
-        _marker(draw, _on_tile(joint[None], image, tile)[0], colour, 0.5)
+        _marker(draw, _on_tile(joint[None], picture, tile)[0], colour, 0.5)
     people = "1 person" if len(scene.people) == 1 else f"{len(scene.people)} people"
-    return panel(tile, "Joints", f"{people}, {len(scene.pose_points)} guided")
+    weak = sum(each.state == "weak" for each in findings) if resampled else len(scene.pose_points)
+    return panel(tile, "Joints", f"{people}, {weak} weak")
 
 
-def _contact_panel(image: Image.Image, scene: Scene) -> Image.Image:
-    tile = backdrop(image)
+def _contact_panel(picture: Composite, scene: Scene) -> Image.Image:
+    tile = backdrop(picture.preview())
     draw = ImageDraw.Draw(tile)
     for contour in scene.contours:
-        points = _on_tile(contour, image, tile)
+        points = _on_tile(contour, picture, tile)
         draw.line([*points, points[0]], CONTOUR, 4, joint="curve")
-    ends = _on_tile(scene.contacts, image, tile)
+    ends = _on_tile(scene.contacts, picture, tile)
     for pair in zip(ends[::2], ends[1::2], strict=True):
         draw.line(pair, CONTACT, 4)
     for end in ends:
@@ -126,22 +147,21 @@ def _contact_panel(image: Image.Image, scene: Scene) -> Image.Image:
 
 
 def _mask_panel(
-    image: Image.Image, masks: NDArray[np.bool_], box: Box | None, heading: str, colour: Colour
+    picture: Composite, masks: NDArray[np.bool_], box: Box | None, heading: str, colour: Colour
 ) -> Image.Image:
     """`masks` is [steps, h, w]. It covers `box` of the image, or all of it."""
-    tile = backdrop(image)
-    corners = np.reshape(box or (0, 0, *image.size), (2, 2)) * tile.size // image.size
+    tile = backdrop(picture.preview())
+    corners = np.reshape(box or (0, 0, *picture.size), (2, 2)) * tile.size // picture.size
     shade(tile, masks.mean(axis=0), colour, tuple(corners.ravel().tolist()))
     widest = masks.mean(axis=(1, 2)).max()
     return panel(tile, heading, f"up to {widest:.1%}" if widest else "empty")
 
 
-def _legend(scene: Scene, width: int, *, with_masks: bool) -> Image.Image:
-    low, high = scene.guidance.confidence_band
+def _legend(width: int, *, with_masks: bool) -> Image.Image:
     keys = [
-        _key(SOUND, f"sound joint: confidence over {high:g}"),
-        _key(WEAK, f"weak: {low:g} to {high:g}"),
-        _key(UNSEEN, f"out of view: under {low:g}"),
+        _key(SOUND, "sound joint"),
+        _key(WEAK, "weak"),
+        _key(UNSEEN, "hidden"),
         _key(CONTOUR, "contour"),
         _key(CONTACT, "contact"),
     ]
@@ -175,10 +195,10 @@ def _marker(draw: ImageDraw.ImageDraw, point: Point, colour: Colour, scale: floa
         draw.circle(point, 9 * scale, fill=colour, outline=OUTLINE, width=2)
 
 
-def _image(entry: Round) -> Image.Image:
-    return entry.image or Image.new("RGB", (1, 1), OUTLINE)  # a flagged round has none
+def _picture(entry: Round) -> Composite:
+    return Composite.of(entry.picture or Image.new("RGB", (1, 1), OUTLINE))  # a flagged round has none
 
 
-def _on_tile(points: NDArray[np.floating], image: Image.Image, tile: Image.Image) -> list[Point]:
-    centres = (points[:, :2] + 0.5) * tile.size / image.size - 0.5
+def _on_tile(points: NDArray[np.floating], picture: Composite, tile: Image.Image) -> list[Point]:
+    centres = (points[:, :2] + 0.5) * tile.size / picture.size - 0.5
     return [tuple(point) for point in centres.clip(-1e4, 1e4).round().tolist()]  # Pillow draws in C ints

@@ -10,7 +10,7 @@ from PIL import Image, ImageChops, ImageOps
 from hoifast.boxes import Box
 from hoifast.errors import InputError, Option
 from hoifast.imaging.reading import MAX_PIXELS, ImageSource, decode, flatten, to_rgb
-from hoifast.request import MaskArea
+from hoifast.request import MaskArea, Request
 
 NOISE = 32  # the levels by which compression may move a flat colour
 SAME_PICTURE = 8  # the mean gap in grey levels that compression or resizing may leave
@@ -58,6 +58,25 @@ def read_mask(
             field=name,
         )
     return mask if mask.size == photo.size else mask.resize(photo.size, Image.Resampling.NEAREST)
+
+
+def broken_part(photo: Image.Image, request: Request, mask: ImageSource | None) -> Image.Image | None:
+    """What the user says is broken, as a mask of the photo's size."""
+    if mask is None and not request.boxes:
+        return None
+    if mask is not None and request.boxes:
+        raise InputError(
+            Option("mask"), " and ", Option("boxes"), " each say what is broken: give one of them"
+        )
+    if request.method != "resample" or not request.rounds:
+        given = Option("boxes" if request.boxes else "mask")
+        raise InputError(given, " needs at least one round of ", Option("method", "resample"))
+    if mask is None:
+        return draw_boxes(request.boxes, photo.size)
+    broken = read_mask(mask, photo, area=request.mask_area)
+    if not broken.getbbox():
+        raise InputError(Option("mask"), " is empty: what is broken should be white, or transparent")
+    return broken
 
 
 def transparent_part(photo: Image.Image) -> Image.Image | None:

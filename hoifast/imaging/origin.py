@@ -27,6 +27,7 @@ class Origin(BaseModel):
     embeddings: tuple[tuple[str, str], ...] = ()  # each word, and its file's hash
     adapter: str | None = None
     adapter_lora: float | None = None
+    job_hash: str | None = None  # of the input, options and models: it marks a picture of a folder as done
     engine: str
     dtype: str
     release: str = __version__

@@ -43,6 +43,14 @@ _filters = threading.Lock()  # the warning filters are the process's: restore th
 _photos: WeakValueDictionary[int, Image.Image] = WeakValueDictionary()  # `read_photo`'s results, by id
 
 
+def picture_suffixes() -> set[str]:
+    """Those of the files that can be read."""
+    return {
+        *HEIC_SUFFIXES,
+        *(suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS),
+    }
+
+
 def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: bool = True) -> Image.Image:
     """An upright 8-bit copy to edit: RGB, or RGBA if any of it is transparent.
 

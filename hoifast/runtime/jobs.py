@@ -5,12 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
-
 from hoifast.errors import InputError, NotFinite, Option
 from hoifast.imaging.composite import Composite
 from hoifast.imaging.edit import Edit
-from hoifast.imaging.masks import draw_boxes, read_mask
+from hoifast.imaging.masks import broken_part
 from hoifast.imaging.reading import ImageSource, read_photo
 from hoifast.imaging.recipe import stored_prompts
 from hoifast.methods import iir
@@ -90,7 +88,7 @@ def refine(
     if not has_prompt and (stored := stored_prompts(photo)):
         request = request.replace(prompt=stored[0], negative_prompt=request.negative_prompt or stored[1])
         has_prompt = True
-    broken = _broken_part(photo, request, mask)
+    broken = broken_part(photo, request, mask)
     loaded = models.for_task("generate")
     loaded.check_warmed(loaded.photo_sizes[0])
     model, (request,) = _for_call(loaded, [request], tensors)
@@ -98,25 +96,6 @@ def refine(
     models.load_perception(request.guidance.parts if request.rounds else ())
     steps = iir.refine(state, Composite(photo), loaded.photo_sizes, broken, has_prompt=has_prompt)
     return JobGroup(loaded.engine, [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
-
-
-def _broken_part(photo: Image.Image, request: Request, mask: ImageSource | None) -> Image.Image | None:
-    """What the user says is broken, as a mask of the photo's size."""
-    if mask is None and not request.boxes:
-        return None
-    if mask is not None and request.boxes:
-        raise InputError(
-            Option("mask"), " and ", Option("boxes"), " each say what is broken: give one of them"
-        )
-    if request.method != "resample" or not request.rounds:
-        given = Option("boxes" if request.boxes else "mask")
-        raise InputError(given, " needs at least one round of ", Option("method", "resample"))
-    if mask is None:
-        return draw_boxes(request.boxes, photo.size)
-    broken = read_mask(mask, photo, area=request.mask_area)
-    if not broken.getbbox():
-        raise InputError(Option("mask"), " is empty: what is broken should be white, or transparent")
-    return broken
 
 
 def analyze(models: ModelRegistry, image: ImageSource, request: Request) -> JobGroup:

@@ -1,0 +1,66 @@
+"""What editors, type checkers and `help` show of the package."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import hoifast
+import hoifast_engines
+from hoifast import InpaintRequest, Pipeline, Request
+from hoifast.loading.spec import OPTIONS
+from hoifast.request import InpaintOptions, RequestOptions
+from tests.support.pipelines import PROMPT
+
+PACKAGE = Path(hoifast.__file__).parent
+
+
+@pytest.mark.parametrize(("model", "keywords"), [(Request, RequestOptions), (InpaintRequest, InpaintOptions)])
+def test_the_typed_keywords_are_the_requests_fields(model, keywords):
+    assert keywords.__optional_keys__ == {"box", *model.model_fields} - {"prompt"}
+    assert all(field.description for field in model.model_fields.values())
+
+
+def test_load_takes_the_fields_of_a_model_spec():
+    assert set(inspect.signature(Pipeline.load).parameters) == set(OPTIONS)
+
+
+def test_no_public_call_hides_its_keywords_or_lacks_a_docstring():
+    assert set(hoifast.__all__) <= set(dir(hoifast))
+    calls = [each for name, each in inspect.getmembers(Pipeline, inspect.isroutine) if name[0] != "_"]
+    for each in (*calls, *(getattr(hoifast, name) for name in hoifast.__all__)):
+        assert each.__doc__ and not each.__doc__.startswith(f"{each.__name__}("), each
+    for call in calls:
+        hidden = [
+            each for each in inspect.signature(call).parameters.values() if each.kind == each.VAR_KEYWORD
+        ]
+        assert all(each.annotation.startswith("Unpack[") for each in hidden), call
+
+
+def test_an_option_means_the_same_in_every_call(pipe):
+    options = {"steps": 2, "rounds": 0, "seed": 3}
+    results = [
+        pipe.generate(PROMPT, **options),
+        *pipe.generate_many([PROMPT], **options),
+        *pipe.stream([Request(PROMPT, steps=9)], **options),
+        pipe.submit_many([PROMPT], **options)[0].result(),
+        *pipe.submit_variants([Request(PROMPT)], **options).result(),
+    ]
+    assert len({result.image.tobytes() for result in results}) == 1
+    with pytest.raises(hoifast.InputError, match="no option 'stepz'") as refusal:
+        pipe.generate_many([PROMPT], stepz=2)
+    assert refusal.value.field == "stepz"
+
+
+def test_the_library_names_no_command_line_flag():
+    files = [*PACKAGE.rglob("*.py"), *Path(hoifast_engines.__file__).parent.rglob("*.py")]
+    texts = [
+        (file.name, node.value)
+        for file in files
+        if file.parent.name != "cli"
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    assert [each for each in texts if re.search(r"\s(--[a-z]{3}|-o\b)", each[1])] == []
