@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hoifast.rounds import Round as Round
     from hoifast.runtime.executor import Progress as Progress
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, because torch takes seconds and `hoifast --help` should not.
 _HOMES = {

@@ -27,6 +27,8 @@ _FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".yaml", ".git", *PICKLE_SUF
 
 @dataclass(frozen=True)
 class Lora:
+    """A LoRA's `.safetensors` file, and the scale at which it is merged."""
+
     path: Path
     scale: float = 1.0
 

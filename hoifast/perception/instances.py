@@ -35,5 +35,7 @@ class Instance:
 
 
 class Detector(Protocol):
+    """Any callable that finds people and objects. Give one to `Pipeline.load` to replace Mask R-CNN."""
+
     def __call__(self, images: Tensor) -> list[list[Instance]]:
         """Finds the instances in each of `images`: uint8 RGB [N, 3, H, W], on the pipeline's device."""

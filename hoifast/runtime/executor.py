@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Progress:
+    """How far one image has come. A `progress` function gets one after each step."""
+
     image: int  # its place among the requests
     stage: str  # "draft", "round 1", "inversion", ...
     step: int

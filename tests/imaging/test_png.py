@@ -38,7 +38,9 @@ def test_a1111_gets_its_parameters_and_nobody_gets_a_local_path(pipe, tiny_folde
     assert str(tiny_folder.parent) not in str(text)
 
 
-@pytest.mark.parametrize("name", ["settings-1.png", "settings-2.png", "settings-2-inpaint.png"])
+@pytest.mark.parametrize(
+    "name", ["settings-1.png", "settings-2.png", "settings-2-inpaint.png", "settings-3.png"]
+)
 def test_every_version_opens_whole(name):
     def part_of(opened, stored):
         if isinstance(stored, dict):

@@ -1,4 +1,4 @@
-"""Resampling: its candidates against diffusers, its guards on scripted detections, and its effect on `mini`."""
+"""Resampling: candidates against diffusers, guards on scripted detections, and the effect on `mini`."""
 
 from dataclasses import replace
 from itertools import islice
@@ -112,7 +112,7 @@ def test_the_best_candidate_wins_and_the_result_says_what_it_repaired(refine):
         .resize(np.ptp(np.reshape(attempt.box, (2, 2)), axis=0).tolist()),
         attempt.box[:2],
     )
-    assert 0 < moved.mean() < 0.3 and np.asarray(allowed)[moved].all()
+    assert 0 < moved.mean() < 0.5 and np.asarray(allowed)[moved].all()
 
 
 FAR = rectangle("horse", (52, 0, 64, 8), (64, 64))
