@@ -51,10 +51,12 @@ class RepairState(JobState):
         """Finds the scene in each of `pictures`, which have one size, and scores it."""
         with self.timed("perception"):
             composites = list(map(Composite.of, pictures))
-            previews = self.upload([each.preview() for each in composites])
-            found: list[Scene] = yield DetectScenes(previews, self.request)
-            reduced = previews.shape[3], previews.shape[2]
-            scenes = (enlarge(scene, reduced, composites[0].size) for scene in found)
+            size, scenes = composites[0].size, list[Scene]()
+            # Of a large photo, only one preview at a time waits for the detector.
+            for group in [[each] for each in composites] if composites[0].is_large else [composites]:
+                previews = self.upload([each.preview() for each in group])
+                found: list[Scene] = yield DetectScenes(previews, self.request)
+                scenes += (enlarge(scene, (previews.shape[3], previews.shape[2]), size) for scene in found)
             return [
                 Round(each, scene, self._score(each, scene))
                 for each, scene in zip(composites, scenes, strict=True)

@@ -46,7 +46,7 @@ def send_eight(photo):
 def check_peak(benchmark, job, case, *call):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         peak = measure(benchmark, job, case, lambda: child.submit(peak_gigabytes, *call).result(), repeats=1)
-    benchmark.extra_info["note"] = f"{peak:.2f} GB at the peak, with a target of {LIMIT_GB} GB"
+    benchmark.extra_info["note"] = f"{case} peaks at {peak:.2f} GB, with a target of {LIMIT_GB} GB"
     assert peak < LIMIT_GB
 
 
