@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from hoifast.distributed import AHEAD, AT_ONCE
 from hoifast.errors import InputError, Option, needs_extra
+from hoifast.runtime import openmp
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -59,12 +60,19 @@ def _here(make_worker: Callable[[], Callable[[T], R]], chunks: Iterable[T]) -> G
     if not (first := list(islice(chunks, AHEAD))):
         return  # without loading a model
     worker, threads = make_worker(), ThreadPoolExecutor(AT_ONCE, "hoifast-chunk")
+
+    def work(chunk: T) -> R:
+        try:
+            return worker(chunk)
+        finally:
+            openmp.release_thread_team()  # idle, it would slow the chunks that are still running
+
     try:
-        futures = deque(threads.submit(worker, chunk) for chunk in first)
+        futures = deque(threads.submit(work, chunk) for chunk in first)
         del first
         while futures:
             yield futures.popleft().result()
-            futures.extend(threads.submit(worker, chunk) for chunk in islice(chunks, 1))
+            futures.extend(threads.submit(work, chunk) for chunk in islice(chunks, 1))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         if hasattr(worker, "close"):
