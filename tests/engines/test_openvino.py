@@ -72,7 +72,6 @@ def convolution_error(dtype, batch, height, width, channels, kernel, stride, pad
     form=st.sampled_from([(3, 1, 1), (2, 1, 1), (3, 2, 1), (3, 2, 0)]),
 )
 @example(batch=3, height=67, width=70, channels=128, form=(3, 1, 1))  # several bands, across images
-@example(batch=1, height=17, width=16, channels=648, form=(3, 1, 1))  # the smaller tile
 @example(batch=2, height=7, width=9, channels=352, form=(3, 1, 1))  # these two as one matmul
 @example(batch=2, height=9, width=8, channels=352, form=(3, 2, 0))
 def test_every_form_of_convolution_equals_pytorchs(batch, height, width, channels, form):

@@ -136,15 +136,18 @@ class Graphs:
     def _first_run(self, batch: list[Tensor], shapes: Profile, title: str) -> Outputs:
         """Makes the graph. Unless it has passed before, its result is compared with torch's."""
         backend, spec = self.backend, self.spec
-        program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch)
-        outputs = program(*batch)
         about = {"library": backend.library, "network": title, "profiles": [shapes]}
         key = cache_key(backend.name, spec.weights, spec.dtype, batch[0].device, **about)
+        expected = None
         if not ((entry := cache.find(key)) and entry.recall("verdict")):
             log.info("Comparing the openvino graph of the %s with torch, once.", title)
-            expected = self.network(*batch)
+            expected = self.network(*batch)  # first, so that its memory is free again for the graph
             if not is_finite(expected):
                 return expected  # the fault is in the inputs or the model, so a later batch has to tell
+
+        program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch)
+        outputs = program(*batch)
+        if expected is not None:
             errors = compare(backend.name, {f"{title},": (outputs, expected)}, spec.dtype)
             with suppress(EngineError):  # with a cache that cannot be written, it is compared at every start
                 cache.obtain(key, spec.weights.label).remember("verdict", errors)
