@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from hoifast.methods.job import (
     DetectScenes,
     Job,
@@ -118,7 +120,7 @@ def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[Job
         states = [state for each in operations for state in each.states]
         if untuned := [state for state in states if isinstance(state, NullTextState) and not state.tuned]:
             tune(engine, untuned)
-        advance(engine, states)
+        (advance if len(operations) > 1 else _advance_in_parts)(engine, states)
         return [each.states[0] for each in operations]
 
     with engine.exclusive():
@@ -142,6 +144,18 @@ def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[Job
         for (handle,) in gathered(RunPipeline, id):
             _run_pipeline(handle)
         engine.sync_previous_step()
+
+
+def _advance_in_parts(engine: Engine, states: Sequence[SamplingState]) -> None:
+    """One job's states, such as a region's candidates, in halves if memory runs out."""
+    try:
+        return advance(engine, states)
+    except torch.OutOfMemoryError:
+        if len(states) == 1:
+            raise
+    half = len(states) // 2  # outside the handler, whose traceback holds the tensors
+    _advance_in_parts(engine, states[:half])
+    return _advance_in_parts(engine, states[half:])
 
 
 class _Interrupted(Exception):

@@ -150,6 +150,20 @@ def test_running_out_of_memory_fails_only_who_cannot_run_alone(pipe, monkeypatch
         assert_alike(future.result(60), expected)
 
 
+def test_candidates_that_do_not_fit_in_memory_together_are_sampled_in_parts(pipe, monkeypatch):
+    request = Request(PROMPT, seed=0, steps=2, rounds=1, method="resample", resample_steps=2, candidates=3)
+    together, advance = pipe.generate(request), executor.advance
+
+    def cramped(engine, passes):
+        if len(passes) > 1:
+            raise torch.OutOfMemoryError
+        advance(engine, passes)
+
+    monkeypatch.setattr(executor, "advance", cramped)
+    candidates = (each.rounds[1].attempts[0].candidates for each in (together, pipe.generate(request)))
+    assert all(pixel_gap(a.image, b.image) <= 1 for a, b in zip(*candidates, strict=True))
+
+
 def test_a_deadline_passes_for_a_call_that_waits(pipe):
     with pytest.raises(TimeoutError, match=r"not done in 0\.05 s"):
         pipe.generate(LONG, timeout=0.05)
