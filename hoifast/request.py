@@ -337,7 +337,8 @@ class Request(Sampling):
 
     @property
     def _asks_for_pibg(self) -> bool:
-        return bool(self.model_fields_set & {"preset", "inversion"})
+        """Resampling does not know an animal's joints."""
+        return bool(self.model_fields_set & {"preset", "inversion"}) or "animal" in self.guidance.parts
 
     def _chosen(self) -> dict[str, Any]:
         usual = _constants(self.preset, self.fast)
@@ -365,9 +366,7 @@ class Request(Sampling):
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         if self.fast and "method" not in self.model_fields_set and not self._asks_for_pibg:
-            self.__dict__["method"] = (
-                "resample"  # still a default, which `for_refining` and `replace` can tell
-            )
+            self.__dict__["method"] = "resample"  # so that it still counts as a default
         if self.method == "sag" and self.rounds:
             raise ValueError("SAG guides a single pass and has no rounds: leave rounds out")
         if self.guidance.degraded_prompt == "conditional" and self.rounds > 1 and not self.resamples:

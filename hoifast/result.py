@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +98,7 @@ class Result:
         """One picture of what was found, what was guided, and what came of it."""
         from hoifast.explain.inpainting import explain_inpainting
         from hoifast.explain.rounds import explain
+        from hoifast.perception.findings import find
 
         picture, box = Composite.of(self._unflagged(self.best_round).picture), self.rounds[0].box
         if self.trace is not None and box is not None:
@@ -104,8 +106,10 @@ class Result:
                 self.trace, picture.view(box, self.trace.before.size), self.request, self.warnings
             )
         start = "Input" if self.origin.task == "refine" else "Draft"
+        request = self.request
+        as_asked = partial(find, faces=request.faces, min_confidence=request.min_confidence)
         return explain(
-            self.rounds, self.best_round, self.request.prompt, start, resamples=self.request.resamples
+            self.rounds, self.best_round, request.prompt, start, resamples=request.resamples, find=as_asked
         )
 
     def to_json(self) -> dict[str, Any]:

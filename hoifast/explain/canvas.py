@@ -36,11 +36,11 @@ def annotated(panels: Sequence[Image.Image], notes: Sequence[str]) -> Image.Imag
 
 
 def shade(tile: Image.Image, share: NDArray[np.floating], colour: Colour, box: Box) -> None:
-    opacity = np.where(share > 0, 0.25 + 0.6 * share, 0)  # a cell masked once still shows
-    cells = Image.fromarray((255 * opacity).astype(np.uint8))
+    opacity = np.where(share > 0, 0.25 + 0.6 * share, 0)  # a pixel masked once still shows
+    mask = Image.fromarray((255 * opacity).astype(np.uint8))
     left, top, right, bottom = box
     size = (max(right - left, 1), max(bottom - top, 1))
-    tile.paste(colour, (left, top), cells.resize(size, Image.Resampling.NEAREST))
+    tile.paste(colour, (left, top), mask.resize(size, Image.Resampling.NEAREST))
 
 
 def tile_of(image: Image.Image) -> Image.Image:

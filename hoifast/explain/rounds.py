@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,7 +37,7 @@ from hoifast.explain.canvas import (
     tile_of,
 )
 from hoifast.imaging.composite import Composite
-from hoifast.perception.findings import find
+from hoifast.perception.findings import Finding, find
 
 if TYPE_CHECKING:
     from hoifast.perception.scene import Scene
@@ -54,12 +54,18 @@ FACE_JOINTS = 5
 
 
 def explain(
-    rounds: Sequence[Round], best_round: int, title: str, start: str = "Draft", *, resamples: bool = False
+    rounds: Sequence[Round],
+    best_round: int,
+    title: str,
+    start: str = "Draft",
+    *,
+    resamples: bool = False,
+    find: Callable[[Scene], list[Finding]] = find,
 ) -> Image.Image:
     """A row for each round, or one for the draft if there was none. `start` names `rounds[0]`."""
     rows = []
     for index in range(1, max(len(rounds), 2)):
-        rows.append(_row(rounds, index, best_round, start, resamples=resamples))
+        rows.append(_row(rounds, index, best_round, start, find, resamples=resamples))
         rows += [
             explain_attempt(attempt) for entry in rounds[index : index + 1] for attempt in entry.attempts
         ]
@@ -69,7 +75,15 @@ def explain(
     return page(title, rows)
 
 
-def _row(rounds: Sequence[Round], index: int, best_round: int, start: str, *, resamples: bool) -> Image.Image:
+def _row(
+    rounds: Sequence[Round],
+    index: int,
+    best_round: int,
+    start: str,
+    find: Callable[[Scene], list[Finding]],
+    *,
+    resamples: bool,
+) -> Image.Image:
     """What round `index` started from, what was found in that, and what the round made of it."""
     entry = rounds[index] if index < len(rounds) else None
     resampled = resamples if entry is None else bool(entry.attempts)
@@ -80,7 +94,10 @@ def _row(rounds: Sequence[Round], index: int, best_round: int, start: str, *, re
     # A returned image is marked once, where it first appears.
     panels = [_result_panel(rounds, source, start, returned=index == 1 and best_round == 0)]
     if scene is not None:
-        panels += [_skeleton_panel(seen, scene, resampled=resampled), _contact_panel(seen, scene)]
+        panels += [
+            _skeleton_panel(seen, scene, find(scene) if resampled else None),
+            _contact_panel(seen, scene),
+        ]
     if entry is not None:
         if entry.masks is not None:
             panels.append(_mask_panel(seen, entry.masks[:, 0], entry.box, "Pose mask", WEAK))
@@ -100,18 +117,18 @@ def _result_panel(rounds: Sequence[Round], index: int, start: str, *, returned: 
     return panel(tile, f"{heading}, returned", detail, RETURNED)
 
 
-def _skeleton_panel(picture: Composite, scene: Scene, *, resampled: bool) -> Image.Image:
+def _skeleton_panel(picture: Composite, scene: Scene, findings: Sequence[Finding] | None) -> Image.Image:
+    """The weak joints are among `findings` in a round of resampling, and else those that PIBG guides."""
     tile = backdrop(picture.preview())
     draw = ImageDraw.Draw(tile)
-    low, high = scene.calibration.weak_band if resampled else scene.guidance.confidence_band
-    findings = find(scene) if resampled else []
+    low, high = scene.guidance.confidence_band if findings is None else scene.calibration.weak_band
     for number, person in enumerate(scene.people):
         joints = np.asarray(person.joints)
         points = _on_tile(joints, picture, tile)
         colours = [UNSEEN if each < low else WEAK if each <= high else SOUND for each in joints[:, 2]]
-        for each in findings:
-            if (each.person, each.state) == (number, "hidden") and each.index < len(colours):
-                colours[each.index] = UNSEEN
+        for each in findings or ():
+            if each.person == number and each.index < len(colours):
+                colours[each.index] = WEAK if each.state == "weak" else UNSEEN
         placed = joints[:, 2] > 0  # the others' positions mean nothing
         for a, b in BONES:
             if placed[a] and placed[b]:
@@ -127,7 +144,7 @@ def _skeleton_panel(picture: Composite, scene: Scene, *, resampled: bool) -> Ima
         )
         _marker(draw, _on_tile(joint[None], picture, tile)[0], colour, 0.5)
     people = "1 person" if len(scene.people) == 1 else f"{len(scene.people)} people"
-    weak = sum(each.state == "weak" for each in findings) if resampled else len(scene.pose_points)
+    weak = len(scene.pose_points) if findings is None else sum(each.state == "weak" for each in findings)
     return panel(tile, "Joints", f"{people}, {weak} weak")
 
 

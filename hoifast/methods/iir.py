@@ -11,7 +11,7 @@ from hoifast.imaging.crop import Size
 from hoifast.methods.job import Job, RunPipeline
 from hoifast.methods.pibg import Pibg, sag_guide
 from hoifast.methods.repair import Repair, RepairState
-from hoifast.methods.resample import Resampling
+from hoifast.methods.resample import Resampling, with_candidate_settings
 from hoifast.perception.naming import prompt_for
 from hoifast.request import Sampling
 from hoifast.rounds import Round
@@ -65,6 +65,8 @@ def refine(
     has_prompt: bool,
 ) -> Job[None]:
     """Improves a photo, in crops of `sizes`. `broken` is a mask of what to repaint, if the user gave one."""
+    if state.request.method == "resample":  # or its stored `steps` would later be read as the candidates'
+        state.request = with_candidate_settings(state.request, state.model)
     if (yield from _start_from(state, photo)) and (scene := state.best.scene) is not None:
         if not has_prompt:
             prompt = prompt_for(len(scene.people), [each.label for each in scene.objects])

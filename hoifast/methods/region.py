@@ -71,14 +71,23 @@ def regions_of(scene: Scene, findings: Sequence[Finding], *, whole_person: bool)
     return sorted(regions, key=lambda region: min(each.confidence for each in region.findings))
 
 
+def _positions(person: Instance) -> NDArray[np.floating]:
+    """[19, 2]. A joint with no place is parked anywhere, so it takes its nearest neighbour's."""
+    rows = part_rows(person)
+    for group in (FACE, *LIMBS):
+        if placed := [index for index in group if rows[index, 2] > 0]:
+            rows[list(group)] = rows[[min(placed, key=lambda each: abs(each - index)) for index in group]]
+    return rows[:, :2]
+
+
 def face_of(person: Instance) -> Capsule:
-    points = np.asarray(person.joints, float)[FACE, :2]
+    points = _positions(person)[FACE]
     return Capsule(points[:3].mean(0), points[3:].mean(0), FACE_RADIUS * bone_length(person))
 
 
 def trunk_of(person: Instance) -> Capsule:
     """Its upper half, which is one garment as a rule."""
-    roots = np.asarray(person.joints, float)[[limb[0] for limb in LIMBS], :2]
+    roots = _positions(person)[[limb[0] for limb in LIMBS]]
     return Capsule(roots[:2].mean(0), roots.mean(0), TRUNK_RADIUS * bone_length(person))
 
 
@@ -97,8 +106,7 @@ def depth_in(capsules: Sequence[Capsule], crop: Crop) -> NDArray[np.floating]:
 
 
 def _capsules(person: Instance, index: int) -> Iterator[Capsule]:
-    rows, bone = part_rows(person), bone_length(person)
-    points, doubt = rows[:, :2], 1 - rows[:, 2].clip(0, 1)
+    points, doubt, bone = _positions(person), 1 - part_rows(person)[:, 2].clip(0, 1), bone_length(person)
     if index in FACE:
         face = face_of(person)
         yield face._replace(radius=1.5 * face.radius)
@@ -115,7 +123,7 @@ def _capsules(person: Instance, index: int) -> Iterator[Capsule]:
 
 def _strays(person: Instance, root: NDArray[np.floating]) -> Iterator[NDArray[np.floating]]:
     """Points of the person, in reach of a limb's `root`, that the skeleton does not explain: a spare limb."""
-    joints, bone = np.asarray(person.joints, float)[:, :2], bone_length(person)
+    joints, bone = _positions(person), bone_length(person)
     skeleton = [Capsule(joints[a], joints[b], 0.5 * bone) for a, b in BONES]
     skeleton += [face_of(person)._replace(radius=0.9 * bone), trunk_of(person)._replace(radius=0.9 * bone)]
     offsets = np.arange(-REACH, REACH, 0.2) * bone

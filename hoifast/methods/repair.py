@@ -1,7 +1,7 @@
 """What IIR's loop asks of a way to repair, and what it lends to one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from PIL import Image
@@ -75,24 +75,25 @@ class RepairState(JobState):
             after = 0.0 if match is None else float(part_rows(match)[weak.index, 2])
             if weak.state != "hidden" and after >= weak.confidence + CLEAR_GAIN:
                 self.repairs.append(Repaired(weak.person, weak.part, weak.confidence, after))
-        if not self.request.resamples or self.best.requested:
-            return
-        left = {
-            state: ", ".join(
-                f"{each.part} ({each.confidence:.2f})" for each in self.findings(best) if each.state == state
+        if self.request.resamples and not self.best.requested:
+            self.notes += self._left_in(best)
+
+    def _left_in(self, best: Scene) -> Iterator[str]:
+        attempts = [attempt for entry in self.rounds for attempt in entry.attempts]
+        lost = [each.verdict for attempt in attempts if not attempt.findings for each in attempt.candidates]
+        retry = "Try another seed, or a higher ", Option("candidates"), " or ", Option("strength"), "."
+        if lost:
+            why = "; ".join(dict.fromkeys(lost))
+            yield f"The marked region is unchanged, since every candidate was rejected: {why}."
+        elif not best.people:
+            yield "No person was found, so nothing was resampled."
+        findings = self.findings(best)
+        if weak := ", ".join(str(each) for each in findings if each.state == "weak"):
+            yield Message(f"Still weak: {weak}. ", *retry)
+        if doubtful := ", ".join(str(each) for each in findings if each.state == "hidden or broken"):
+            yield Message(
+                f"Hidden or broken: {doubtful}. To repair them, use ", Option("min_confidence", 0), "."
             )
-            for state in ("weak", "hidden or broken")
-        }
-        if not best.people:
-            self.notes.append("No person was found, so nothing was resampled.")
-        if left["weak"]:
-            more = Option("candidates"), " or ", Option("strength")
-            self.notes.append(
-                Message(f"Still weak: {left['weak']}. Try another seed, or a higher ", *more, ".")
-            )
-        if doubtful := left["hidden or broken"]:
-            remedy = Option("min_confidence", 0)
-            self.notes.append(Message(f"Hidden or broken: {doubtful}. To repair them, use ", remedy, "."))
 
     def _score(self, picture: Composite, scene: Scene) -> float:
         if self.score is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import cv2
@@ -16,8 +17,10 @@ from hoifast.methods.region import Region, regions_of
 from hoifast.methods.region_crop import RegionCrop
 from hoifast.methods.repair import RepairState
 from hoifast.methods.verdict import judge
-from hoifast.request import Sampling
+from hoifast.perception.findings import same_person
+from hoifast.request import Request, Sampling
 from hoifast.rounds import Attempt, Candidate, Round
+from hoifast.sampling.base import ImageModel
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipelines import PipelineModel
 from hoifast.sampling.schedule import DISTILLED, most_steps
@@ -26,13 +29,23 @@ from hoifast.sampling.state import SamplingState
 MAX_REGIONS = 6  # in one round
 
 
+def with_candidate_settings(request: Request, model: ImageModel) -> Request:
+    """With the steps and the guidance scale that its candidates get."""
+    usual = model.calibration
+    steps = min(usual.steps, request.steps) if request.sampler in DISTILLED else usual.steps
+    scales = request.resample_guidance_scale, usual.guidance_scale, request.guidance_scale
+    return request.replace(
+        resample_steps=request.resample_steps or steps,
+        resample_guidance_scale=next(scale for scale in scales if scale is not None),
+    )
+
+
 class Resampling:
     """A `Repair`. `broken` is a mask of the photo's size, where the user has said what to repaint."""
 
     def __init__(self, state: RepairState, sizes: Sequence[Size], broken: Image.Image | None = None) -> None:
         self.state, self.sizes, self.broken = state, sizes, broken
-        self.calibration = state.model.calibration
-        self.whole_person = self.calibration.context == "person"
+        self.whole_person = state.model.calibration.context == "person"
 
     def propose(self, start: Round, number: int) -> Job[Round | None]:
         scene = start.scene
@@ -62,6 +75,8 @@ class Resampling:
         """The best of `start` and its candidates, and the record of that choice."""
         state, photo, scene = self.state, start.picture, start.scene
         assert photo is not None and scene is not None
+        if isinstance(target, Region) and target.person not in scene.people:  # an earlier region was repaired
+            target = replace(target, person=same_person(target.person, scene) or target.person)
         view = RegionCrop(
             photo, scene, target, self.sizes, whole_person=self.whole_person, faces=state.request.faces
         )
@@ -103,17 +118,16 @@ class Resampling:
 
     def _sampling(self, seed: int) -> Sampling:
         """A candidate takes the last `strength` of these steps."""
-        model, request = self.state.model, self.state.request
-        distilled = request.sampler in DISTILLED
-        steps = request.resample_steps or min(self.calibration.steps, request.steps if distilled else 999)
+        model = self.state.model
+        request = with_candidate_settings(self.state.request, model)
+        assert request.resample_steps is not None and request.resample_guidance_scale is not None
         most = most_steps(model.scheduler_config, request.sampler) if isinstance(model, Model) else 999
-        scales = request.resample_guidance_scale, self.calibration.guidance_scale, request.guidance_scale
         return Sampling.model_construct(  # the whole schedule may be longer than a request's
             prompt=request.prompt,
             negative_prompt=request.negative_prompt,
             prompt_syntax=request.prompt_syntax,
             seed=seed,
-            sampler=request.sampler if distilled else "dpm++2m",
-            steps=min(math.ceil(steps / request.strength), most),
-            guidance_scale=next(scale for scale in scales if scale is not None),
+            sampler=request.sampler if request.sampler in DISTILLED else "dpm++2m",
+            steps=min(math.ceil(request.resample_steps / request.strength), most),
+            guidance_scale=request.resample_guidance_scale,
         )

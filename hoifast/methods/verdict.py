@@ -1,6 +1,7 @@
 """Chooses among a region's candidates. Confidence alone can favour harm, so guards come first."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL.Image import Image
 from hoifast.boxes import overlap
 from hoifast.methods.region import Region
 from hoifast.methods.region_crop import RegionCrop
+from hoifast.perception.contacts import outer_contours
 from hoifast.perception.findings import (
     CLEAR_GAIN,
     FACE,
@@ -16,6 +18,7 @@ from hoifast.perception.findings import (
     PART_NAMES,
     TOUCH,
     bone_length,
+    counterpart,
     find,
     gaps,
     is_clear,
@@ -44,9 +47,10 @@ def judge(
     assert before is not None
     verdicts, merits = [], {}
     for index, (proposal, crop) in enumerate(zip(proposals, crops, strict=True)):
-        if (after := proposal.scene) is None or crop is None:
+        if proposal.scene is None or crop is None:
             verdicts.append("flagged by the safety checker")
             continue
+        after = _with_objects_of(before, proposal.scene)
         merit = gain = proposal.gain_over(start)
         if priced:
             merit = gain * max(1, len(before.people)) - PRICE * view.change(crop)
@@ -68,6 +72,19 @@ def judge(
     if winner is not None:
         verdicts[winner] = "chosen"
     return winner, verdicts
+
+
+def _with_objects_of(before: Scene, after: Scene) -> Scene:
+    """`after`, measured to the same objects. Of two people, or two cups, a detector may favour either."""
+    matches = (
+        counterpart(each, (other for other in after.instances if other.label == each.label))
+        for each in before.objects
+    )
+    objects = tuple(filter(None, matches))
+    if objects in ((), after.objects):
+        return after
+    contours = [contour for each in objects for contour in outer_contours(each.mask)]
+    return replace(after, objects=objects, contours=contours)
 
 
 def _harm(before: Scene, after: Scene) -> str | None:
@@ -100,7 +117,7 @@ def _covered(region: Region, before: Scene, after: Scene) -> str | None:
     person, step = region.person, bone_length(region.person) / 10
     match = same_person(person, after)
     weakest = min(region.findings, key=lambda each: each.confidence)
-    hides = any(each.person == weakest.person and each.state == "hidden" for each in find(before))
+    hides = any(before.people[each.person] is person and each.state == "hidden" for each in find(before))
     if match is None or (weakest.confidence < BROKEN and not hides):
         return None
     for other in (each for each in before.instances if each is not person and overlap(each.box, region.box)):

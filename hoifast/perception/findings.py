@@ -1,6 +1,7 @@
 """Which joints and hands of a scene are weak, and which only seem so because they cannot be seen."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,6 +43,10 @@ class Finding:
     def part(self) -> str:
         return PART_NAMES[self.index]
 
+    def __str__(self) -> str:
+        whose = f"person {self.person + 1}'s " if self.person else ""
+        return f"{whose}{self.part} ({self.confidence:.2f})"
+
 
 def part_rows(person: Instance) -> NDArray[np.float64]:
     """[19, 3]: x, y and confidence of the joints, then of each hand as a whole. An unseen hand has 0."""
@@ -58,8 +63,8 @@ def part_rows(person: Instance) -> NDArray[np.float64]:
 def bone_length(person: Instance) -> float:
     """The scale of a body, in pixels. Its area stands in where the limbs are foreshortened or lost."""
     joints = np.asarray(person.joints)
-    lengths = [math.dist(joints[a, :2], joints[b, :2]) for a, b in BONES]
-    return max(float(np.median(lengths)), 0.4 * math.sqrt(person.area), 1.0)
+    lengths = [math.dist(joints[a, :2], joints[b, :2]) for a, b in BONES if joints[[a, b], 2].min() > 0]
+    return max(float(np.median(lengths or 0)), 0.4 * math.sqrt(person.area), 1.0)
 
 
 def score_with_hands(scene: Scene) -> float:
@@ -78,13 +83,17 @@ def gaps(person: Instance, scene: Scene) -> NDArray[np.float64]:
         [cv2.pointPolygonTest(contour.astype(np.float32), joint[:2].tolist(), True) for joint in joints]
         for contour in scene.contours
     ]
-    return np.maximum(-np.max(depths, axis=0), 0) / bone_length(person)
+    return np.where(joints[:, 2] > 0, np.maximum(-np.max(depths, axis=0), 0) / bone_length(person), np.inf)
+
+
+def counterpart(instance: Instance, others: Iterable[Instance]) -> Instance | None:
+    """Which of `others`, from another image, is in `instance`'s place."""
+    match = max(others, key=lambda other: iou(other.box, instance.box), default=None)
+    return match if match is not None and iou(match.box, instance.box) > 0.3 else None
 
 
 def same_person(person: Instance, scene: Scene) -> Instance | None:
-    """Who stands in `person`'s place in another image's scene."""
-    match = max(scene.people, key=lambda other: iou(other.box, person.box), default=None)
-    return match if match is not None and iou(match.box, person.box) > 0.3 else None
+    return counterpart(person, scene.people)
 
 
 def is_clear(person: Instance, scene: Scene) -> bool:
@@ -104,7 +113,7 @@ def find(scene: Scene, *, faces: bool = False, min_confidence: float | None = No
                 doubtful, weak = "hands" in parts and 0 < confidence < WEAK_HAND, True
             else:
                 doubtful = "body" in parts and confidence <= high and (faces or index not in FACE)
-                weak = confidence >= low and confidence > 0  # with no peak, a joint has no place
+                weak = confidence >= low
             if doubtful:
                 state: State = "hidden" if index in hidden else "weak" if weak else "hidden or broken"
                 found.append(Finding(number, index, confidence, state))
@@ -123,7 +132,8 @@ def _hidden(person: Instance, scene: Scene) -> set[int]:
 
     points = np.asarray(person.joints)[:, :2]
     margins = np.hstack([points, limits - 1 - points])
-    hidden = set(np.flatnonzero(margins.min(1) < EDGE * bone).tolist())
+    unplaced = np.asarray(person.joints)[:, 2] <= 0  # with no peak, a joint has no place
+    hidden = set(np.flatnonzero(unplaced | (margins.min(1) < EDGE * bone)).tolist())
     for parent, child in BONES:  # a pose model squeezes a limb that leaves the frame back into it
         if (margins[[parent, child]][:, cut] < [[bone], [bone / 2]]).any():
             hidden.add(child)

@@ -9,7 +9,8 @@ import torch
 from diffusers import StableDiffusionInpaintPipeline
 from PIL import Image
 
-from hoifast import InputError, Pipeline, Request
+from hoifast import InputError, Pipeline, Request, read_settings
+from hoifast.explain.canvas import WEAK
 from hoifast.methods import verdict
 from tests.support.compare import relative_error
 from tests.support.pipelines import PROMPT, load
@@ -153,6 +154,40 @@ def test_pixels_have_a_price(refine, monkeypatch, limit, why):
     assert verdicts(refine([posed({5: 0.6, 6: 0.6, 11: 0.6}), HORSE], MENDED)) == [why]
 
 
+def test_a_joint_with_no_peak_draws_no_region_towards_where_it_is_parked(refine):
+    def region(parked):
+        person = posed({7: 0.5, LEFT_WRIST: -0.1})
+        person.joints[LEFT_WRIST, :2] = parked
+        (attempt,) = refine([person, HORSE], MENDED).rounds[1].attempts
+        return attempt.box, attempt.mask.tobytes()
+
+    assert region((60, 2)) == region((-3000, 40))
+
+
+def test_two_people_keep_their_contact_when_the_detector_ranks_them_the_other_way(refine):
+    friend = rectangle("person", (32, 4, 60, 60), (64, 64), 0.98, posed({}).joints + np.array([28, 0, 0]))
+    result = refine([posed({RIGHT_ANKLE: 0.5}), friend], [posed({}, score=0.97), friend])
+    assert verdicts(result) == ["chosen"]
+
+
+def test_a_person_is_no_obstacle_to_their_own_second_region(scripted, script, refine, monkeypatch):
+    thin = PERSON.mask & (np.arange(64) % 2 == 0)  # no two detections give the same mask
+    limbs = {RIGHT_ANKLE: 0.65, 6: 0.69}
+    scenes = [posed(limbs, mask=thin), posed({6: 0.69}), posed({})]
+    monkeypatch.setattr(Script, "__call__", lambda self, images: [[scenes.pop(0), HORSE]])
+    monkeypatch.setattr("hoifast.methods.region.overlap", lambda *_: 0)  # so small a figure has one region
+    attempts = refine(None, None).rounds[1].attempts
+    assert [each.candidates[0].verdict for each in attempts] == ["chosen", "chosen"]
+
+
+def test_the_explanation_marks_the_joints_that_the_request_counted_as_weak(refine):
+    def weak_pixels(**options):
+        picture = refine([posed({RIGHT_ANKLE: 0.2}), HORSE], MENDED, **options).explain()
+        return (np.asarray(picture) == WEAK).all(-1).sum()
+
+    assert weak_pixels(min_confidence=0) > weak_pixels() + 50  # the legend has some
+
+
 def test_a_hand_is_replaced_only_by_a_clearly_better_one(refine):
     def with_hand(confidence):
         hand = np.tile([*PERSON.joints[LEFT_WRIST, :2], confidence], (1, 21, 1))
@@ -179,6 +214,18 @@ def test_a_marked_region_is_repainted_once_though_the_score_falls(refine):
     assert (len(result.rounds), result.best_round, result.summary) == (2, 1, "repainted the marked region")
     rows, columns = np.nonzero((np.asarray(result.image) != np.asarray(PHOTO)).any(-1))
     assert (columns.min(), rows.min(), columns.max(), rows.max()) == (40, 8, 59, 23)
+
+
+def test_a_marked_region_that_stays_as_it_is_says_why(refine):
+    result = refine(MENDED, [HORSE], [posed({})], box=(40, 8, 60, 24))
+    assert not result.changed
+    assert result.warnings[0].endswith("every candidate was rejected: loses a person; loses the horse.")
+
+
+def test_what_is_still_weak_names_its_person(refine):
+    other = replace(posed({RIGHT_ANKLE: 0.5}), score=0.8)
+    result = refine([*MENDED, other], [*MENDED, other])
+    assert "Still weak: person 2's right ankle (0.50)." in result.warnings[-1]
 
 
 def test_a_callers_score_chooses(refine):
@@ -215,6 +262,7 @@ def test_pibgs_round_comes_first_and_never_ends_the_loop(pipe):
         ({"inversion": "null-text"}, "pibg+resample", "pibg"),
         ({"guidance": {"pose_scale": 1}}, "pibg+resample", "pibg"),
         ({"guidance": {"parts": ["hands"]}}, "pibg+resample", "resample"),
+        ({"guidance": {"parts": ["body", "animal"]}}, "pibg+resample", "pibg"),
         ({"method": "pibg+resample"}, "pibg+resample", "pibg+resample"),
     ],
     ids=str,
@@ -244,6 +292,13 @@ def test_on_mini_damaged_limbs_come_closer_to_their_twins(mini):
 def test_on_mini_sound_pictures_come_back_byte_for_byte(mini, kind):
     trials = [changed(SOUND[kind], seed) for seed in range(50_000, 50_012)]
     assert all(np.array_equal(a, b.image) for a, b in zip(refine_all(mini, trials), trials, strict=True))
+
+
+def test_the_stored_settings_of_a_repair_repeat_it(mini):
+    trial = next(damaged(20_000))
+    result = mini.refine(trial.image, candidates=2, rounds=1, seed=0)
+    again = mini.refine(trial.image, read_settings(result.to_png()).request)
+    assert result.changed and again.image.tobytes() == result.image.tobytes()
 
 
 def test_analyze_finds_what_refine_then_repairs(mini):

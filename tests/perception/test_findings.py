@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hoifast.perception.findings import find, score_with_hands
+from hoifast.perception.findings import bone_length, find, score_with_hands
 from hoifast.perception.scene import describe
 from hoifast.presets import Guidance, PoseCalibration
 from tests.support.scenes import POSE, rectangle
@@ -32,6 +32,13 @@ def test_the_pose_models_band_parts_sound_weak_and_doubtful_joints():
     assert states(limping, calibration=wider) == dict.fromkeys(
         ["left knee", "left ankle", "left elbow"], "weak"
     )
+
+
+def test_a_joint_with_no_peak_is_hidden_and_gives_the_body_no_scale():
+    legless = person({11: 0, 12: 0, KNEE: -0.1, 14: 0, ANKLE: -0.1, 16: 0})
+    legless.joints[[KNEE, 14], :2] = -5000
+    assert set(states(legless, min_confidence=0).values()) == {"hidden"}
+    assert bone_length(legless) == pytest.approx(bone_length(person()), rel=0.2)
 
 
 def test_a_face_counts_only_when_asked_for():
