@@ -4,9 +4,11 @@ import filecmp
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hoifast.data.resuming import as_begun
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
 from hoifast.loading.adapter import MANIFEST, VERSION, Adapter, Manifest, architecture
@@ -88,7 +90,9 @@ def configure(
     controlnet, output = first.controlnet if first else None, absolute(output)
     work = absolute(work or output / "training") / recipe.stage
     _check_work(work.parent, output)
-    examples = read_examples(data, recipe.stage, recipe.min_area)
+    state = checkpoints.read_state(work / checkpoints.NAME) if exists(work / checkpoints.NAME) else None
+    read = partial(read_examples, data, recipe.stage, recipe.min_area)
+    examples = as_begun(read, lambda found: found.digest, state.identity.get("data") if state else None)
     steps = recipe.steps or -(-len(examples.items) // recipe.batch_size)
     _check_output(output, controlnet, work, steps)
 
@@ -98,8 +102,8 @@ def configure(
         safety_checker=running.safety_checker and running.sample_every > 0,
         **model_options,
     )
-    if exists(work / checkpoints.NAME):
-        spec = spec.pinned(checkpoints.read_state(work / checkpoints.NAME).revision)
+    if state:
+        spec = spec.pinned(state.revision)
     elif first and first.manifest.base_model == spec.resolved().name:
         spec = spec.pinned(first.manifest.training.get("controlnet", {}).get("revision"))
     source = spec.locate()

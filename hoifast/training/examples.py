@@ -9,7 +9,8 @@ from pathlib import Path
 
 from hoifast.boxes import Box, area
 from hoifast.data import coco
-from hoifast.data.hico import Labelled, parse_hico
+from hoifast.data.hico import Labelled
+from hoifast.data.resuming import TODAY, Readers
 from hoifast.errors import InputError, Option
 from hoifast.files import inside, load_json
 from hoifast.training.settings import Data, Stage
@@ -40,14 +41,16 @@ class Examples:
     left_out: int = 0  # annotations whose object is a person, or too small
 
 
-def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Examples:
+def read_examples(
+    data: Data, stage: Stage, min_area: float | None = None, readers: Readers = TODAY
+) -> Examples:
     if not data.images.is_dir():
         raise InputError(
             f"there is no folder {data.images}: give the images' folder as ", Option("images"), field="images"
         )
-    found, left_out = _annotated(data.annotations, stage, min_area)
+    found, left_out = _annotated(data.annotations, stage, min_area, readers)
     if data.captions:
-        found = _captioned(found, data.captions)
+        found = _captioned(found, readers.captions(data.captions), data.captions)
     found = list(dict.fromkeys(found))  # one caption makes the same example of a pair's several verbs
 
     paths = {name: inside(data.images, name) for name in dict.fromkeys(each.image for each in found)}
@@ -74,13 +77,15 @@ def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Ex
     return Examples(items, data.images, digest.hexdigest(), allowed - len(missing), left_out)
 
 
-def _annotated(path: Path, stage: Stage, min_area: float | None) -> tuple[list[Example], int]:
+def _annotated(
+    path: Path, stage: Stage, min_area: float | None, readers: Readers
+) -> tuple[list[Example], int]:
     content = load_json(path)
     if not coco.is_coco(content):
-        images = parse_hico(content, path)
+        images = readers.pairs(content, path)
         found, total = list(_of_pairs(images, min_area)), sum(len(image.pairs) for image in images)
     elif stage == "controlnet":
-        instances = coco.parse_instances(content, path)
+        instances = readers.instances(content, path)
         found, total = list(_of_instances(instances, min_area)), len(instances)
     else:
         raise InputError(f"{path} is in COCO's format, which has no interactions: give a HICO-DET file")
@@ -113,8 +118,7 @@ def _of_pairs(images: list[Labelled], min_area: float | None) -> Iterator[Exampl
                 yield Example(image.name, image.size, name, pair.object, holes, (pair.category.prompt,))
 
 
-def _captioned(examples: list[Example], path: Path) -> list[Example]:
-    captions = coco.read_captions(path)
+def _captioned(examples: list[Example], captions: dict[str, tuple[str, ...]], path: Path) -> list[Example]:
     names = dict.fromkeys(each.image for each in examples)
     bare = [name for name in names if not captions.get(name)]
     if len(bare) == len(names):
