@@ -12,6 +12,9 @@ import click
 from rich import progress
 from rich.console import Console
 
+from hoifast.cli.options import flag
+from hoifast.errors import Message, spelled
+
 if TYPE_CHECKING:
     from hoifast.runtime.executor import Progress
 
@@ -41,7 +44,7 @@ class Display(logging.Handler):
         self.rows: dict[int, progress.TaskID] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(record.getMessage())
+        self.say(spelled(record.msg, flag) if isinstance(record.msg, Message) else record.getMessage())
 
     def say(self, message: str, style: str | None = None) -> None:
         self.console.print("".join(c if c.isprintable() else " " for c in message), style=style)

@@ -11,7 +11,7 @@ from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.evaluation.extractors import Embeddings, Extractor, Inception, Poses, Verbs
 from hoifast.files import absolute
-from hoifast.loading.source import MINI
+from hoifast.loading.spec import MINI_PERCEPTION
 from hoifast.perception.encoders import DEFAULT_CLIP, ClipEncoder, DinoEncoder, fetch_encoder, is_hub_name
 from hoifast.perception.maskrcnn import fetch_weights
 from hoifast.perception.parts import PARTS
@@ -25,7 +25,6 @@ OPTIONS: dict[str, str] = {  # by a model's role
     **{name: name for name in ("clip", "scorer", "inception", "dino")},
 }
 _ON_THE_HUB = ("clip", "dino")
-_OF_MINI = {"detector": MINI / "segmenter.onnx", "body": MINI / "pose.onnx", "scorer": MINI / "verbs.onnx"}
 _DOWNLOADS: dict[str, Callable[[], Path]] = {
     "detector": fetch_weights,
     **{name: partial(fetch_model, part) for name, part in PARTS.items()},
@@ -114,8 +113,8 @@ class Models:
         given, option = self.given.get(role), OPTIONS[role]
         if given == "none":
             raise HoifastError(Option(option), " is none")
-        if given is None and self.mini and role in _OF_MINI:
-            return _OF_MINI[role], f"mini's {_OF_MINI[role].name}"
+        if given is None and self.mini and (file := MINI_PERCEPTION.get(option)):
+            return file, f"mini's {file.name}"
         if given is None and role == "dino":
             raise HoifastError(
                 "it is optional: give ", Option(option, "facebook/dinov2-large"), ", or a smaller one"

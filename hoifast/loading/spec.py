@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     import torch
 
 PERCEPTION_OPTIONS = "detector", "pose_model", "hand_model", "animal_model"
+MINI_PERCEPTION = {  # by option
+    "detector": MINI / "segmenter.onnx",
+    "pose_model": MINI / "pose.onnx",
+    "scorer": MINI / "verbs.onnx",
+}
 
 
 @dataclass(frozen=True)
@@ -110,11 +115,15 @@ class ModelSpec:
             spec = replace(
                 spec,
                 model=MINI / (self.task or "generate"),
-                detector=self.detector or MINI / "segmenter.onnx",
-                pose_model=self.pose_model or MINI / "pose.onnx",
+                detector=self.detector or MINI_PERCEPTION["detector"],
+                pose_model=self.pose_model or MINI_PERCEPTION["pose_model"],
                 makes_photos=False,
             )
         return spec
+
+    def bundled(self, option: str) -> Path | None:
+        """The detector, pose model or scorer that comes with the model, if one does."""
+        return MINI_PERCEPTION[option] if self.model == "mini" else None
 
     def pinned(self, stored: str | None = None) -> Self:
         """With a hub model's `revision` as a commit. A resumed run gives the one that it `stored`.
@@ -202,6 +211,11 @@ class ModelSpec:
 
 
 OPTIONS = tuple(each.name for each in fields(ModelSpec) if each.repr)
+
+
+def perception_place(option: str, given: str | Path) -> Path | str:
+    """The file, folder or hub name that is `given` as a detector or a scorer."""
+    return MINI_PERCEPTION[option] if given == "mini" else place_of(given)
 
 
 def check_batch_size(batch_size: int | None) -> None:

@@ -1,19 +1,21 @@
 """The models of a run: what its workers load, and how a resumed run knows that they are the same ones."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from hoifast.errors import HoifastError, InputError, Option
+from hoifast.errors import HoifastError, InputError, Message, Option
 from hoifast.loading.fingerprints import fingerprint
-from hoifast.loading.source import MINI, place_of
-from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec
+from hoifast.loading.source import place_of
+from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec, perception_place
 from hoifast.perception import DEFAULT_CLIP
 from hoifast_engines.errors import one_line
 
+log = logging.getLogger(__name__)
+
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-base"
 ADDED_IN_VERSION_2 = "revision", "detector_revision", "scorer", "scorer_revision"
-_BUNDLED = {"detector": MINI / "segmenter.onnx", "scorer": MINI / "verbs.onnx"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class FilterModel:
             field=option,
         )
         try:
-            place = _BUNDLED[option] if given == "mini" else place_of(given)
+            place = perception_place(option, given)
         except InputError:
             raise refusal from None
         if isinstance(place, str):
@@ -74,6 +76,7 @@ class WorkerSpec:
     inpainting: ModelSpec
     detector: FilterModel
     scorer: FilterModel | None
+    is_scorer_chosen: bool = True  # by the user, and not by default
 
     @classmethod
     def of(cls, detector: str | Path | None = None, scorer: str | Path | None = None, **options: Any) -> Self:
@@ -81,21 +84,33 @@ class WorkerSpec:
         spec = ModelSpec.of(**options, task="inpaint")
         if isinstance(place_of(spec.resolved().model or ""), Path):
             spec.locate()
-        is_photo = spec.resolved().makes_photos
-        detector = detector or (DEFAULT_DETECTOR if is_photo else _BUNDLED["detector"])
-        scorer = scorer or (DEFAULT_CLIP if is_photo else _BUNDLED["scorer"])
-        scoring = None if scorer == "none" else FilterModel.of("scorer", scorer)
-        return cls(spec, FilterModel.of("detector", detector), scoring)
+        detecting = FilterModel.of("detector", detector or spec.bundled("detector") or DEFAULT_DETECTOR)
+        if scorer == "none":
+            return cls(spec, detecting, None)
+        scoring = FilterModel.of("scorer", scorer or spec.bundled("scorer") or DEFAULT_CLIP)
+        return cls(spec, detecting, scoring, is_scorer_chosen=bool(scorer))
 
-    def pinned(self, stored: dict[str, Any]) -> Self:
+    def pinned(self, stored: dict[str, Any], *, needs_scorer: bool) -> Self:
         """With each hub model at a commit: the one in a data set's `stored` settings, else today's."""
         revision = _stored_revision(stored, "model", self.inpainting.resolved().name)
         return replace(
             self,
             inpainting=self.inpainting.pinned(revision),
             detector=self.detector.pinned(stored),
-            scorer=self.scorer and self.scorer.pinned(stored),
+            scorer=self._pinned_scorer(stored, needs_scorer or self.is_scorer_chosen),
         )
+
+    def _pinned_scorer(self, stored: dict[str, Any], is_needed: bool) -> FilterModel | None:
+        """One that nobody asked for stops no new data set, and joins none that was begun without it."""
+        if self.scorer is None or (stored and stored.get("scorer", "none") == "none" and not is_needed):
+            return None
+        try:
+            return self.scorer.pinned(stored)
+        except HoifastError as error:
+            if stored or is_needed:
+                raise
+            log.warning(Message("This data set gets no verb scores: ", error.message, "."))
+            return None
 
     def identity(self) -> dict[str, Any]:
         """What a data set stores of a pinned spec."""

@@ -10,14 +10,16 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from hoifast.data.hico import Labelled, read_hico
+from hoifast.data.hico import Labelled
+from hoifast.data.resuming import as_begun
 from hoifast.distributed.workers import check_workers, parallel_map
 from hoifast.errors import InputError, Option
-from hoifast.files import absolute
+from hoifast.files import absolute, load_json
 from hoifast.run_folder import RunFolder
 from hoifast.synthesis.draws import DrawOrder
 from hoifast.synthesis.export import write_annotations
-from hoifast.synthesis.folder import LAYOUT, DatasetFolder, first_version, stored_settings
+from hoifast.synthesis.folder import LAYOUT, LEDGER, DatasetFolder, first_version, stored_settings
+from hoifast.synthesis.ledger import Ledger
 from hoifast.synthesis.models import WorkerSpec
 from hoifast.synthesis.settings import Settings
 from hoifast.synthesis.sources import SourcePhotos
@@ -80,7 +82,9 @@ class Synthesis:
         if settings.verb_score and not spec.scorer:
             raise InputError(Option("verb_score"), " needs a scorer: leave out ", Option("scorer", "none"))
         self.settings = settings.resolved(has_adapter=spec.inpainting.open_adapter() is not None)
-        self.order = DrawOrder(read_hico(annotations), self.settings)
+        path, stored = Path(annotations), stored_settings(self.manifest).get("annotations")
+        labels = as_begun(lambda readers: readers.pairs(load_json(path), path), _digest, stored)
+        self.order = DrawOrder(labels, self.settings)
         self.photos = SourcePhotos(absolute(images), self.order.names, max_bad)
 
     def forecast(self, count: int) -> Tally:
@@ -126,7 +130,9 @@ class Synthesis:
 
     def _pinned(self) -> tuple[WorkerSpec, DatasetFolder]:
         assert self.output
-        spec = self.spec.pinned(stored_settings(self.manifest))
+        has_begun = any(Ledger(self.output / LEDGER)) if self.manifest else False
+        stored = stored_settings(self.manifest) if has_begun else {}
+        spec = self.spec.pinned(stored, needs_scorer=bool(self.settings.verb_score))
         settings = self.settings.model_dump(exclude={"inpainting"}) | self.settings.inpainting
         settings |= spec.identity() | {"annotations": _digest(self.order.images)}
         return spec, DatasetFolder(self.output, settings, self.order.shares)

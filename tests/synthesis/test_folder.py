@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hoifast import InputError
+from hoifast import HoifastError, InputError
+from hoifast.perception import DEFAULT_CLIP
 from tests.synthesis.stand_ins import content, ledger, publish, run
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -134,3 +135,34 @@ def test_a_data_set_keeps_to_its_commits_when_the_hub_models_are_updated(source,
     assert list(map(commits, specs)) == [{"a" * 40}, {"b" * 40}]
     with pytest.raises(InputError, match="revision was 'aaaa"):
         run(source, out, 5, models={"revision": "b" * 40})
+
+
+def forget_clip(source):
+    shutil.rmtree(source / "hub" / f"models--{DEFAULT_CLIP.replace('/', '--')}")
+
+
+def test_a_version_1_data_set_loads_no_scorer_unless_one_is_named(source, out):
+    shutil.copytree(FORMATS / "synthesis-1", out)
+    specs = []
+    for count in 3, 4:
+        assert run(source, out, count, loaded=specs.append).accepted == count
+    assert [spec.scorer for spec in specs] == [None, None]
+
+
+def test_a_new_data_set_does_without_a_default_scorer_that_cannot_be_had(source, out, caplog):
+    forget_clip(source)
+    specs = []
+    run(source, out, 2, loaded=specs.append)
+    assert "no verb scores: cannot download" in caplog.text
+    publish(source / "hub", "a" * 40)
+    assert run(source, out, 4, loaded=specs.append).accepted == 4
+    assert [spec.scorer for spec in specs] == [None, None]
+
+
+@pytest.mark.parametrize("options", [{"verb_score": 0.3}, {"models": {"scorer": DEFAULT_CLIP}}, {}])
+def test_a_scorer_that_was_asked_for_or_has_scored_is_required(source, out, options):
+    if not options:
+        run(source, out, 2)
+    forget_clip(source)
+    with pytest.raises(HoifastError, match="cannot download"):
+        run(source, out, 4, **options)
