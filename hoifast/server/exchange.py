@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from hoifast.errors import HoifastError
+from hoifast.errors import HoifastError, InputError, Option
 from hoifast.request import InpaintRequest
 from hoifast.result import Result
 from hoifast.server.answers import Picture, Step, picture
@@ -120,6 +120,8 @@ class Exchange:
     async def _find_subject(
         self, uploads: Uploads, request: InpaintRequest
     ) -> tuple[Uploads, InpaintRequest]:
+        if not self._service.finds_subjects:
+            raise InputError("this server cannot detect people: give ", Option("mask"), field="mask")
         analyze = partial(self._service.pipeline.submit_analyze, uploads.photo, request.prompt)
         await self._service.off_loop(self._submit, lambda timeout: [analyze(timeout=timeout)])
         analysis = await asyncio.wrap_future(self._futures[0])

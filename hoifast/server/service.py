@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from PIL import Image
 
-from hoifast.errors import InputError
+from hoifast.errors import HoifastError, InputError
 from hoifast.presets import PartName
 from hoifast.request import TaskName
 from hoifast.server.answers import Model, Phase
@@ -49,6 +49,7 @@ class Service:
         self.metrics = Metrics()
         self.metrics.gauge("ready", "1 while work is taken.", lambda: self.state == "ready")
         self.metrics.gauge("images_accepted", "Images that count against max_queue.", lambda: self.accepted)
+        self.finds_subjects = False  # for edits with no mask
         self._untrimmed = 0
         self._parts: set[PartName] = set()
         # Few, because each may hold several copies of a photo.
@@ -73,8 +74,7 @@ class Service:
         if sizes := list(sizes):  # `auto` must still work
             sizes = list(dict.fromkeys([pipeline.models.primary.default_size, *sizes]))
         pipeline.warmup(sizes, tasks=offered, parts=sorted(self._parts))
-        if "inpaint" in offered:  # an edit with no mask needs the detector
-            pipeline.analyze(Image.new("RGB", (pipeline.native_size, pipeline.native_size)))
+        self.finds_subjects = "inpaint" in offered and _can_detect(pipeline)
         self.model = Model(
             id=pipeline.name,
             created=int(time.time()),
@@ -144,6 +144,18 @@ class Service:
 
     async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+
+def _can_detect(pipeline: Pipeline) -> bool:
+    """Edits with a mask need no detector, so a server for edits starts even if none can be downloaded."""
+    try:
+        pipeline.analyze(Image.new("RGB", (pipeline.native_size, pipeline.native_size)))
+    except InputError:  # a file that the operator named
+        raise
+    except HoifastError as error:
+        log.warning("Edits will need a mask or boxes, because the server cannot detect people: %s", error)
+        return False
+    return True
 
 
 def _trim_heap() -> None:

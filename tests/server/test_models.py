@@ -5,6 +5,7 @@ from diffusers import LCMScheduler
 from safetensors.torch import save_file
 
 from hoifast import read_settings
+from hoifast.loading.source import MINI
 from hoifast.server import Limits, create_app
 from tests.server.support import EDITS, GENERATIONS, image_of, running
 from tests.support.checkpoints import random_pipeline
@@ -47,3 +48,15 @@ def test_a_distilled_models_own_defaults_are_documented_limited_and_run(tmp_path
         ran = read_settings(image_of(client.generate(steps=None))).request
     for name, value in {"steps": 4, "sampler": "lcm", "guidance_scale": 0}.items():
         assert body["schema"]["properties"][name]["default"] == getattr(ran, name) == value
+
+
+def test_a_server_for_edits_starts_offline_without_a_detector(photo, mask, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("HOIFAST_MODELS", str(tmp_path))  # it is empty, and nothing is downloaded
+    with (
+        load(MINI / "inpaint", detector=None, safety_checker=False) as pipeline,
+        running(create_app(pipeline)) as client,
+    ):
+        assert client.upload(EDITS, image=photo, mask=mask).status_code == 200
+        refused = client.upload(EDITS, image=photo)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (422, "mask")
+    assert "cannot detect people" in caplog.text
