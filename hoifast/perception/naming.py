@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from hoifast.prompts import without_tags
+
 Phrase = tuple[str, ...]
 
 PERSON = "person"
@@ -72,7 +74,7 @@ def named_labels(prompt: str, labels: Iterable[str]) -> list[set[str]]:
     "and"; any other ("a man hugging a child") takes its place among the things. People who are only
     subjects come last, if there are several ("two people dancing").
     """
-    tokens = words(prompt)
+    tokens = words(without_tags(prompt))  # <lora:pony_style:1> names no horse
     named: list[set[str]] = []
     subjects: list[set[str]] = []
     previous_end = 0

@@ -53,3 +53,8 @@ def test_each_hico_det_category_names_its_object_first():
     for row in rows:
         verb = "and" if row["verb"] == "no_interaction" else f"{row['verb']}ing"
         assert named_labels(f"a photo of a person {verb} a {row['object']}", labels)[0] == {row["object"]}
+
+
+def test_a_loras_name_is_not_the_object():
+    prompt = "<lora:pony_style:0.8> a woman holding an (umbrella:1.2)"
+    assert named_labels(prompt, ["person", "horse", "umbrella"]) == [{"umbrella"}]
