@@ -34,6 +34,7 @@ R = TypeVar("R", bound=Sampling)
 MAX_IMAGES = 200_000  # in one run. All methods on SA-HOI's whole benchmark are 77,550
 MAX_FAILURES = 10  # after more, a run in which most images fail gives up
 _MODELS_OWN = "steps", "sampler", "guidance_scale"  # a distilled model has its own defaults for these
+_ADOPTED = *_MODELS_OWN, "prompt_syntax"  # the last is plain for FLUX, and in a folder of version 1
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
@@ -91,9 +92,7 @@ class SampleWriter:
         """`request`, with the folder's values where a default depends on the model or the release."""
         if self._stored is None:
             return request
-        return request.with_defaults(
-            **self._stored.request.model_dump(include={*_MODELS_OWN, "prompt_syntax"})
-        )
+        return request.with_defaults(**self._stored.request.model_dump(include=set(_ADOPTED)))
 
     def manifest(self, request: Any, *, unused: Sequence[str] = (), **fields: Any) -> Manifest:
         """`unused` are the keys of the model's fingerprint that the protocol has no use for."""
@@ -153,7 +152,7 @@ class SampleWriter:
         """Only a loaded model knows its defaults, so the manifest learns them from the first image."""
         self._knows_model = True
         actual = stored_request(io.BytesIO(content)) or {}
-        request = self._manifest.request.model_copy(update={name: actual[name] for name in _MODELS_OWN})
+        request = self._manifest.request.model_copy(update={name: actual[name] for name in _ADOPTED})
         self.run.write(self._manifest.model_copy(update={"request": request}).model_dump(mode="json"))
 
     def _has(self, method: str, stem: str, prompt: str, seed: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hoifast.imaging.reading import ImageSource, decode, recipe_chunks
 from hoifast.prompts import escaped
+from hoifast.request import PromptSyntax
 
 NEGATIVE = "Negative prompt:"
 FIELD = re.compile(r'(?:"(?:\\.|[^\\"])*+"?|[^,])++')  # up to a comma that is not in quotes
@@ -28,12 +29,15 @@ def read_recipe(source: ImageSource) -> Recipe | None:
     return parse_a1111(chunks.get("parameters", "")) or parse_comfyui(chunks.get("prompt", ""))
 
 
-def stored_prompts(source: ImageSource) -> tuple[str, str] | None:
-    """The prompt and the negative prompt that describe a picture now: its last edit's, or its recipe's."""
+def stored_prompts(source: ImageSource, syntax: PromptSyntax = "a1111") -> tuple[str, str] | None:
+    """The prompt and the negative prompt that describe a picture now: its last edit's, or its recipe's.
+
+    Plain ones keep their meaning when they are read in `syntax`.
+    """
     image = decode(source)
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         request = json.loads(image.info["hoifast"])["request"]
-        written = escaped if request.get("prompt_syntax", "plain") == "plain" else str
+        written = escaped if request.get("prompt_syntax", "plain") == "plain" != syntax else str
         return written(request["prompt"]), written(request["negative_prompt"])
     recipe = read_recipe(image)
     return None if recipe is None else (recipe.prompt, recipe.negative_prompt)

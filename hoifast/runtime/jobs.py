@@ -85,13 +85,13 @@ def refine(
     has_prompt: bool = True,
 ) -> JobGroup:
     request, photo = request.for_refining(), read_photo(image)
-    if not has_prompt and (stored := stored_prompts(photo)):
-        request = request.replace(prompt=stored[0], negative_prompt=request.negative_prompt or stored[1])
-        has_prompt = True
     broken = broken_part(photo, request, mask)
     loaded = models.for_task("generate")
     loaded.check_warmed(loaded.photo_sizes[0])
     model, (request,) = _for_call(loaded, [request], tensors)
+    if not has_prompt and (stored := stored_prompts(photo, request.prompt_syntax)):
+        request = request.replace(prompt=stored[0], negative_prompt=request.negative_prompt or stored[1])
+        has_prompt = True
     state = RepairState(model, request, loaded.photo_safety(), score)
     models.load_perception(request.guidance.parts if request.rounds else ())
     steps = iir.refine(state, Composite(photo), loaded.photo_sizes, broken, has_prompt=has_prompt)

@@ -53,6 +53,8 @@ class PipelineModel(ImageModel):
                 if side and side % self.factor:
                     multiple = f" should be a multiple of {self.factor} for a {self.family}"
                     raise InputError(Option(name), f"{multiple}, not {side}")
+            if not request.rounds and request.method != "sag":  # a draft alone is the same by every method
+                request = request.replace(method="resample")
         request = request.with_defaults(**defaults)
         for name in "method", "sampler", "prompt_syntax":
             if name in defaults and (value := getattr(request, name)) != defaults[name]:

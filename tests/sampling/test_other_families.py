@@ -7,7 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
-from hoifast import DeadlineExceeded, InputError, Pipeline
+from hoifast import DeadlineExceeded, InputError, Pipeline, Request
+from hoifast.evaluation.interactions import by_name
+from hoifast.evaluation.sampling import sample
 from tests.support.compare import pixel_gap
 from tests.support.families import random_flux, random_sd3
 from tests.support.pipelines import PROMPT, load
@@ -80,3 +82,18 @@ def test_a_deadline_ends_the_call_between_its_steps(family):
     with pytest.raises(DeadlineExceeded):
         family[1].submit(PROMPT, width=16, height=16, steps=200, timeout=0.1, progress=slow).result()
     assert len(reports) <= 3
+
+
+def test_refine_takes_a_stored_plain_prompt_as_it_was_written(family):
+    draft = family[1].generate("a horse (brown)", width=16, height=16, steps=1, rounds=0)
+    assert family[1].refine(draft.to_png(), rounds=0).request.prompt == "a horse (brown)"
+
+
+def test_a_benchmark_of_drafts_and_resampling_is_made_and_extended(tmp_path):
+    random_sd3().save_pretrained(tmp_path / "model")
+    request = Request("", width=16, height=16, steps=1, resample_steps=1, candidates=1, rounds=1)
+    models = {"model": tmp_path / "model", "device": "cpu", "detector": FixedDetector()}
+    for count in 1, 2:
+        arguments = tmp_path / "samples", [by_name("ride_horse")], ["plain", "resample"], range(count)
+        summary = sample(*arguments, request=request, **models)
+    assert (summary.made, summary.images) == (2, {"plain": 2, "resample": 2})
