@@ -1,10 +1,12 @@
 """A1111's prompt syntax: `(more)`, `[less]`, `(exactly:1.3)`, `BREAK`, `<lora:name:scale>` and escapes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+
+from hoifast.errors import Message, Option
 
 _NUMBER = r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)"
 _TAG = re.compile(r"<(?:lora|lyco):([^:<>]+)(?::([^<>]*))?>")
@@ -94,6 +96,18 @@ def tag_scale(text: str) -> float | None:
     """None unless the tag has one scale for both the text encoder and the U-Net."""
     scales = {float(each) if re.fullmatch(_NUMBER, each.strip()) else None for each in text.split(":")}
     return scales.pop() if len(scales) == 1 else None
+
+
+def unmet_tags(prompt: str, name: str, merged: Mapping[str, float]) -> Iterator[Message]:
+    """A note for each tag that differs from the scales of the `merged` LoRAs. `name` is the prompt's."""
+    for lora, scale in lora_tags(prompt).items():
+        if tag_scale(scale) != (actual := merged.get(lora, 0)):
+            state = f"is merged at {actual:g}" if actual else "is not loaded"
+            yield Message(
+                f"The {name} asks for the LoRA {lora} at {scale}, but it {state}. LoRAs are chosen with ",
+                Option("loras"),
+                " when the model is loaded.",
+            )
 
 
 def unsupported(prompt: str) -> list[tuple[str, str]]:

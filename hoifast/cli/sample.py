@@ -14,7 +14,7 @@ from hoifast.data.categories import SPLITS
 from hoifast.errors import InputError, Option
 from hoifast.evaluation.methods import ALL_METHODS, DEFAULT_METHODS, METHODS_OF, Protocol
 from hoifast.files import absolute
-from hoifast.request import InpaintRequest, InversionName, Request
+from hoifast.request import InpaintRequest, InversionName, PromptSyntax, Request
 
 if TYPE_CHECKING:
     from hoifast.evaluation.interactions import Interaction
@@ -82,6 +82,7 @@ _OWN_OPTIONS: dict[Protocol, set[str]] = {
 @shared.sampler_option
 @shared.guidance_options
 @shared.request_option(Request, "inversion", InversionName)
+@shared.request_option(Request, "prompt_syntax", PromptSyntax)
 @shared.resampling_options
 @shared.fast_option
 @shared.batch_size_option

@@ -59,8 +59,10 @@ def from_files(spec: ModelSpec, runtime: Runtime, adapter: Adapter | None) -> Lo
     if spec.dtype == "auto" and wide_dtype(runtime.device) == torch.bfloat16:
         runtime = replace(runtime, dtype=torch.bfloat16)  # they were trained in it, and some overflow fp16
     pipeline = load_pipeline(folder.path, spec.loras, runtime.dtype).to(runtime.device)
-    model = PipelineModel(pipeline, runtime.device, ResampleCalibration.inside(folder.path))
+    model = PipelineModel(pipeline, runtime.device, ResampleCalibration.inside(folder.path), spec.loras)
     origin = additions(spec) | {"revision": folder.revision}
+    if folder.revision is None:
+        origin["model_hash"] = spec.content()[:10]
     return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, folder.path)
 
 

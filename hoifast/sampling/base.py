@@ -3,13 +3,14 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from hoifast.errors import Message, Option
 from hoifast.presets import ResampleCalibration
 from hoifast.request import Sampling
 from hoifast.sampling.tensors import TensorOptions
@@ -33,6 +34,13 @@ class ImageModel(ABC):
     @abstractmethod
     def completed(self, request: R) -> R:
         """With this model's defaults for what the caller left out. What it cannot do is refused."""
+
+    @staticmethod
+    def _nearest(request: R, name: str, value: Any) -> R:
+        """A picture is repeated as far as it can be: with `value` for a setting that this model lacks."""
+        stored, repeats = Option(name, getattr(request, name)), request.repeats
+        note = Message("This model cannot repeat ", stored, ", and uses ", Option(name, value), ".")
+        return request.replace(**{name: value}).repeating(repeats.origin, (*repeats.notes, note))
 
     def with_tensors(self, tensors: TensorOptions) -> Self:
         """The same model, for one call's jobs."""

@@ -69,6 +69,8 @@ class Model(ImageModel):
         if sampler is None and self._scheduler and isinstance(request, Request) and not request.fast:
             sampler = "pipeline"
         request = request.with_defaults(sampler=sampler)
+        if request.sampler == "pipeline" and not self._scheduler and request.repeats.origin:
+            request = self._nearest(request, "sampler", sampler or "ddim")
         if request.sampler in DISTILLED:
             request = request.with_defaults(steps=DISTILLED_STEPS)
         few_steps = request.sampler == "lcm" or (request.sampler in DISTILLED and request.steps <= FEW_STEPS)

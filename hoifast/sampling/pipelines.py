@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import diffusers
@@ -13,6 +13,7 @@ from PIL import Image
 
 from hoifast import prompts
 from hoifast.errors import InputError, Message, NotFinite, Option
+from hoifast.loading.source import Lora
 from hoifast.presets import ResampleCalibration
 from hoifast.request import Request, Sampling
 from hoifast.sampling.base import ImageModel, R
@@ -23,7 +24,15 @@ OnStep = Callable[[int, int], None]  # is told the steps that are done, and how 
 class PipelineModel(ImageModel):
     """Its pipelines share the modules of `pipeline`, and have a scheduler of their own."""
 
-    def __init__(self, pipeline: Any, device: torch.device, calibration: ResampleCalibration) -> None:
+    def __init__(
+        self,
+        pipeline: Any,
+        device: torch.device,
+        calibration: ResampleCalibration,
+        loras: Iterable[Lora] = (),
+    ) -> None:
+        """`loras` are those that have been merged into it."""
+        self._lora_scales = {lora.name: lora.scale for lora in loras}
         self.family, self._original = type(pipeline).__name__, pipeline
         self._drafting = _for_task(diffusers.AutoPipelineForText2Image, pipeline)
         self._inpainting = _for_task(diffusers.AutoPipelineForInpainting, pipeline)
@@ -58,11 +67,14 @@ class PipelineModel(ImageModel):
         request = request.with_defaults(**defaults)
         for name in "method", "sampler", "prompt_syntax":
             if name in defaults and (value := getattr(request, name)) != defaults[name]:
-                raise self._refusal(name, value, defaults[name])
+                if not request.repeats.origin:
+                    raise self._refusal(name, value, defaults[name])
+                request = self._nearest(request, name, defaults[name])
         return request
 
     def notes(self, request: Sampling) -> Iterator[str]:
         yield from super().notes(request)
+        yield from prompts.unmet_tags(request.prompt, "prompt", self._lora_scales)
         weighted = any(phrase.weight != 1 for part in prompts.parse(request.prompt) for phrase in part)
         if weighted and "prompt_embeds" not in self.tensors:
             yield f"A {self.family} reads a prompt's brackets and weights as words."

@@ -14,7 +14,8 @@ from hoifast.perception import maskrcnn, pose
 from hoifast.perception.parts import PARTS
 from tests.loading.conftest import COMMIT
 from tests.loading.helpers import CHECKER, refused
-from tests.support.checkpoints import random_pipeline
+from tests.support.checkpoints import random_pipeline, random_xl_pipeline
+from tests.support.families import random_sd3
 
 NAME, INPAINTING = "someone/tiny", DEFAULT_MODELS["inpaint"]
 DETECTOR = f"rcnn-{hashlib.sha256(b'weights').hexdigest()[:8]}.pth"
@@ -70,4 +71,17 @@ def test_what_was_not_fetched_is_named_and_not_downloaded(hub, tmp_path, monkeyp
         Pipeline.load(device="cpu")
     with refused(PARTS["hands"].export, "hoifast fetch", kind=HoifastError):
         pose.fetch_model(PARTS["hands"])
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("family", [random_xl_pipeline, random_sd3])
+def test_sdxl_and_a_transformer_family_start_offline(family, hub, tmp_path, monkeypatch):
+    family().save_pretrained(tmp_path / "other")
+    hub.models[NAME] = tmp_path / "other"
+    fetch(tmp_path / "models", "--model", NAME)
+    monkeypatch.setenv("HOIFAST_MODELS", str(tmp_path / "models"))
+    hub.requests.clear()
+    with Pipeline.load(NAME, detector=MINI / "segmenter.onnx", device="cpu", engine="torch") as pipeline:
+        pipeline.warmup()
+        assert pipeline.generate("a horse", steps=1, rounds=0).origin.revision == COMMIT
     assert not hub.requests

@@ -10,6 +10,7 @@ from PIL import Image
 from hoifast import DeadlineExceeded, InputError, Pipeline, Request
 from hoifast.evaluation.interactions import by_name
 from hoifast.evaluation.sampling import sample
+from hoifast.imaging.repeat import read_request
 from tests.support.compare import pixel_gap
 from tests.support.families import random_flux, random_sd3
 from tests.support.pipelines import PROMPT, load
@@ -97,3 +98,27 @@ def test_a_benchmark_of_drafts_and_resampling_is_made_and_extended(tmp_path):
         arguments = tmp_path / "samples", [by_name("ride_horse")], ["plain", "resample"], range(count)
         summary = sample(*arguments, request=request, **models)
     assert (summary.made, summary.images) == (2, {"plain": 2, "resample": 2})
+
+
+def test_a_lora_tag_that_was_not_loaded_is_reported(family):
+    result = family[1].generate("a horse <lora:ink:0.8>", width=16, height=16, steps=1, rounds=0)
+    assert "asks for the LoRA ink at 0.8, but it is not loaded" in result.warnings[-1]
+
+
+def test_a_picture_of_another_family_is_repeated_as_far_as_it_can_be(family, tiny_folder):
+    with load(tiny_folder) as unet:
+        for maker, repeater, sampler in (unet, family[1], "pipeline"), (family[1], unet, "ddim"):
+            picture = maker.generate(PROMPT, width=32, height=32, steps=1, rounds=0, seed=7).to_png()
+            result = repeater.generate(read_request(picture))
+            assert (result.seed, result.request.sampler) == (7, sampler)
+            assert any(f"and uses `sampler='{sampler}'`" in each for each in result.warnings)
+
+
+def test_a_local_model_that_was_changed_in_place_is_named_when_its_picture_is_repeated(tmp_path):
+    (stock := random_sd3()).save_pretrained(tmp_path / "model")
+    with load(tmp_path / "model") as pipeline:
+        picture = pipeline.generate(PROMPT, width=16, height=16, steps=1, rounds=0).to_png()
+    stock.transformer.proj_out.bias.data += 1
+    stock.save_pretrained(tmp_path / "model")
+    with load(tmp_path / "model") as pipeline:
+        assert "was made with the model" in " ".join(pipeline.generate(read_request(picture)).warnings)
