@@ -25,7 +25,6 @@ from hoifast.loading.layout import INDEX, SCHEDULER
 from hoifast.loading.lora import merge_lora
 from hoifast.loading.pretrained import load_part, quietly
 from hoifast.loading.source import Lora, Part, Source
-from hoifast.loading.text import TextEncoder
 from hoifast_engines.errors import one_line
 
 
@@ -142,7 +141,8 @@ def _settle_sd2(checkpoint: Checkpoint, source: Source) -> None:
     """SD 2's two models have the same keys and shapes: one predicts ε at 512 px, the other v at 768."""
     unet, schedule = checkpoint.unet, checkpoint.scheduler_config
     if source.family and "prediction_type" not in source.family.schedule:
-        context = TextEncoder(checkpoint).encode([""])
+        ids = checkpoint.tokenizer([""], padding="max_length", return_tensors="pt").input_ids
+        context = checkpoint.text_encoder(ids).last_hidden_state
         schedule["prediction_type"] = single_file.probe_prediction(source.path, unet, context)
     if schedule["prediction_type"] == "v_prediction":
         unet.register_to_config(sample_size=unet.config.sample_size * 768 // 512, upcast_attention=True)

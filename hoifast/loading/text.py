@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hoifast import prompts
 from hoifast.errors import InputError, Message, Option
+from hoifast.loading.checkpoint import Checkpoint
 from hoifast.loading.chunks import Chunker, Token
 from hoifast.loading.embeddings import Triggers
 from hoifast.request import InpaintRequest, PromptSyntax, Sampling
-
-if TYPE_CHECKING:
-    from hoifast.loading.checkpoint import Checkpoint
 
 MAX_CHUNKS = 3  # each length is another graph or engine
 _SD2_LAYERS = 23  # its text encoder is published without its last layer

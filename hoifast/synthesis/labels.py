@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from hoifast.boxes import Box, area, iou, overlap, union
 from hoifast.data.categories import NO_INTERACTION, Category, prompt_for
 from hoifast.data.hico import Pair, group_pairs
+from hoifast.request import InpaintRequest
 from hoifast.synthesis.draws import Draw
 from hoifast.synthesis.layouts import transferred
 from hoifast.synthesis.ledger import Verdict
+from hoifast.synthesis.settings import Settings
 
 INSIDE = 0.75  # a new person or object has more than this share of its box in the mask's box
 SAME = 0.7  # a detection that has a higher IoU with a bystander or a better detection is that one
@@ -83,6 +85,14 @@ class Target:
         return [
             pair for pair in self.others if max(map(self._covered, (pair.person, pair.object))) <= COVERED
         ]
+
+    def request(self, settings: Settings, seed: int) -> InpaintRequest:
+        place: dict[str, Any] = {"placement": settings.placement}
+        if settings.placement == "box":
+            place = {"object_box": self.object_box} if self.object_box else {"placement": "token"}
+        return InpaintRequest(
+            self.prompt, object=self.name, boxes=self.holes, seed=seed, **place, **settings.inpainting
+        )
 
     def laid_out(self, draw: Draw, size: tuple[int, int]) -> Self:
         """In an image of `size`, with the layout that `draw` asks for."""

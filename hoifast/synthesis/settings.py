@@ -1,15 +1,12 @@
 """What decides a data set's content. Nothing here imports torch."""
 
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from hoifast.data.categories import CATEGORIES
 from hoifast.errors import InputError, Option
 from hoifast.request import InpaintRequest, Options
-
-if TYPE_CHECKING:
-    from hoifast.synthesis.labels import Target
 
 SamplingName = Literal["inverse", "balanced", "uniform"]
 PlacementName = Literal["box", "token", "prompt"]
@@ -82,16 +79,3 @@ class Settings(Options):
         inpainting = {name: getattr(request, name) for name in SHARED_FIELDS}
         placement = self.placement or ("box" if has_adapter else None)
         return self.model_copy(update={"placement": placement, "inpainting": inpainting})
-
-    def request(self, target: "Target", seed: int) -> InpaintRequest:
-        place: dict[str, Any] = {"placement": self.placement}
-        if self.placement == "box":
-            place = {"object_box": target.object_box} if target.object_box else {"placement": "token"}
-        return InpaintRequest(
-            prompt=target.prompt,
-            object=target.name,
-            boxes=target.holes,
-            seed=seed,
-            **place,
-            **self.inpainting,
-        )

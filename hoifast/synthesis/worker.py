@@ -127,7 +127,7 @@ class Worker:
                 trial.verdict = "flagged by the safety checker"
 
     def _submit(self, trial: _Trial, photo: Image.Image) -> Future[Result]:
-        request = self.settings.request(trial.target, trial.draw.seed)
+        request = trial.target.request(self.settings, trial.draw.seed)
         try:
             return self.pipeline.submit_inpaint(photo, request)
         except InputError:

@@ -133,7 +133,7 @@ def test_a_category_with_few_photos_borrows_others_and_keeps_its_own_verbs_and_l
 
 def test_a_category_with_no_photo_leaves_the_objects_place_to_attention():
     (draw,) = first(1, HORSES, category=["wash_horse"])
-    request = Settings().resolved(has_adapter=True).request(Target.of(draw).laid_out(draw, (48, 32)), 0)
+    request = Target.of(draw).laid_out(draw, (48, 32)).request(Settings().resolved(has_adapter=True), 0)
     assert (request.prompt, request.placement) == ("a photo of a person washing a horse", "token")
     assert request.boxes[-1] == union(draw.pair.person, draw.pair.object)
 
