@@ -1,10 +1,12 @@
 """What editors, type checkers and `help` show of the package."""
 
 import ast
+import asyncio
 import inspect
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hoifast
@@ -12,7 +14,8 @@ import hoifast_engines
 from hoifast import InpaintRequest, Pipeline, Request
 from hoifast.loading.spec import OPTIONS
 from hoifast.request import InpaintOptions, RequestOptions
-from tests.support.pipelines import PROMPT
+from tests.support.compare import pixel_gap
+from tests.support.pipelines import PROMPT, load
 
 PACKAGE = Path(hoifast.__file__).parent
 
@@ -52,6 +55,33 @@ def test_an_option_means_the_same_in_every_call(pipe):
     with pytest.raises(hoifast.InputError, match="no option 'stepz'") as refusal:
         pipe.generate_many([PROMPT], stepz=2)
     assert refusal.value.field == "stepz"
+
+
+def test_a_photo_gets_the_same_answer_from_a_call_its_future_and_its_coroutine(tiny_folder):
+    pipe = load(tiny_folder, safety_checker=False)
+    photo = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    options = {"box": (8, 8, 40, 40), "steps": 2, "seed": 3}
+
+    def pictures(*results):
+        return [result.image.tobytes() for result in results]
+
+    for name, more in ("refine", {"candidates": 1}), ("inpaint", {}):
+        call, submit, coroutine = (getattr(pipe, prefix + name) for prefix in ("", "submit_", "a"))
+        first, *others = pictures(
+            call(photo, PROMPT, **options, **more),
+            submit(photo, PROMPT, **options, **more).result(),
+            asyncio.run(coroutine(photo, PROMPT, **options, **more)),
+        )
+        assert others == [first, first] and first != photo.tobytes()
+
+    streamed = list(pipe.inpaint_seeds(photo, PROMPT, [3, 4], **options))
+    futures = [each.result() for each in pipe.submit_inpaint_seeds(photo, PROMPT, [3, 4], **options)]
+    assert [each.seed for each in (*streamed, *futures)] == [3, 4, 3, 4]
+    assert pixel_gap(streamed[0].image, pipe.inpaint(photo, PROMPT, **options).image) <= 1
+    assert (
+        pixel_gap(streamed[1].image, futures[1].image) <= 1 < pixel_gap(streamed[0].image, futures[1].image)
+    )
+    assert pipe.submit_analyze(photo).result().findings == pipe.analyze(photo).findings != ()
 
 
 def test_the_library_names_no_command_line_flag():

@@ -140,6 +140,14 @@ def test_only_a_warm_up_tunes_and_later_pipelines_give_its_bytes(load_small, tim
     assert len(timed) == timings
 
 
+def test_after_enable_tuning_a_request_tunes_its_kernels(load_small, timed):
+    with load_small() as pipeline:
+        pipeline.enable_tuning()
+        assert not timed
+        pipeline.generate(GUIDED.replace(rounds=0))
+    assert timed
+
+
 def test_the_second_stream_gives_the_same_pictures(tiny_folder, pipe, monkeypatch):
     monkeypatch.setattr(
         Tuner, "choose", lambda _, key, __: overlap.SECOND_STREAM if "guided" in key else DEFAULT
