@@ -92,9 +92,9 @@ class Analysis:
             else ("clip", "whole", None),
             "body": ("body", "region", [entry.region, entry.category and entry.category.object]),
         }
-        for view, (role, seen, facts) in views.items():
+        for view, (role, seen, key_parts) in views.items():
             if role in self.extractors:
-                key = digest_of([self.extractors[role].identity, picture.digest, facts])
+                key = digest_of([self.extractors[role].identity, picture.digest, key_parts])
                 self._keys[folder, view][entry.name] = key
                 if key not in self.cache:
                     pending[role][key] = Subject(getattr(picture, seen), entry.category)

@@ -44,12 +44,12 @@ class Subject(NamedTuple):
 
 
 class Extractor:
-    def __init__(self, files: Iterable[Path], device: torch.device, *facts: object) -> None:
+    def __init__(self, files: Iterable[Path], device: torch.device, *key_parts: object) -> None:
         self.device = device
         code = [file_digest(Path(file)) for file in (__file__, geometry.__file__, reading.__file__)]
         software = [*code, source_digest([Path(perception.__file__).parent]), *map(version, LIBRARIES)]
         weights = [file_digest(file) for file in files]
-        self.identity = digest_of([type(self).__name__, weights, software, device.type, facts])
+        self.identity = digest_of([type(self).__name__, weights, software, device.type, key_parts])
 
     def __call__(self, subjects: Sequence[Subject]) -> Vectors:
         raise NotImplementedError

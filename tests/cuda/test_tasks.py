@@ -75,7 +75,7 @@ def test_merged_layers_give_the_outputs_of_diffusers(stock):
     ],
     ids=["pibg", "resample", "sag", "lone prompt"],
 )
-def test_generate(exact, pipe, options):
+def test_generating_runs_its_rounds_on_the_device(exact, pipe, options):
     request = Request(PROMPT, **QUICK, **options)
     result = exact.generate(request)
     assert len(result.rounds) > min(1, request.rounds)
@@ -95,13 +95,13 @@ def test_a_batch_in_the_default_precision_repeats(on_gpu, pipe):
     [{"method": "pibg"}, {"resample_steps": 2, "boxes": [(8, 8, 60, 60)]}],
     ids=["pibg", "resample"],
 )
-def test_refine(exact, pipe, options):
+def test_refining_runs_its_round_on_the_device(exact, pipe, options):
     results = [each.refine(PHOTO, PROMPT, **QUICK, rounds=1, **options) for each in (exact, pipe)]
     assert len(results[0].rounds) == 2
     assert_close(*results, 30)
 
 
-def test_mixed_batches_through_padded_and_evicted_graphs(tiny_folder, pipe, monkeypatch):
+def test_mixed_batches_match_the_cpu_through_padded_and_evicted_graphs(tiny_folder, pipe, monkeypatch):
     monkeypatch.setattr(TritonBackend, "GRAPHS", 2)
     requests = [
         *Request.batch([PROMPT], 3, **QUICK, rounds=1, method="pibg"),
@@ -115,17 +115,17 @@ def test_mixed_batches_through_padded_and_evicted_graphs(tiny_folder, pipe, monk
         assert len(pipeline.models.primary.engine.unet.plans) == 2
 
 
-def test_null_text_inversion(on_gpu, races):
+def test_null_text_inversion_runs_on_the_device(on_gpu, races):
     result = on_gpu.generate(PROMPT, seed=0, steps=1, rounds=1, method="pibg", inversion="null-text")
     assert len(result.rounds) == 2
     races.clear()  # autograd's waits between streams are made in C++, where the simulation cannot see them
 
 
-def test_inpaint_without_an_adapter(exact, pipe):
+def test_inpainting_without_an_adapter_matches_the_cpu(exact, pipe):
     assert_close(*(each.inpaint(PHOTO, PROMPT, box=(8, 8, 60, 60), **QUICK) for each in (exact, pipe)))
 
 
-def test_inpaint_with_an_adapter(tiny_inpainting):
+def test_inpainting_with_an_adapter_matches_the_cpu(tiny_inpainting):
     model, adapter, _ = tiny_inpainting
     pipelines = [
         load(model, adapter=adapter, device=device, dtype="fp32", safety_checker=False)
@@ -136,14 +136,14 @@ def test_inpaint_with_an_adapter(tiny_inpainting):
         assert_close(*(each.inpaint(PHOTO, PROMPT, **options) for each in pipelines))
 
 
-def test_sdxl(tmp_path):
+def test_sdxl_matches_the_cpu(tmp_path):
     random_xl_pipeline().save_pretrained(tmp_path)
     request = Request(PROMPT, **QUICK, rounds=1, method="pibg")
     assert_close(*(load(tmp_path, device=device).generate(request) for device in (DEVICE, "cpu")), 30)
 
 
 @pytest.mark.parametrize(("kind", "engine"), [("lowered", "triton"), ("FreeU", "torch"), ("FLUX", None)])
-def test_from_pipe(tiny_folder, monkeypatch, kind, engine):
+def test_a_live_pipeline_runs_on_the_engine_that_was_named(tiny_folder, monkeypatch, kind, engine):
     def made_on(device):
         stock = (random_flux() if kind == "FLUX" else load_stock(tiny_folder)).to(device)
         # A simulated weight is a tensor subclass, which would pass for a quantised one.
@@ -158,7 +158,7 @@ def test_from_pipe(tiny_folder, monkeypatch, kind, engine):
     assert_close(result, made_on("cpu"), 30)
 
 
-def test_serve(on_gpu, monkeypatch):
+def test_the_server_gives_the_pipelines_picture(on_gpu, monkeypatch):
     monkeypatch.setattr(on_gpu, "warmup", lambda *_, **__: None)  # test_tuning.py has it
     with running(create_app(on_gpu)) as client:
         response = client.post("/v1/images/generations", json={"prompt": PROMPT, "rounds": 0, **QUICK})
@@ -178,7 +178,7 @@ def test_sample_tunes_and_evaluate_scores(tiny_folder, tmp_path):
 
 
 @pytest.mark.usefixtures("empty_cache")
-def test_train_and_then_synthesize(train, base, scenes, tmp_path, races):  # noqa: F811
+def test_an_adapter_trained_on_the_device_can_synthesize(train, base, scenes, tmp_path, races):  # noqa: F811
     adapter, run = tmp_path / "adapter", ("--device", "cuda", "--steps", 1, "--batch-size", 1)
     train("controlnet", *run, "-o", adapter)
     train("lora", *run, "--adapter", adapter)

@@ -55,7 +55,7 @@ def assert_like_torch(pipe, reference, decoded, requests=REQUESTS):
     assert max(map(relative_error, decoded[: len(requests)], decoded[len(requests) :])) < 1e-4
 
 
-def test_onnx(painter, exports, decoded):
+def test_onnx_exports_the_adapters_networks_and_matches_torch(painter, exports, decoded):
     assert_like_torch(painter(engine="onnx"), painter(), decoded)
     assert {"U-Net with ControlNet", "Prompt-Attention", "mask embedding"} < set(exports)
 
@@ -72,8 +72,8 @@ def test_tensorrt_builds_the_graphs_with_the_maps_as_outputs(painter, exports, d
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 @pytest.mark.parametrize("engine", ["triton", "trt"])
-def test_on_a_gpu(painter, decoded, request, engine, dtype):
-    """Rounding may move a cell of an attention mask, so only the given mask's latent is compared."""
+def test_a_gpu_engine_matches_torch(painter, decoded, request, engine, dtype):
+    """Rounding may move a pixel of an attention mask, so only the given mask's latent is compared."""
     if engine == "trt":
         request.getfixturevalue("needs_tensorrt")
     pipe, reference = painter(engine=engine, device=DEVICE, dtype=dtype), painter()
@@ -84,7 +84,7 @@ def test_on_a_gpu(painter, decoded, request, engine, dtype):
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu" or find_spec("triton") is None, reason="for Triton's interpreter")
-def test_triton_interpreted(painter, decoded, monkeypatch):
+def test_interpreted_triton_matches_torch(painter, decoded, monkeypatch):
     monkeypatch.setattr(pytorch, "triton_obstacle", lambda device: None)
     monkeypatch.setattr(pytorch, "GraphCapturer", lambda: lambda plan: plan)
     assert_like_torch(painter(engine="triton"), painter(), decoded, REQUESTS[:1])

@@ -79,7 +79,7 @@ def terms(generated, real):
     return kernel_terms(generated, real, mean_kernels(real).mean())
 
 
-def test_kid_by_hand():
+def test_kid_matches_a_case_worked_by_hand():
     # k = (xy + 1)³: within {0, 1} it is 1, within {1, 2} 27, and across them 1, 1, 8 and 27.
     assert terms(np.array([[0.0], [1]]), np.array([[1.0], [2]])).mean() == pytest.approx(1 + 27 - 37 / 2)
 

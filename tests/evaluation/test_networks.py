@@ -25,7 +25,7 @@ def only(**models):
     return Models(mini=True, device="cpu", detector="none", **models)
 
 
-def test_accuracies_by_hand():
+def test_accuracies_match_a_case_worked_by_hand():
     texts = np.array([[0.9, 0.0], [0.8, 0], [0.7, 0], [0.6, 0], [0.5, 0.5]])
     competing = {"r": texts[:4], "action": texts[:4], "object": texts}
     hits = accuracies(np.array([1.0, 0]), np.array([0.0, 1]), texts[4], competing)

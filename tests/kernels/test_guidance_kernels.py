@@ -36,7 +36,7 @@ def doubles(*tensors):
     radii=st.lists(st.integers(0, 5), min_size=1, max_size=2),
 )
 @example(seed=0, height=3, width=5, radii=[15, 1])  # more taps than the kernel reads at once
-def test_degrade(kind, seed, height, width, radii):
+def test_degrade_follows_its_formula(kind, seed, height, width, radii):
     batch = len(radii)
     latents, outputs = (
         random(batch, height, width, 4, seed=seed),
@@ -67,7 +67,7 @@ def test_degrade(kind, seed, height, width, radii):
     ],
     ids=str,
 )
-def test_guided_update(kind, given):
+def test_guided_update_follows_its_formula(kind, given):
     shape = (13, 11, 4)
     latents, replay_term, previous, step_noise = random(4, 3, *shape)
     outputs, degraded, degraded_outputs = random(3, 3, 2, *shape)

@@ -69,7 +69,7 @@ def kind(request):
         on_gpu(1, (512, 512), 128, 0, 32, True),
     ],
 )
-def test_group_norm(kind, dtype, batch, size, c1, c2, groups, silu):
+def test_group_norm_matches_pytorch(kind, dtype, batch, size, c1, c2, groups, silu):
     whole = random(batch, *size, c1 + c2, dtype=dtype) * 2 + 1
     x, skip = whole[..., :c1].contiguous(), whole[..., c1:].contiguous() if c2 else None
     weight, bias = random(2, c1 + c2)
@@ -93,7 +93,7 @@ def test_group_norm_takes_values_whose_squares_overflow_fp16(kind, side):
 
 
 @pytest.mark.parametrize("shape", [(2, 7, 320), (1, 3, 1280), (3, 50, 24), on_gpu((2, 4096, 320))], ids=str)
-def test_layer_norm(kind, dtype, shape):
+def test_layer_norm_matches_pytorch(kind, dtype, shape):
     x, shift = random(*shape, dtype=dtype) + 3, random(shape[-1])
     expected = F.layer_norm(x.double() + shift, shape[-1:], eps=1e-3)
     for function in with_candidates(layer_norm, kind, x, shift, 1e-3):
@@ -104,7 +104,7 @@ def test_layer_norm(kind, dtype, shape):
     ("rows", "k", "n"),
     [(70, 72, 96), (3, 20, 8), (3, 136, 8), on_gpu(4096, 320, 1280), on_gpu(117, 1280, 5120)],
 )
-def test_geglu(loads, dtype, rows, k, n):
+def test_geglu_matches_pytorch(loads, dtype, rows, k, n):
     x, bias = random(2, rows, k, dtype=dtype), random(2 * n, dtype=dtype)
     weight, appended = random(2 * n, k, dtype=dtype) * k**-0.5, random(2, rows, k, seed=1, dtype=dtype)
     value, gate = F.linear(x.double(), weight.double(), bias.double()).chunk(2, -1)
@@ -115,7 +115,7 @@ def test_geglu(loads, dtype, rows, k, n):
 
 
 @pytest.mark.parametrize(("height", "width", "channels"), [(1, 1, 8), (3, 5, 328), on_gpu(256, 256, 256)])
-def test_interleave(kind, height, width, channels):
+def test_interleave_matches_pytorch(kind, height, width, channels):
     phases = random(2, height + 1, width + 1, 4 * channels, dtype=torch.float16)
     planes = phases.unflatten(-1, (4, channels)).permute(0, 4, 3, 1, 2).flatten(1, 2)
     # Pixel shuffling puts phase (a, b) of pixel (i, j) at (2i + a, 2j + b). Odd places want the next one's.
@@ -124,7 +124,7 @@ def test_interleave(kind, height, width, channels):
     assert torch.equal(getattr(interleave, kind)(phases), expected)
 
 
-def test_add_linear(kind, dtype):
+def test_add_linear_matches_pytorch(kind, dtype):
     residual, x, weight = (
         random(2, 3, 5, 16, dtype=dtype),
         random(2, 15, 24, dtype=dtype),
@@ -138,7 +138,7 @@ def test_add_linear(kind, dtype):
     ("queries", "keys", "heads", "size"),
     [(30, 77, 2, 40), on_gpu(4096, 4096, 8, 40), on_gpu(117, 77, 8, 160), on_gpu(1024, 1024, 1, 512)],
 )
-def test_attention_on_strided_views(kind, dtype, queries, keys, heads, size):
+def test_attention_on_strided_views_matches_pytorch(kind, dtype, queries, keys, heads, size):
     query = random(2, queries, 3 * heads * size, dtype=dtype).chunk(3, -1)[1]
     _, key, value = random(2, keys, 3 * heads * size, seed=1, dtype=dtype).chunk(3, -1)
     q, k, v = (x.double().unflatten(-1, (heads, size)) for x in (query, key, value))
@@ -158,7 +158,7 @@ def convolution_error(function, x, channels, taps=3, stride=1):
 
 @gpu
 @pytest.mark.parametrize(("channels", "taps", "stride"), [(4, 3, 1), (320, 3, 2), (320, 2, 1)])
-def test_convolution(dtype, channels, taps, stride):
+def test_convolution_matches_pytorch(dtype, channels, taps, stride):
     x = random(2, 33, 20, channels, dtype=dtype)
     assert convolution_error(convolution.fused, x, 64, taps, stride) < max(LIMITS[dtype], 1e-5)
 

@@ -26,7 +26,7 @@ gpu = pytest.mark.gpu
         pytest.param(256, 77, 8, 160, marks=gpu),
     ],
 )
-def test_token_attention(kind, dtype, queries, tokens, heads, size):
+def test_token_attention_follows_its_formula(kind, dtype, queries, tokens, heads, size):
     query = 3 * random(2, 2, queries, heads * size, dtype=dtype)
     context = random(2, 2, tokens, 3 * heads * size, dtype=dtype)
     query, key = query[:, 1], context[:, 1].chunk(3, -1)[1]  # strided, as in the U-Net
@@ -42,7 +42,7 @@ def test_token_attention(kind, dtype, queries, tokens, heads, size):
     zoom=st.sampled_from([1, 4]),
     seed=st.integers(0, 99),
 )
-def test_object_mask(kind, grid, zoom, seed):
+def test_object_mask_follows_its_formula(kind, grid, zoom, seed):
     maps, holes = random(2, 3, *grid, seed=seed).exp(), random(2, *(zoom * side for side in grid)) > -1
     expected = mask_from(maps.double().mean(1), holes[:, None].double())[:, 0] > 0
     assert torch.equal(getattr(object_mask, kind)(maps, holes), expected)

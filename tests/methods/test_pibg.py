@@ -32,7 +32,7 @@ def finds(*instances):
 
 @pytest.mark.parametrize("sampler", plain.SCHEDULERS)
 @pytest.mark.parametrize("preset", ["standard", "released"])
-def test_a_guided_pass(pipe, stock, decoded, sampler, preset):
+def test_a_guided_pass_matches_the_plain_implementation(pipe, stock, decoded, sampler, preset):
     pipe.generate(PROMPT, rounds=1, sampler=sampler, preset=preset, **OPTIONS)
     released = preset == "released"
     maps = plain.attention_maps(PERSON.joints, HORSE.mask, released)
@@ -55,7 +55,7 @@ def test_v_prediction_is_converted_first(tmp_path, decoded, sampler):
     [("pose", MAPS[:1]), ("boundary", MAPS[1:]), ("blur", [np.ones_like(MAPS[0])] * 2)],
     ids=["pose", "boundary", "blur"],
 )
-def test_the_ablations(pipe, stock, decoded, method, maps):
+def test_the_ablations_match_the_plain_implementation(pipe, stock, decoded, method, maps):
     pipe.generate(PROMPT, rounds=1, **OPTIONS | {"method": method})
     assert_same_guidance(*decoded, plain.sample(stock, PROMPT, 3, SIZE, STEPS, maps=maps)[0])
 

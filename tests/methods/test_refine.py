@@ -13,7 +13,7 @@ from tests.support.checkpoints import random_pipeline
 from tests.support.compare import pixel_gap, relative_error
 from tests.support.pipelines import PROMPT, load
 
-# Masks of ones leave every cell free, so nothing but the inversion holds the picture.
+# Masks of ones leave every latent pixel free, so nothing but the inversion holds the picture.
 UNGUIDED = {"method": "blur", "guidance": {"pose_scale": 0, "interaction_scale": 0}, "rounds": 1}
 
 

@@ -22,7 +22,7 @@ def junk(tmp_path):
     return tmp_path / "junk.onnx"
 
 
-def test_from_files_to_scenes(segmenter_file, pose_file):
+def test_models_given_as_files_yield_scenes(segmenter_file, pose_file):
     things = [("horse", 60, 60, 120, 100), ("ball", 4, 4, 16, 16)]
     images = [toys.painted((128, 128), *things, ("person", x, 30, x + 10, 70)) for x in (20, 40)]
     images.insert(1, toys.painted((128, 128), *things))

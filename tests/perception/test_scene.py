@@ -37,7 +37,7 @@ def test_pose_points_are_the_joints_in_the_band_weighted_by_confidence():
     assert narrow.pose_points.tolist() == [[3, 6, 4]]
 
 
-def test_standard_contacts():
+def test_standard_contacts_weigh_their_inverse_squared_distance():
     reaching = person((97, 45, 0.8), (100, 50, 0.3))  # the second is on the contour, but not confident
     scene = describe([reaching, thing("cup", 100)], SIZE, "", Guidance(contact_pairs=3))
     d = 10**0.5

@@ -51,7 +51,7 @@ def test_other_addresses_need_a_key(host, monkeypatch):
     assert "HOIFAST_API_KEY" in refused("--host", host)
 
 
-def test_refusals(tmp_path, monkeypatch):
+def test_serve_says_why_it_cannot_start(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as taken:
         patch.delattr("hoifast.pipeline.Pipeline.load")
         assert "already in use" in refused("--port", taken.getsockname()[1])

@@ -147,7 +147,7 @@ def test_a_quiet_stream_is_kept_alive(api, gate, monkeypatch):
         assert next(response.iter_lines()) == ": waiting"
 
 
-def test_a_deadline(serve):
+def test_a_request_past_its_deadline_gets_504(serve):
     response = serve(timeout=0.01).post(GENERATIONS, json=LONG)
     assert "not done in time" in refusal(response, 504)
 

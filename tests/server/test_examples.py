@@ -33,7 +33,7 @@ def generated(client):
     return decoded(client.openai.images.generate(prompt=PROMPT, extra_body=OPTIONS).data[0].b64_json)
 
 
-def test_inside_a_fastapi_app(mini, monkeypatch):
+def test_the_fastapi_example_serves_pictures(mini, monkeypatch):
     from examples.fastapi_app import app
 
     monkeypatch.setenv("MODEL", "mini")

@@ -133,7 +133,7 @@ def test_no_request_names_a_path_or_a_url(api, photo, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_limits(api, fields, cause):
+def test_a_request_over_a_limit_is_refused(api, fields, cause):
     assert cause in refusal(api.generate(**fields), 422)
     assert cause in refusal(api.generate(**fields, stream=True), 422)
 
@@ -141,7 +141,7 @@ def test_limits(api, fields, cause):
 @pytest.mark.parametrize(
     "body", [b"", b"[]", b"[" * 100_000, b'{"prompt": "\\ud800"}', b'{"\\ud800": 1}', b"\xff"]
 )
-def test_bad_json(api, body):
+def test_bad_json_is_refused(api, body):
     refusal(api.post(GENERATIONS, content=body, headers=JSON), 422)
 
 
@@ -206,7 +206,7 @@ def test_a_huge_picture_is_refused_by_its_header(api, photo, side, field):
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF", "GIF", "BMP"])
-def test_a_cut_off_picture(api, photo, format):
+def test_a_cut_off_picture_is_refused(api, photo, format):
     _, whole = as_file(photo, format)
     for length in 0, 12, 40, len(whole) // 2:
         assert "the image" in refusal(api.upload(REFINEMENTS, image=whole[:length]), 422)

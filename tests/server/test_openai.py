@@ -39,7 +39,7 @@ def with_hole(picture, mask):
     return holed
 
 
-def test_generate(api, mini):
+def test_openais_client_gets_a_picture_for_each_seed(api, mini):
     options = FEW | {
         "rounds": 1,
         "negative_prompt": "blur",
@@ -72,7 +72,7 @@ def test_openais_hints_are_taken_with_a_warning(api):
 
 
 @pytest.mark.parametrize("format", ["jpeg", "webp"])
-def test_other_formats_as_urls(api, format):
+def test_urls_carry_other_formats_at_the_quality_asked_for(api, format):
     def fetch(**options):
         (only,) = api.openai.images.generate(
             prompt=PROMPT, response_format="url", output_format=format, extra_body=PLAIN, **options
@@ -88,7 +88,7 @@ def test_other_formats_as_urls(api, format):
 @pytest.mark.parametrize(
     "form", ["photo with a hole", "white with a hole", "white on black", "boxes", "list"]
 )
-def test_a_plain_edit(api, mini, photo, mask, form):
+def test_an_edit_equals_the_pipelines_and_keeps_to_its_mask(api, mini, photo, mask, form):
     given = {
         "photo with a hole": {"mask": as_file(with_hole(photo, mask))},
         "white with a hole": {"mask": as_file(with_hole(Image.new("L", photo.size, 255), mask))},
@@ -185,7 +185,7 @@ def test_a_turned_photo_is_edited_upright(api, photo, mask):
         {"guidance[blur_size]": 5, "guidance[parts][]": "body"},
     ],
 )
-def test_refine(api, mini, photo, form):
+def test_a_refinement_equals_the_pipelines(api, mini, photo, form):
     response = api.upload(REFINEMENTS, image=photo, rounds=1, **FEW, **form)
     alone = mini.refine(photo, PROMPT, rounds=1, guidance={"blur_size": 5}, **FEW)
     assert pixel_gap(image_of(response), alone.image) == 0
@@ -232,7 +232,7 @@ def test_streams_hold_only_openai_events_unless_asked(api, photo, mask):
     assert edited.size == "160x120"
 
 
-def test_progress(api):
+def test_a_stream_reports_each_step_and_then_the_picture(api):
     events = events_of(api.generate(n=2, rounds=1, stream=True, progress=True))
     for index in 0, 1:
         *steps, last = (event for event in events if event["index"] == index)
@@ -241,7 +241,7 @@ def test_progress(api):
         assert last["type"] == "image_generation.completed"
 
 
-def test_models(api):
+def test_the_model_is_listed_with_its_size_and_tasks(api):
     (model,) = api.openai.models.list()
     assert (model.id, model.native_size, set(model.tasks)) == ("mini", 128, {"generate", "refine", "inpaint"})
     assert api.openai.models.retrieve("mini") == model
@@ -283,7 +283,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, field):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_edits(api, photo, fields, cause):
+def test_a_bad_edit_is_refused_with_its_cause(api, photo, fields, cause):
     assert cause in refusal(api.upload(EDITS, **{"image": photo, "boxes": "0,0,50,50"} | fields), 422)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 
 class StoringAttention:
-    """An attention processor that keeps the probabilities of its last call, [B, heads, cells, tokens]."""
+    """An attention processor that keeps the probabilities of its last call, [B, heads, pixels, tokens]."""
 
     def __call__(self, layer, hidden, encoder_hidden_states, attention_mask=None):
         query = layer.head_to_batch_dim(layer.to_q(hidden))
@@ -54,10 +54,10 @@ def inpaint(stock, photo, mask, prompt, name, placement, steps, seed):
     """The last latent, and the mask that conditioned each step but the first."""
     generator, scheduler = torch.Generator().manual_seed(seed), stock.scheduler
     pixels, hole = stock.image_processor.preprocess(photo), stock.mask_processor.preprocess(mask)
-    cells = [side // 8 for side in pixels.shape[2:]]
-    x = torch.randn(1, 4, *cells, generator=generator)
+    latent_size = [side // 8 for side in pixels.shape[2:]]
+    x = torch.randn(1, 4, *latent_size, generator=generator)
     masked = stock.vae.encode(pixels * (1 - hole)).latent_dist.sample(generator)
-    known = torch.cat([F.interpolate(hole, cells), masked * stock.vae.config.scaling_factor], 1)
+    known = torch.cat([F.interpolate(hole, latent_size), masked * stock.vae.config.scaling_factor], 1)
     scene, empty = stock.encode_prompt(prompt, "cpu", 1, True)
     thing, _ = stock.encode_prompt(name, "cpu", 1, False)
     level = 1 if placement == "token" else 2
@@ -78,7 +78,7 @@ def inpaint(stock, photo, mask, prompt, name, placement, steps, seed):
             if placement == "prompt":
                 stock.unet(inputs, t, thing)
             attention = torch.stack([each.stored[..., tokens] for each in processors]).mean((0, 2, 4))
-            masks.append(mask_from(attention.view(1, *(-(-side // 2**level) for side in cells)), hole))
+            masks.append(mask_from(attention.view(1, *(-(-side // 2**level) for side in latent_size)), hole))
             epsilon = unconditional + 7.5 * (conditional - unconditional)
             x = scheduler.step(epsilon, t, x, generator).prev_sample
     return x, torch.cat(masks[:-1])[:, 0] > 0

@@ -42,7 +42,7 @@ def fixed_instances(height, width):
     """The person and the horse.
 
     Late masks keep only what is within about a pixel of a map's peak in a 64 px image. So both peaks, the
-    weakest joint and the horse's corner, sit on pixels that latent cells take: multiples of 8.
+    weakest joint and the horse's corner, sit on pixels that latent pixels take: multiples of 8.
     """
     eighth = np.array([width, height]) / 8
     joints = POSE * [*eighth, 1]

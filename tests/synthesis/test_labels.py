@@ -48,7 +48,7 @@ def test_no_interaction_is_never_labelled_beside_a_verb():
         ([RIDER.person], [(0, 0, 90, 90), (250, 100, 350, 200), (210, 0, 290, 55)], "no object"),
     ],
 )
-def test_the_filters_limits(people, things, verdict):
+def test_the_filter_accepts_only_within_its_limits(people, things, verdict):
     given, pairs = judge(people, things, [Pair((200, 100, 300, 200), (400, 0, 410, 10), CUP)])
     assert (given, bool(pairs)) == (verdict, verdict == "accepted")
 

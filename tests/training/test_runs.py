@@ -234,7 +234,7 @@ class TestRefusals:
             (["--annotations", "nothing.json"], "cannot be read"),
         ],
     )
-    def test_bad_or_changed_options(self, resume, options, message):
+    def test_bad_or_changed_options_are_refused_on_resuming(self, resume, options, message):
         assert message in resume(*options)
 
     def test_a_gpu_that_is_asked_for_and_missing(self, resume, monkeypatch):
@@ -288,6 +288,6 @@ class TestRefusals:
         result = train("lora", "--adapter", trained["controlnet"], "--model", "mini", code=2)
         assert "another architecture" in refusal(result)
 
-    def test_a_missing_extra(self, train, tmp_path, monkeypatch):
+    def test_a_missing_extra_is_named(self, train, tmp_path, monkeypatch):
         monkeypatch.setattr("hoifast.errors.find_spec", lambda _: None)
         assert 'pip install "hoifast[train]"' in refusal(train("controlnet", "-o", tmp_path, code=1))

@@ -7,7 +7,7 @@ import numpy as np
 from hoifast.result import Result
 from tools.mini.study import load_pipeline, mean_interval, plan, table
 
-# As many latent cells across as the masks of a 512 px image.
+# As many latent pixels across as the masks of a 512 px image.
 WIDE_MASKS = {"pose_variance": 16 * 2000, "interaction_variance": 16 * 1000}
 VARIANTS = {
     "standard": {},
@@ -36,5 +36,5 @@ def probe(model: Path, seeds: range, device: str) -> str:
         for name, changes in VARIANTS.items()
     ]
     return table(
-        ["Variant", "Latent cells masked", "Pixel change, of 255", "Change in confidence", "Rose in"], rows
+        ["Variant", "Latent pixels masked", "Pixel change, of 255", "Change in confidence", "Rose in"], rows
     )

@@ -67,7 +67,7 @@ class CompiledBackend(Backend):
         return Graphs(self, spec, write, lambda: on_device(network, self.device), once(spare))
 
 
-class Loaded(NamedTuple):
+class LoadedGraph(NamedTuple):
     runner: Runner
     size: int  # in bytes; 0 if it is no graph, and stands in for a missing one
     complete: bool  # it has all the buckets
@@ -89,7 +89,7 @@ class Graphs:
     ) -> None:
         self.backend, self.spec, self.write = backend, spec, write
         self.reference, self.spare = reference, spare
-        self.loaded: OrderedDict[Profile, Loaded] = OrderedDict()
+        self.loaded: OrderedDict[Profile, LoadedGraph] = OrderedDict()
 
     def __call__(self, *inputs: Rows) -> Outputs:
         examples = [rows[0] for rows in inputs]
@@ -127,13 +127,13 @@ class Graphs:
             profiles=spec.profiles(examples),
         )
 
-    def _open(self, key: Profile, examples: Sequence[Tensor], *, large: bool) -> Loaded:
+    def _open(self, key: Profile, examples: Sequence[Tensor], *, large: bool) -> LoadedGraph:
         backend, (complete, small) = self.backend, self._specs(examples)
         spec = complete if (large and backend.builds) or self._is_verified(complete, examples) else small
         title, profiles = spec.title(examples), spec.profiles(examples)
         if not (backend.builds or self._is_verified(spec, examples)):
             log.info("The %s has no %s engine for these inputs, so it runs without.", title, backend.name)
-            return Loaded(self.spare(), 0, complete=False)
+            return LoadedGraph(self.spare(), 0, complete=False)
 
         def build(folder: Path) -> None:
             log.info("Building the %s engine of the %s, once. %s", backend.name, title, backend.patience)
@@ -150,7 +150,7 @@ class Graphs:
             entry.remember("verdict", comparison.check(runner, backend.name))
             runner.plans.clear()  # the comparison ran the largest batches, which may never come again
             backend.release_scratch()
-        return Loaded(runner, entry.size, spec == complete)
+        return LoadedGraph(runner, entry.size, spec == complete)
 
     def _make_room(self, key: Profile, size: int) -> None:
         """Unloads the graph that is being replaced, and then the least recently used."""

@@ -33,7 +33,7 @@ class RecordingAttention:
     """Plain attention that keeps its cross-attention maps. At these sizes it also beats the fused kernel."""
 
     def __init__(self) -> None:
-        self.maps: list[Tensor] = []  # [N, cells, tokens] each
+        self.maps: list[Tensor] = []  # [N, pixels, tokens] each
 
     def __call__(
         self, layer: Attention, hidden: Tensor, encoder_hidden_states: Tensor | None, attention_mask: None
@@ -79,10 +79,10 @@ def _attention_loss(maps: list[Tensor], names_object: Tensor, objects: Tensor) -
     make one token stand for one thing.
     """
     losses = []
-    for cells in sorted({each.shape[1] for each in maps}):
-        mean = torch.stack([each for each in maps if each.shape[1] == cells]).mean(dim=0)
+    for pixels in sorted({each.shape[1] for each in maps}):
+        mean = torch.stack([each for each in maps if each.shape[1] == pixels]).mean(dim=0)
         share = (mean * names_object[:, None]).sum(dim=-1).clamp(1e-4, 1 - 1e-4)
-        target = 0.6 * F.adaptive_avg_pool2d(objects, round(cells**0.5)).flatten(1)
+        target = 0.6 * F.adaptive_avg_pool2d(objects, round(pixels**0.5)).flatten(1)
         entropy = -target * share.log() - (1 - target) * (1 - share).log()
         losses.append((entropy * names_object.any(dim=1, keepdim=True)).mean())
     return sum(losses)
