@@ -54,6 +54,12 @@ def as_begun(read: Callable[[Readers], T], digest: Callable[[T], str], stored: s
     return today if stored in (None, digest(today)) else earlier() or today
 
 
+def pairs_as_stated(path: Path) -> list[Labelled]:
+    """For a run that is known to have read this very file with 0.2.0."""
+    content = load_json(path)
+    return as_begun(lambda readers: readers.pairs(content, path), repr, repr(_pairs(content, path)))
+
+
 def _pairs(content: Any, _: Path) -> list[Labelled]:
     if isinstance(content, list):
         return list(map(_from_ppdm, content))

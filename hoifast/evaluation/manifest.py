@@ -32,6 +32,7 @@ class Manifest(BaseModel):
     request: InstanceOf[Request] | InstanceOf[InpaintRequest]  # what all images have in common
     networks: dict[str, Any]  # `ModelSpec.fingerprint`, `shortened`
     references: dict[str, Any] = {}  # what the real crops, or the photos to inpaint, were chosen from
+    references_as_stated: bool = False  # version 1 chose them from faulty pairs too
     categories: list[Interaction]
     allows_bare_images: bool = False  # without settings inside, which version 1 never asked for
 
@@ -63,6 +64,8 @@ class Manifest(BaseModel):
         categories = distinct(used + self.categories, f"{run.path} has the first, so ", run.elsewhere)
         kept = {
             "references": self.references or stored.references,
+            "references_as_stated": stored.references_as_stated
+            and self.references in ({}, stored.references),
             "allows_bare_images": stored.allows_bare_images,
         }
         return self.model_copy(update={"categories": categories, **kept})
@@ -87,6 +90,7 @@ def _from_version_1(stored: Json) -> Json:
         "request": {"prompt_syntax": "plain"} | stored["request"],
         "networks": renamed(stored["networks"]),
         "references": renamed(stored.get("references", {})),
+        "references_as_stated": bool(stored.get("references")),
     }
 
 

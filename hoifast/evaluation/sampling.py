@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hoifast.errors import InputError, NotFinite, Option
 from hoifast.evaluation import OnCount
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction
-from hoifast.evaluation.manifest import REAL
+from hoifast.evaluation.manifest import REAL, Manifest
 from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS, checked_methods, requests_for
 from hoifast.evaluation.references import References
 from hoifast.evaluation.writing import Output, SampleWriter, Summary, Worker, check_count
@@ -106,7 +106,7 @@ def sample(
     planned = dict(_plan(lists, listed=seeds is not None))
     writer = SampleWriter(folder, ModelSpec.of(**{"task": "generate"} | options), ray, workers, progress)
     base = writer.continuing(base)
-    crops = references.plan(categories) if references else []
+    crops = references.plan(categories, Manifest.read(folder)) if references else []
     manifest = writer.manifest(
         base,
         unused=("adapter", "adapter_lora"),

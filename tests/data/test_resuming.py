@@ -14,6 +14,7 @@ from hoifast.cli import main
 from hoifast.data.resuming import as_begun
 from hoifast.training.examples import read_examples
 from hoifast.training.settings import Data
+from hoifast_engines.digests import file_digest
 from tests.synthesis.stand_ins import run, write_source
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -121,3 +122,20 @@ def test_a_synthetic_set_resumes_more_than_once(tmp_path, caplog):
     manifest["settings"]["annotations"] = "a10f014f6632"
     (out / "dataset.json").write_text(json.dumps(manifest))
     assert [run(source, out, count).accepted for count in (4, 12)] == [4, 12] and WARNING in caplog.text
+
+
+def test_a_folder_of_samples_gets_the_rest_of_its_references(tmp_path):
+    source, out = faulty_source(tmp_path / "source"), shutil.copytree(FORMATS / "samples-1", tmp_path / "out")
+    manifest = json.loads((out / "samples.json").read_text())
+    manifest["references"] = {"--annotations": file_digest(source / "pairs.json")[:16], "--references": 200}
+    (out / "samples.json").write_text(json.dumps(manifest))
+
+    def crop(folder, category):
+        data = ["--annotations", source / "pairs.json", "--images", source / "images", "--category", category]
+        arguments = ["sample", "--model", "mini", "-n", 0, "-o", folder, *data]
+        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+    assert "listed a second time" in crop(tmp_path / "new", "ride_bicycle").stderr
+    for category, count in ("ride_bicycle", 8), ("hold_umbrella", 1):
+        assert WARNING in crop(out, category).stderr
+        assert len(list((out / "real" / category).iterdir())) == count
