@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hoifast import prompts
-from hoifast.errors import InputError, Message, Option
+from hoifast.errors import InputError, Option
 from hoifast.loading.checkpoint import Checkpoint
 from hoifast.loading.chunks import Chunker, Token
 from hoifast.loading.embeddings import Triggers
@@ -91,16 +91,7 @@ class TextEncoder:
                 continue
             for feature, place in prompts.unsupported(text):
                 yield f"{feature} is not supported, so {place} in the {name} was read as words."
-            for lora, scale in prompts.lora_tags(text).items():
-                merged = self._lora_scales.get(lora, 0)
-                if prompts.tag_scale(scale) != merged:
-                    state = f"is merged at {merged:g}" if merged else "is not loaded"
-                    yield Message(
-                        f"The {name} asks for the LoRA {lora} at {scale}, but it {state}. "
-                        "LoRAs are chosen with ",
-                        Option("loras"),
-                        " when the model is loaded.",
-                    )
+            yield from prompts.unmet_tags(text, name, self._lora_scales)
 
     def _count(self, prompt: str, syntax: PromptSyntax) -> int:
         needed = max(len(clip.chunks(prompt, syntax)) for clip in self._clips)
