@@ -25,6 +25,7 @@ from hoifast.perception.findings import (
     part_rows,
     same_person,
 )
+from hoifast.perception.instances import Instance
 from hoifast.perception.scene import Scene
 from hoifast.rounds import Round
 
@@ -33,6 +34,7 @@ CONTACT_WORTH = 0.02  # of the same, for touching an object that the picture had
 COVERED = 0.1  # square bones
 BROKEN = 0.4  # a joint that is in view with less confidence is damaged, and not just partly hidden
 RECOLOURED = 40  # 8-bit levels
+SURE = 0.8  # a detection with a lower score may come and go by chance
 
 
 def judge(
@@ -45,6 +47,7 @@ def judge(
     """
     before, region = start.scene, view.region
     assert before is not None
+    guarded = [before, *(_measured_to(before, (each,)) for each in _things_in(region, before))]
     verdicts, merits = [], {}
     for index, (proposal, crop) in enumerate(zip(proposals, crops, strict=True)):
         if proposal.scene is None or crop is None:
@@ -55,7 +58,8 @@ def judge(
         if priced:
             merit = gain * max(1, len(before.people)) - PRICE * view.change(crop)
             merit += CONTACT_WORTH * (_touches(after) - _touches(before))
-        if harm := _harm(before, after):
+        harms = (_harm(each, _with_objects_of(each, after)) for each in guarded)
+        if harm := next(filter(None, harms), None):
             verdicts.append(harm)
         elif region and (label := _covered(region, before, after)):
             verdicts.append(f"paints over the {label}")
@@ -81,10 +85,18 @@ def _with_objects_of(before: Scene, after: Scene) -> Scene:
         for each in before.objects
     )
     objects = tuple(filter(None, matches))
-    if objects in ((), after.objects):
-        return after
+    return after if objects in ((), after.objects) else _measured_to(after, objects)
+
+
+def _measured_to(scene: Scene, objects: tuple[Instance, ...]) -> Scene:
     contours = [contour for each in objects for contour in outer_contours(each.mask)]
-    return replace(after, objects=objects, contours=contours)
+    return replace(scene, objects=objects, contours=contours)
+
+
+def _things_in(region: Region | None, scene: Scene) -> list[Instance]:
+    """What else a repaint could erase, such as the bag that a second person holds."""
+    things = (each for each in scene.instances if each not in (*scene.people, *scene.objects))
+    return [each for each in things if region and each.score >= SURE and overlap(each.box, region.box)]
 
 
 def _harm(before: Scene, after: Scene) -> str | None:
@@ -94,8 +106,12 @@ def _harm(before: Scene, after: Scene) -> str | None:
     )
     if len(remaining) > len(before.people) > 0:
         return "adds a person"
-    if lost := {each.label for each in before.objects} - {each.label for each in after.instances}:
-        return f"loses the {min(lost)}"
+    for thing in before.objects:
+        had, left = (
+            [each for each in scene.instances if each.label == thing.label] for scene in (before, after)
+        )
+        if len(left) < len(had) and counterpart(thing, left) is None:
+            return f"loses the {thing.label}"
     sound = before.calibration.weak_band[1]
     for person in people:
         if (match := same_person(person, after)) is None or len(remaining) < len(people):

@@ -72,8 +72,8 @@ def read_examples(
     items, digest = [each for each in found if each.image in sizes], hashlib.sha256()
     for each in items:
         # Checkpoints keep this digest, so its form is part of their format.
-        facts = each.image, sizes[each.image], each.object, each.condition, each.holes, each.captions
-        digest.update(json.dumps(facts).encode())
+        key_parts = each.image, sizes[each.image], each.object, each.condition, each.holes, each.captions
+        digest.update(json.dumps(key_parts).encode())
     return Examples(items, data.images, digest.hexdigest(), allowed - len(missing), left_out)
 
 

@@ -137,6 +137,15 @@ def test_a_candidate_that_does_harm_is_out_whatever_its_gain(refine, found, why)
     assert "Still weak: right ankle (0.50)" in result.warnings[-1]
 
 
+@pytest.mark.parametrize("label", ["skateboard", "horse"])
+def test_a_thing_in_the_region_is_guarded_though_the_scenes_object_is_another(refine, label):
+    under_foot = rectangle(label, (0, 58, 12, 64), (64, 64))
+    slipped = replace(under_foot, mask=rectangle(label, (0, 63, 1, 64), (64, 64)).mask)
+    result = refine([*LIMPING, under_foot], MENDED, [*MENDED, slipped], [*MENDED, under_foot])
+    assert result.rounds[0].scene.objects == (HORSE,)
+    assert verdicts(result) == [f"loses the {label}", "loses the contact", "chosen"]
+
+
 def test_a_limb_is_not_drawn_in_front_of_what_hid_it(refine):
     crate = rectangle("suitcase", (0, 44, 30, 52), (64, 64))
     behind = posed({RIGHT_ANKLE: 0.5}, mask=PERSON.mask & ~crate.mask)

@@ -37,7 +37,7 @@ from tests.support.checkpoints import SHARED, needs_shared
         ("", [], []),
     ],
 )
-def test_what_a_prompt_names(prompt, labels, expected):
+def test_a_prompt_names_its_objects_in_order(prompt, labels, expected):
     assert named_labels(prompt, labels) == [{label} for label in expected]
 
 
