@@ -33,6 +33,7 @@ PRICE = 0.005  # of one person's score, for each 8-bit level of `RegionCrop.chan
 CONTACT_WORTH = 0.02  # of the same, for touching an object that the picture had lost touch with
 COVERED = 0.1  # square bones
 BROKEN = 0.4  # a joint that is in view with less confidence is damaged, and not just partly hidden
+OCCLUDED = 2  # hidden joints, from which on a person counts as standing behind the object
 RECOLOURED = 40  # 8-bit levels
 SURE = 0.8  # a detection with a lower score may come and go by chance
 
@@ -128,13 +129,13 @@ def _harm(before: Scene, after: Scene) -> str | None:
 def _covered(region: Region, before: Scene, after: Scene) -> str | None:
     """What the person has been drawn over. A pose model prefers a limb in front to one that is hidden.
 
-    A broken limb may be restored in front of the object, unless a joint is already behind it.
+    A broken limb may be restored in front of the object, unless the person is already behind it.
     """
     person, step = region.person, bone_length(region.person) / 10
     match = same_person(person, after)
     weakest = min(region.findings, key=lambda each: each.confidence)
-    hides = any(before.people[each.person] is person and each.state == "hidden" for each in find(before))
-    if match is None or (weakest.confidence < BROKEN and not hides):
+    hidden = sum(before.people[each.person] is person and each.state == "hidden" for each in find(before))
+    if match is None or (weakest.confidence < BROKEN and hidden < OCCLUDED):
         return None
     for other in (each for each in before.instances if each is not person and overlap(each.box, region.box)):
         left, top = np.max([other.box[:2], region.box[:2], (0, 0)], axis=0)

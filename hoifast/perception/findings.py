@@ -25,6 +25,7 @@ WEAK_HAND = 0.5  # the mean confidence of its joints
 CLEAR_GAIN = 0.1  # in confidence: what the weak part must gain, and what a sound one may not lose
 EDGE = 0.15  # within this many bones of the frame, something may go on beyond it
 CUT = 0.5  # the frame cuts what lies along it for this many bones
+HALVED = 0.8  # and from this length on, it cuts more than one limb
 TOUCH = 0.4  # a joint within this many bones of an object's contour touches it
 
 State = Literal["weak", "hidden", "hidden or broken"]
@@ -125,8 +126,9 @@ def _hidden(person: Instance, scene: Scene) -> set[int]:
     (height, width), bone = person.shape, bone_length(person)
     limits = np.array([width, height])
 
-    cut = _cut_edges(person, bone)
-    whole = not (cut.any() or any(_cut_edges(each, bone).any() for each in scene.objects))
+    lengths = _cut_lengths(person, bone)
+    cut = lengths >= CUT
+    whole = lengths.sum() < HALVED and all(_cut_lengths(each, bone).max() < CUT for each in scene.objects)
     if not is_clear(person, scene) or (scene.calibration.whole_figures and not whole):
         return set(range(len(PART_NAMES)))
 
@@ -146,8 +148,8 @@ def _hidden(person: Instance, scene: Scene) -> set[int]:
     return set(range(len(PART_NAMES))) if half_hidden and scene.calibration.whole_figures else hidden
 
 
-def _cut_edges(instance: Instance, bone: float) -> NDArray[np.bool_]:
-    """Left, top, right and bottom: whether the frame cuts it there, and does not just graze it."""
+def _cut_lengths(instance: Instance, bone: float) -> NDArray[np.float64]:
+    """Left, top, right and bottom: for how many bones it lies along that edge of the frame."""
     (height, width), (left, top, right, bottom) = instance.shape, instance.box
     step = bone / 10
     inset = min(int(step), (min(height, width) - 1) // 2)
@@ -159,4 +161,4 @@ def _cut_edges(instance: Instance, bone: float) -> NDArray[np.bool_]:
         right >= width - inset and sum(instance.covers(row, width - 1 - inset) for row in rows),
         bottom >= height - inset and sum(instance.covers(height - 1 - inset, column) for column in columns),
     ]
-    return np.array(lengths) * step >= CUT * bone
+    return np.array(lengths) * step / bone
