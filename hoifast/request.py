@@ -40,6 +40,7 @@ TaskName = Literal["generate", "refine", "inpaint"]
 PromptSyntax = Literal["a1111", "plain"]
 PlacementName = Literal["token", "prompt"]
 
+DISTILLED: tuple[SamplerName, ...] = "euler-trailing", "euler-a-trailing", "lcm"  # Lightning, Turbo and LCM
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
 MAX_CANDIDATES = 16
 
@@ -308,6 +309,10 @@ class Request(Sampling):
         def batch(  # type: ignore[override]
             cls, prompts: Iterable[str], n: int = 1, **options: Unpack[RequestOptions]
         ) -> list[Self]: ...
+
+    @property
+    def candidate_sampler(self) -> SamplerName:
+        return self.sampler if self.sampler in DISTILLED else "dpm++2m"
 
     @property
     def resamples(self) -> bool:

@@ -66,26 +66,26 @@ def run(
         inputs=[*set(photos), *other_inputs],
     )
     lost: Counter[str] = Counter()  # the images that were not written, by cause
+    stems = Counter(photo.stem for photo in set(photos))
     kind = "inpaint" if task == "inpaint" else "generate"
     with display(len(requests)) as shown, load_pipeline(task=kind, **model) as pipeline:
 
         def skip(error: HoifastError) -> None:
-            lost[
-                "sampling gave NaN or infinity in"
-                if isinstance(error, NotFinite)
-                else "hoifast could not use"
-            ] += 1
+            cause = "sampling gave NaN or infinity in" if isinstance(error, NotFinite) else "could not use"
+            lost[cause] += 1
             shown.say(f"Error: {spelled(error.message, flag)}", "red")
             shown.deliver("")
 
         for result in work(pipeline, shown.advance, skip if len(requests) > 1 else None):
             photo = photos[shown.done] if photos else None
             stem = slug(result.request.prompt) if photo is None else photo.stem[:50]
+            if photo is not None and stems[photo.stem] > 1:  # a.jpg beside a.png
+                stem += f"-{photo.suffix[1:].lower()}"
             record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
             lost["the safety checker withheld"] += result.flagged
+            shown.say(_summary(result, photo.name if photo and task == "refine" else f"Seed {result.seed}"))
             for line in result.warnings:
                 shown.say(spelled(line, flag), "yellow")
-            shown.say(_summary(result, photo.name if photo and task == "refine" else f"Seed {result.seed}"))
             shown.deliver(json.dumps(record) if as_json else record["path"] or "")
     if causes := [f"{cause} {count} of {len(requests)} images" for cause, count in lost.items() if count]:
         raise HoifastError(", and ".join(causes))

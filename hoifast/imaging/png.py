@@ -48,6 +48,13 @@ def _parameters(settings: Settings, size: tuple[int, int]) -> str:
     method: dict[str, object]
     if isinstance(request, Request):
         method = {"HOI method": request.method, "HOI preset": request.preset, "HOI round": settings.round}
+        if origin.task == "refine" and request.method == "resample":  # only candidates were sampled
+            method |= {
+                "Steps": request.resample_steps,
+                "Sampler": A1111_SAMPLERS[request.candidate_sampler],
+                "CFG scale": request.resample_guidance_scale,
+                "Denoising strength": request.strength,
+            }
     else:
         method = {"HOI object": request.object or "", "HOI adapter": origin.adapter or ""}
     said = f"{request.prompt} {request.negative_prompt}".lower()

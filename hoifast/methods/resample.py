@@ -18,12 +18,12 @@ from hoifast.methods.region_crop import RegionCrop
 from hoifast.methods.repair import RepairState
 from hoifast.methods.verdict import judge
 from hoifast.perception.findings import same_person
-from hoifast.request import Request, Sampling
+from hoifast.request import DISTILLED, Request, Sampling
 from hoifast.rounds import Attempt, Candidate, Round
 from hoifast.sampling.base import ImageModel
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipelines import PipelineModel
-from hoifast.sampling.schedule import DISTILLED, most_steps
+from hoifast.sampling.schedule import most_steps
 from hoifast.sampling.state import SamplingState
 
 MAX_REGIONS = 6  # in one round
@@ -127,7 +127,7 @@ class Resampling:
             negative_prompt=request.negative_prompt,
             prompt_syntax=request.prompt_syntax,
             seed=seed,
-            sampler=request.sampler if request.sampler in DISTILLED else "dpm++2m",
+            sampler=request.candidate_sampler,
             steps=min(math.ceil(request.resample_steps / request.strength), most),
             guidance_scale=request.resample_guidance_scale,
         )

@@ -15,16 +15,9 @@ from torch import Tensor
 from hoifast.errors import InputError, Message, NotFinite, Option
 from hoifast.loading.text import Embedding, TextEncoder
 from hoifast.presets import ResampleCalibration
-from hoifast.request import InpaintRequest, Request, SamplerName, Sampling
+from hoifast.request import DISTILLED, InpaintRequest, Request, SamplerName, Sampling
 from hoifast.sampling.base import ImageModel, R
-from hoifast.sampling.schedule import (
-    DISTILLED,
-    Schedule,
-    distilled_sampler,
-    make_schedule,
-    most_steps,
-    schedule_of,
-)
+from hoifast.sampling.schedule import Schedule, distilled_sampler, make_schedule, most_steps, schedule_of
 from hoifast.sampling.solver import Solver
 from hoifast.sampling.state import SamplingPlan
 from hoifast.sampling.tensors import TensorOptions

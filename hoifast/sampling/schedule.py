@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoifast.errors import InputError
-from hoifast.request import SamplerName
+from hoifast.request import DISTILLED, SamplerName
 
 # What a scheduler config says about the model. The rest belongs to whichever sampler it was saved with.
 MODEL_KEYS = {
@@ -45,7 +45,6 @@ SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {  # diffusers' class and op
     "euler-a-trailing": ("EulerAncestralDiscreteScheduler", _TRAILING),
     "lcm": ("LCMScheduler", {}),
 }
-DISTILLED: tuple[SamplerName, ...] = "euler-trailing", "euler-a-trailing", "lcm"  # Lightning, Turbo and LCM
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,11 +39,13 @@ def photos(tmp_path, monkeypatch):
 def test_each_picture_gets_its_own_prompt_result_and_summary():
     result = refine("in", "-o", "out", "--json", "--explain")
     sound, broken = map(json.loads, result.stdout.splitlines())
-    assert (sound["path"], sound["summary"]) == ("out/a-refined.png", "unchanged")
+    assert (sound["path"], sound["summary"]) == ("out/a-jpg-refined.png", "unchanged")
     assert sound["prompt"] == "a photo of a person with a sports ball"
-    assert (broken["path"], broken["prompt"]) == ("out/a-refined-2.png", "a person holding an umbrella")
+    assert (broken["path"], broken["prompt"]) == ("out/a-png-refined.png", "a person holding an umbrella")
     assert broken["changed"] and f"): {broken['summary']}." in result.stderr
     assert Image.open(broken["explain_path"]).height > 1.5 * Image.open(sound["explain_path"]).height
+    parameters = Image.open(sound["path"]).text["parameters"]
+    assert "Steps: 2, Sampler: DPM++ 2M, CFG scale: 4.0," in parameters
     assert result.stderr.count("Running mini") == 1
 
 
@@ -52,7 +54,7 @@ def test_only_what_is_done_from_the_same_picture_and_options_is_skipped():
     again = refine("in", "-o", "in")
     assert again.stdout == "" and "2 of 2 pictures are done" in again.stderr and "Running" not in again.stderr
     Image.fromarray(TRIALS[0].twin).save("in/a.png")
-    assert refine("in", "-o", "in").stdout.split() == ["in/a-refined-3.png"]
+    assert refine("in", "-o", "in").stdout.split() == ["in/a-refined.png"]
     seeded = refine("in", "-o", "in", "--seed", "1").stdout.split()
     assert [read_settings(path).request.seed for path in seeded] == [1, 1]
 
