@@ -111,7 +111,7 @@ def test_the_manual_names_every_option_and_no_other():
 
     for page in (each for each in PAGES if each.name not in STUDIES):
         quoted = re.findall(r"`(--[^`]+)`", prose(page))
-        unknown = set(re.findall(r"--[\w-]+", " ".join(quoted))).difference(*spellings)
+        unknown = set(re.findall(r"--[\w-]+", " ".join(quoted))).difference(*spellings, {"--help"})
         assert unknown <= OTHER_PROGRAMS_OPTIONS, page
 
 
