@@ -59,9 +59,10 @@ def test_the_least_recently_used_plan_goes():
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_no_garbage_is_collected_during_a_capture(monkeypatch, fails):
-    for name in "Stream", "CUDAGraph":
+    for name in "Stream", "CUDAGraph", "current_stream":
         monkeypatch.setattr(torch.cuda, name, Mock())
-    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    for name in "graph", "stream":
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
     collecting = []
 
     def plan():
