@@ -84,7 +84,7 @@ def load_checkpoint(
         _load(AutoencoderKL, source.vae, torch.float32),
         _load(CLIPTextModel, source.text_encoder, dtype),
         _load_tokenizer(source.configs / "tokenizer"),
-        read_json(source.configs / SCHEDULER) | (source.family.schedule if source.family else {}),
+        read_json(source.configs / SCHEDULER) | (source.single_file.schedule if source.single_file else {}),
         controlnet=adapter and load_part(ControlNetModel, adapter.controlnet),
         lora_scales={lora.name: lora.scale for lora in loras},
     )
@@ -98,7 +98,12 @@ def load_checkpoint(
     for tokenizer, encoder in checkpoint.clips:  # a length that is not stated is unbounded
         tokenizer.model_max_length = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
     checkpoint = _with_corrected_configs(checkpoint)
-    if source.family and source.family.version == 2 and not source.inpainting and not source.configs_chosen:
+    if (
+        source.single_file
+        and source.single_file.version == 2
+        and not source.inpainting
+        and not source.configs_chosen
+    ):
         _settle_sd2(checkpoint, source)
 
     encoders = [encoder for _, encoder in checkpoint.clips]
@@ -140,7 +145,7 @@ def _with_corrected_configs(checkpoint: Checkpoint) -> Checkpoint:
 def _settle_sd2(checkpoint: Checkpoint, source: Source) -> None:
     """SD 2's two models have the same keys and shapes: one predicts ε at 512 px, the other v at 768."""
     unet, schedule = checkpoint.unet, checkpoint.scheduler_config
-    if source.family and "prediction_type" not in source.family.schedule:
+    if source.single_file and "prediction_type" not in source.single_file.schedule:
         ids = checkpoint.tokenizer([""], padding="max_length", return_tensors="pt").input_ids
         context = checkpoint.text_encoder(ids).last_hidden_state
         schedule["prediction_type"] = single_file.probe_prediction(source.path, unet, context)

@@ -15,9 +15,9 @@ from torch import Tensor
 from transformers import CLIPTextModel, PreTrainedModel
 
 from hoifast.errors import InputError, Option
-from hoifast.loading.family import CONFIGS, OPEN_CLIP, SECOND_CLIP
 from hoifast.loading.files import read_json
 from hoifast.loading.pretrained import check_report, load_part, must_fit, quietly
+from hoifast.loading.single_file_header import CONFIGS, OPEN_CLIP, SECOND_CLIP
 from hoifast.loading.source import Part
 
 

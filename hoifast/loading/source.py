@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
-from hoifast.loading.family import CONFIGS, Family
 from hoifast.loading.files import PICKLE_SUFFIXES, Incomplete, read_header, read_json
 from hoifast.loading.layout import INDEX, NETWORKS, SUPPORTED, Needs
+from hoifast.loading.single_file_header import CONFIGS, SingleFile
 
 ModelTask = Literal["generate", "inpaint"]
 DEFAULT_MODEL = CONFIGS[1, 4]
@@ -94,7 +94,7 @@ class Source:
     text_encoder_2: Part | None = None  # SDXL's
     safety_checker: Part | None = None
     revision: str | None = None  # the commit of a hub model
-    family: Family | None = None  # of a single file
+    single_file: SingleFile | None = None  # None for a folder
     configs_chosen: bool = True  # False where they are only the usual ones of the file's family
 
     @property
@@ -164,17 +164,17 @@ def _folder(place: Path | str, needs: Needs) -> Source:
 
 def _single_file(path: Path, config: str | Path | None, borrows_vae: bool) -> Source:
     """A file without a VAE takes the one that goes with its configs."""
-    family = Family.of(path)
-    inpainting = _inpaints(path, family.in_channels)
-    borrowed = ["vae"] if borrows_vae and not family.has_vae else []
-    place = place_of(CONFIGS[family.version, family.in_channels] if config is None else config)
+    held = SingleFile.of(path)
+    inpainting = _inpaints(path, held.in_channels)
+    borrowed = ["vae"] if borrows_vae and not held.has_vae else []
+    place = place_of(CONFIGS[held.version, held.in_channels] if config is None else config)
     try:
         lender = _folder(place, Needs(borrowed))
     except Incomplete as error:
         if not borrowed:
             raise
         raise InputError(f"{path} has no VAE, so give one as ", Option("vae"), ": ", error.message) from None
-    if (family.version == "xl") != (lender.text_encoder_2 is not None):
+    if (held.version == "xl") != (lender.text_encoder_2 is not None):
         raise InputError(Option("model_config"), f" is for another family than {path}: leave it out")
     parts: dict[str, Any] = {
         name: Part(part.config, (path,), single_file=True)
@@ -187,7 +187,7 @@ def _single_file(path: Path, config: str | Path | None, borrows_vae: bool) -> So
         path=path,
         inpainting=inpainting,
         revision=None,
-        family=family,
+        single_file=held,
         configs_chosen=config is not None,
     )
 

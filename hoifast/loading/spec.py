@@ -13,7 +13,7 @@ from hoifast.loading.adapter import Adapter, choose_adapter
 from hoifast.loading.files import read_header
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
 from hoifast.loading.layout import WholePipeline
-from hoifast.loading.pipelines import PipelineFolder, locate_pipeline
+from hoifast.loading.pipeline_folder import PipelineFolder, locate_pipeline
 from hoifast.loading.source import DEFAULT_MODELS, MINI, Lora, ModelTask, Source, locate, place_of
 from hoifast.request import DtypeName, EngineName
 

@@ -14,12 +14,12 @@ from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Crop, Size
 from hoifast.imaging.edit import Edit
 from hoifast.methods.job import Job, RunPipeline
-from hoifast.methods.state import JobState
+from hoifast.methods.job_state import JobState
 from hoifast.request import InpaintRequest
 from hoifast.rounds import Round, Trace
 from hoifast.sampling.control import Control
 from hoifast.sampling.model import Model
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast.sampling.schedule import Schedule
 from hoifast.sampling.state import SamplingState
 

@@ -15,7 +15,7 @@ from hoifast.methods.resample import Resampling, with_candidate_settings
 from hoifast.perception.naming import prompt_for
 from hoifast.request import Sampling
 from hoifast.rounds import Round
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast.sampling.state import SamplingPlan, SamplingState
 
 Drafts = dict[Hashable, Any]  # what one request has made that another can start from

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from hoifast.request import Request
-from hoifast.sampling.pipelines import OnStep
+from hoifast.sampling.pipeline_model import OnStep
 from hoifast.sampling.state import SamplingState
 
 

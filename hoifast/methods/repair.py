@@ -10,14 +10,14 @@ from hoifast.errors import InputError, Message, Option
 from hoifast.imaging.composite import Composite
 from hoifast.imaging.reading import flatten
 from hoifast.methods.job import DetectScenes, Job
-from hoifast.methods.state import JobState, SafetyCheck
+from hoifast.methods.job_state import JobState, SafetyCheck
 from hoifast.perception.enlarged import enlarge
 from hoifast.perception.findings import CLEAR_GAIN, Finding, find, part_rows, same_person, score_with_hands
 from hoifast.perception.scene import Scene
 from hoifast.request import Request
 from hoifast.rounds import Repaired, Round
 from hoifast.sampling.model import Model
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 
 Score = Callable[[Image.Image, Scene], float]
 

@@ -22,7 +22,7 @@ from hoifast.request import DISTILLED, Request, Sampling
 from hoifast.rounds import Attempt, Candidate, Round
 from hoifast.sampling.base import ImageModel
 from hoifast.sampling.model import Model
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast.sampling.schedule import most_steps
 from hoifast.sampling.state import SamplingState
 

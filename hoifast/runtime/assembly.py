@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hoifast.errors import InputError, Option
 from hoifast.loading.files import read_json
-from hoifast.loading.pipelines import load_pipeline
+from hoifast.loading.pipeline_folder import load_pipeline
 from hoifast.loading.source import HUB_NAME, Source
 from hoifast.loading.spec import ModelSpec
 from hoifast.loading.text import TextEncoder
@@ -22,7 +22,7 @@ from hoifast.presets import ResampleCalibration
 from hoifast.runtime.models import LoadedModel, Runtime
 from hoifast.runtime.origins import additions, identity
 from hoifast.sampling.model import Model
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast_engines import live, selection
 from hoifast_engines.autoencoder import wide_dtype
 from hoifast_engines.device import DeviceStream

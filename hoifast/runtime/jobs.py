@@ -15,15 +15,15 @@ from hoifast.methods import iir
 from hoifast.methods.gecho import Canvas, Inpainting
 from hoifast.methods.iir import Drafts
 from hoifast.methods.job import Job, Postprocess
+from hoifast.methods.job_state import JobState
 from hoifast.methods.repair import RepairState, Score
-from hoifast.methods.state import JobState
 from hoifast.request import InpaintRequest, Request, TaskName
 from hoifast.result import Analysis, Result
 from hoifast.runtime.models import LoadedModel
 from hoifast.runtime.registry import ModelRegistry
 from hoifast.sampling.base import R
 from hoifast.sampling.model import Model
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast.sampling.tensors import NO_TENSORS, TensorOptions
 from hoifast_engines.device import DeviceStream
 

@@ -16,11 +16,11 @@ from hoifast.imaging.crop import Size, working_sizes
 from hoifast.imaging.origin import Origin
 from hoifast.loading.source import locate_default_checker
 from hoifast.loading.spec import ModelSpec
-from hoifast.methods.state import SafetyCheck
+from hoifast.methods.job_state import SafetyCheck
 from hoifast.request import Request
 from hoifast.runtime.failures import explained_failures
 from hoifast.sampling.model import Model
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast_engines import selection
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.engine import Engine

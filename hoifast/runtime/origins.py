@@ -14,7 +14,9 @@ def identity(spec: ModelSpec, source: Source) -> dict[str, Any]:
     """The fields of `Origin` that tell the weights apart. A large file is read once, and then remembered."""
     fields = additions(spec) | {"revision": source.revision}
     if source.revision is None:
-        fields["model_hash"] = (file_digest(source.path) if source.family else model_fingerprint(source))[:10]
+        fields["model_hash"] = (
+            file_digest(source.path) if source.single_file else model_fingerprint(source)
+        )[:10]
     if spec.vae is not None:
         name = spec.vae.name if isinstance(spec.vae, Path) else spec.vae
         fields |= {"vae": name, "vae_hash": file_digest(source.vae.weights[0])[:10]}

@@ -12,7 +12,7 @@ from torch import Tensor
 from hoifast.request import Sampling
 from hoifast.rounds import Repaired, Round, Trace
 from hoifast.sampling.model import Model
-from hoifast.sampling.pipelines import PipelineModel
+from hoifast.sampling.pipeline_model import PipelineModel
 
 SafetyCheck = Callable[[Tensor], list[bool]]
 

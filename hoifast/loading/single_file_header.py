@@ -34,14 +34,14 @@ _PREDICTIONS = {"epsilon": "epsilon", "eps": "epsilon", "v": "v_prediction", "v_
 
 
 @dataclass(frozen=True)
-class Family:
+class SingleFile:
     version: Version
     in_channels: int
     has_vae: bool
     schedule: dict[str, Any]  # the scheduler settings that the file or its .yaml states
 
     @classmethod
-    def of(cls, path: Path) -> "Family":
+    def of(cls, path: Path) -> "SingleFile":
         header = read_header(path)
         whole = _CONV_IN in header.shapes
         if not whole and header.is_lora:

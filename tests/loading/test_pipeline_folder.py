@@ -5,7 +5,7 @@ import torch
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
 from transformers import T5Config, T5EncoderModel
 
-from hoifast.loading.pipelines import load_pipeline
+from hoifast.loading.pipeline_folder import load_pipeline
 from hoifast.loading.source import Lora
 from hoifast.loading.spec import ModelSpec
 from tests.loading.conftest import COMMIT
