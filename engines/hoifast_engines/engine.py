@@ -35,7 +35,7 @@ from hoifast_engines.placement import on_device
 class Networks:
     """The inference form of a diffusers U-Net and VAE, and of the ControlNet that may go with them.
 
-    Those named in `unlowered` run as they are, on every back end.
+    Those named in `unlowered` run as they are, on every back end. `consumes` takes the others' weights.
     """
 
     def __init__(
@@ -48,8 +48,9 @@ class Networks:
         controlnet: Any = None,
         tokens: int = 77,
         unlowered: Collection[str] = (),
+        consumes: bool = False,
     ) -> None:
-        to = Lowering(device, dtype)
+        to = Lowering(device, dtype, consumes=consumes)
         self.device, self.dtype, self.weights = device, dtype, weights or Weights()
         self.unet = UnloweredUNet(unet, device, dtype) if "unet" in unlowered else UNet(to, unet)
         self.pooled_width = pooled_width(unet.config)
@@ -62,7 +63,7 @@ class Networks:
             own = UnloweredVae(vae, upcast=overflows and vae.dtype == torch.float16)
             self.decoder, self.encoder = own.decode, own.encode
         else:
-            to_vae = Lowering(device, self.vae_dtype)
+            to_vae = Lowering(device, self.vae_dtype, consumes=consumes)
             self.decoder, self.encoder = Decoder(to_vae, vae), Encoder(to_vae, vae)
         self.tokens = tokens  # in a short prompt
         if controlnet is not None:

@@ -19,6 +19,7 @@ from hoifast.loading.source import HUB_NAME, Source
 from hoifast.loading.spec import ModelSpec
 from hoifast.loading.text import TextEncoder
 from hoifast.presets import ResampleCalibration
+from hoifast.runtime.heap import trim_heap
 from hoifast.runtime.models import LoadedModel, Runtime
 from hoifast.runtime.origins import additions, identity
 from hoifast.sampling.model import Model
@@ -79,8 +80,9 @@ def _from_checkpoint(
     checkpoint = load_checkpoint(source, spec.loras, adapter, embeddings=spec.embeddings, dtype=dtype)
     tokens = checkpoint.tokenizer.model_max_length
     networks = Networks(
-        checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens
+        checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens, consumes=True
     )
+    trim_heap()
     engine = _engine(networks, spec.engine, runtime, notes)
     with engine.exclusive():
         text = TextEncoder(checkpoint, spec.clip_skip).to(device, dtype)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import logging
 import os
-import platform
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +15,7 @@ from PIL import Image
 from hoifast.errors import HoifastError, InputError
 from hoifast.presets import PartName
 from hoifast.request import TaskName
+from hoifast.runtime.heap import trim_heap
 from hoifast.server.answers import Model, Phase
 from hoifast.server.bodies import Body
 from hoifast.server.errors import Refusal
@@ -140,7 +139,7 @@ class Service:
         self._untrimmed += images
         if self._untrimmed >= TRIM_EVERY:
             self._untrimmed = 0
-            self._threads.submit(_trim_heap)
+            self._threads.submit(trim_heap)
 
     async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
@@ -156,9 +155,3 @@ def _can_detect(pipeline: Pipeline) -> bool:
         log.warning("Edits will need a mask or boxes, because the server cannot detect people: %s", error)
         return False
     return True
-
-
-def _trim_heap() -> None:
-    """Mixed sizes leave holes in glibc's heap that it never gives back unasked, so the process would grow."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,10 +1,13 @@
 """Writes the random-weight models that the benchmarks load. A file that is already there is kept."""
 
+import gc
+
 import torch
 from safetensors.torch import save_file
 from torchvision.models.detection import maskrcnn_resnet50_fpn_v2
 
 from hoifast.perception.maskrcnn import LABELS
+from hoifast.runtime.heap import trim_heap
 from tests.support.checkpoints import (
     SD2_INPAINT,
     SD15,
@@ -37,6 +40,8 @@ def once(path, write):
         unfinished = path.with_name(f"unfinished-{path.name}")
         write(unfinished)
         unfinished.rename(path)
+        gc.collect()
+        trim_heap()  # or a full-size model's gigabytes would stay beside the contenders
     return path
 
 

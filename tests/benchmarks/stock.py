@@ -1,7 +1,7 @@
 """diffusers' networks as the baselines call them: eager, compiled or on OpenVINO. Latents are fp32 NCHW."""
 
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -66,9 +66,10 @@ class StockNetworks:
         """The module that `make` makes of a pipeline, in this runtime. It takes and gives fp32 tensors."""
         if self.runtime == "openvino":
             place = self.folder.with_name(f"{self.folder.name}-openvino-{name}")
-            return on_openvino(
-                place, lambda: make(DiffusionPipeline.from_pretrained(self.folder)), self.dtype
-            )
+            unused = {"text_encoder", "safety_checker", "unet" if name.endswith("coder") else "vae"}
+            absent = dict.fromkeys(unused & self.pipeline.components.keys())
+            load = partial(DiffusionPipeline.from_pretrained, self.folder, **absent)
+            return on_openvino(place, lambda: make(load()), self.dtype)
         module, compiled = make(self.pipeline).requires_grad_(False), self.runtime == "compiled"
         layout = torch.channels_last if compiled else torch.contiguous_format
         dtype = next(module.to(memory_format=layout).parameters()).dtype

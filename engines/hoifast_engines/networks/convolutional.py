@@ -58,6 +58,7 @@ class Resnet(nn.Module):
             self.from_input = to.rounded(weight[:, : len(carries[0])])
             self.from_skip = to.rounded(weight[:, len(carries[0]) :])
         self.carry = carry + self.conv2.carry
+        to.done_with(source)
 
     def forward(
         self, ops: Operations, x: Tensor, skip: Tensor | None = None, time: Tensor | None = None

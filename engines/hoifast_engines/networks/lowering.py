@@ -12,8 +12,13 @@ from hoifast_engines.errors import UnsupportedArchitecture
 class Lowering:
     """Weights are folded in fp32 on the target device, a layer at a time, and rounded once."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, consumes: bool = False) -> None:
+        self.device, self.dtype, self.consumes = device, dtype, consumes
+
+    def done_with(self, source: nn.Module) -> None:
+        """If it `consumes` the source, that gives up its weights, so that the network is never held twice."""
+        if self.consumes:
+            source.to("meta")
 
     def read(self, parameter: Tensor) -> Tensor:
         return parameter.detach().to(self.device, torch.float32)

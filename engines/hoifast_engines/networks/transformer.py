@@ -106,6 +106,7 @@ class Transformer(nn.Module):
             self.blocks.append(block := Block(to, each, inner, text, merged=merged and each is last))
             inner = block.carry
         self.carry = carry + weight @ inner + to.bias(source.proj_out)
+        to.done_with(source)
 
     def forward(self, ops: Operations, x: Tensor, context: Tensor, taps: Taps = UNTAPPED) -> Tensor:
         """`x` [rows, H, W, C] is given up. `context` [B, tokens, D] holds every block's keys and values."""
