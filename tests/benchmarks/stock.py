@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import DiffusionPipeline
 
+from hoifast.runtime.heap import trim_heap
 from tests.benchmarks import files
 
 
@@ -56,6 +57,7 @@ class StockNetworks:
             pipeline.fuse_qkv_projections()
         elif runtime == "openvino":  # only their configs are needed
             pipeline.unet.to_empty(device="meta")
+            trim_heap()
         self._unet = self.network("unet", unet_of)
         self._decoder, self._encoder = (
             self.network("decoder", decoder_of),
@@ -154,12 +156,16 @@ def on_openvino(place, make, dtype):
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         }
+        trim_heap()
         return ov.compile_model(model, "CPU", options)
 
     def run(*inputs):
         inputs = tuple(each.contiguous() for each in inputs)
         files.once(place, lambda folder: convert(folder, inputs))
-        outputs = compiled(tuple(each.shape for each in inputs))([each.numpy() for each in inputs])
+        model = compiled(tuple(each.shape for each in inputs))
+        outputs = model([each.numpy() for each in inputs])
+        if place.name.endswith("encoder"):  # it runs once a job, and its working memory is large
+            model.release_memory()
         return [torch.from_numpy(each) for each in outputs.to_tuple()]
 
     return run

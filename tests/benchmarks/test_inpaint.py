@@ -32,7 +32,7 @@ def test_inpaint(benchmark, contenders, workload):
     if ON_GPU or not workload.full:  # a CPU would take a minute to show a difference of milliseconds
         runs[given] = partial(ours, contenders.pipeline("inpainting"), object_mask=mask)
         benchmark.extra_info["algorithms"] = {given: "a given mask"}
-    for run in runs.values():
+    for run in reversed(runs.values()):  # converting a baseline takes the most memory, so that comes first
         run(new_prompts(), 3 if ON_GPU else 2)
     results = race(benchmark, "inpaint", runs, repeats=workload.repeats, given=lambda: (new_prompts(), count))
     inner = np.add(mask.getbbox(), np.array([1, 1, -1, -1]) * workload.size // 64).tolist()  # within the seam
