@@ -272,7 +272,7 @@ class Request(Sampling):
         default=0.6,
         ge=0.05,
         le=1,
-        description="How much noise a weak region gets. At 1 nothing of it is left.",
+        description="The most noise that a weak region gets. At 1 nothing of it is left.",
     )
     candidates: int = Field(
         default=4, ge=1, le=MAX_CANDIDATES, description="Repaints to choose from, for each weak region."

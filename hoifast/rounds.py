@@ -23,6 +23,7 @@ class Candidate:
     """One repaint of a region."""
 
     seed: int
+    strength: float
     image: Image | None  # the crop with it in place; None if the safety checker flagged it
     score: float | None
     verdict: str  # "chosen", or why it lost
@@ -40,7 +41,8 @@ class Attempt:
 
     def to_json(self) -> dict[str, Any]:
         candidates = [
-            {"seed": each.seed, "score": each.score, "verdict": each.verdict} for each in self.candidates
+            {"seed": each.seed, "strength": each.strength, "score": each.score, "verdict": each.verdict}
+            for each in self.candidates
         ]
         return {"parts": [each.part for each in self.findings], "crop": self.box, "candidates": candidates}
 

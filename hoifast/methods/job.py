@@ -19,7 +19,7 @@ from hoifast.sampling.state import SamplingState
 
 @dataclass(frozen=True)
 class SampleTogether:
-    """Samples these states to their end, in one batch. They have one batch key and as many steps."""
+    """Samples these states to their end, in one batch. They have one batch key."""
 
     states: Sequence[SamplingState]
 

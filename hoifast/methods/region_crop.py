@@ -19,6 +19,8 @@ MAX_ENLARGEMENT = 8
 REGION_MARGIN, PERSON_MARGIN = 0.4, 0.08  # around what a crop must show, as a share of its extent
 FEATHER = 0.1  # as a share of a capsule's radius
 ROUNDING = 12, 36  # in 8-bit levels: a change under the first is the VAE's, and over the second is meant
+SAME_COLOUR = 40  # 8-bit levels
+KEPT = 0.4  # the share of the pixels in a garment's colour that must remain
 FIGURE_AREA = 40  # of a picture that one person fills, in square bones
 
 
@@ -42,7 +44,7 @@ class RegionCrop:
             (_person_around(box, scene), PERSON_MARGIN) if whole_person else (box, REGION_MARGIN)
         )
         self.crop = crop = Crop(photo, subject, sizes, margin=margin, enlarge=MAX_ENLARGEMENT)
-        self.before = crop.extract(photo)
+        self.before, self.spares_faces = crop.extract(photo), self.region is not None and not faces
         if isinstance(target, Region):
             spared = [] if faces else [face_of(person) for person in scene.people]
             depth = np.minimum(depth_in(target.capsules, crop), -depth_in(spared, crop))
@@ -66,13 +68,15 @@ class RegionCrop:
         share = area(self.crop.box) / FIGURE_AREA / bone_length(self.region.person) ** 2 if self.region else 1
         return float(self._difference(after).mean()) * share
 
-    def recolouring(self, after: Image.Image) -> float:
-        """How far the colour of the person's trunk moved, in 8-bit levels."""
-        trunk = depth_in([trunk_of(self.region.person)] if self.region else [], self.crop) > 0
-        if not trunk.any():
-            return 0.0
-        was, now = (np.median(np.asarray(each)[trunk], axis=0) for each in (self.before, after))
-        return float(np.abs(now - was).max())
+    def is_recoloured(self, after: Image.Image) -> bool:
+        """Whether the trunk's colour has gone. An arm that moves in front of it leaves some around itself."""
+        depth = depth_in([trunk_of(self.region.person)] if self.region else [], self.crop)
+        if not (trunk := depth > 0).any():
+            return False
+        was, now = (np.asarray(each, np.float32) for each in (self.before, after))
+        colour = np.median(was[trunk], axis=0)
+        had, left = ((np.abs(each[depth > -1] - colour).max(-1) <= SAME_COLOUR).sum() for each in (was, now))
+        return np.abs(np.median(now[trunk], axis=0) - colour).max() > SAME_COLOUR and left < had * KEPT
 
     def _difference(self, image: Image.Image) -> NDArray[np.float32]:
         return np.abs(np.asarray(image, np.float32) - np.asarray(self.before))

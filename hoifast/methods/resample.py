@@ -27,6 +27,7 @@ from hoifast.sampling.schedule import most_steps
 from hoifast.sampling.state import SamplingState
 
 MAX_REGIONS = 6  # in one round
+GENTLEST = 2 / 3  # of `strength`: what the last candidate gets
 
 
 def with_candidate_settings(request: Request, model: ImageModel) -> Request:
@@ -80,8 +81,11 @@ class Resampling:
         view = RegionCrop(
             photo, scene, target, self.sizes, whole_person=self.whole_person, faces=state.request.faces
         )
+        # The least that mends a limb wins. In a marked region nothing shows what is enough.
+        most = state.request.strength
+        strengths = np.linspace(most, most * GENTLEST if view.region else most, len(seeds)).tolist()
         with state.timed("resampling"):
-            painted = yield from self.sample(view.before, view.mask, seeds, label)
+            painted = yield from self.sample(view.before, view.mask, seeds, strengths, label)
         flags = state.flags(painted)
         passed = [view.pasted(each) for each, flagged in zip(painted, flags, strict=True) if not flagged]
         analysed = iter((yield from state.analyze(passed)) if passed else ())
@@ -89,20 +93,27 @@ class Resampling:
 
         crops = [view.crop.extract(each.picture) if each.picture else None for each in proposals]
         winner, verdicts = judge(start, view, proposals, crops, priced=state.score is None)
-        candidates = tuple(map(Candidate, seeds, crops, (each.score for each in proposals), verdicts))
+        candidates = tuple(
+            map(Candidate, seeds, strengths, crops, (each.score for each in proposals), verdicts)
+        )
         findings = view.region.findings if view.region else ()
         attempt = Attempt(findings, view.crop.box, view.before, view.mask, candidates)
         return start if winner is None else proposals[winner], attempt
 
     def sample(
-        self, picture: Image.Image, mask: NDArray[np.bool_], seeds: Sequence[int], label: str
+        self,
+        picture: Image.Image,
+        mask: NDArray[np.bool_],
+        seeds: Sequence[int],
+        strengths: Sequence[float],
+        label: str,
     ) -> Job[list[Image.Image]]:
-        """`picture` with `mask` [H, W] repainted, once for each seed."""
-        model, strength = self.state.model, self.state.request.strength
-        requests = [self._sampling(seed) for seed in seeds]
+        """`picture` with `mask` [H, W] repainted, once for each seed and its strength."""
+        model = self.state.model
+        requests = list(zip(map(self._sampling, seeds, strengths), strengths, strict=True))
         if isinstance(model, PipelineModel):
             painted = []
-            for each in requests:
+            for each, strength in requests:
                 generator = torch.Generator().manual_seed(each.seed)
                 call = partial(model.repaint, each, picture, mask, strength, generator)
                 painted.append((yield RunPipeline(call, label)))
@@ -112,22 +123,24 @@ class Resampling:
             mask.astype(np.float32), (latent.shape[1], latent.shape[0]), interpolation=cv2.INTER_AREA
         )
         editable = torch.from_numpy(covered > min(0.25, covered.max() / 2))[..., None].to(latent.device)
-        plans = (model.plan_from_latent(each, latent, editable, strength) for each in requests)
+        plans = (model.plan_from_latent(each, latent, editable, strength) for each, strength in requests)
         yield SampleTogether(states := [SamplingState(plan, label=label) for plan in plans])
         return [model.decode(each.latent) for each in states]
 
-    def _sampling(self, seed: int) -> Sampling:
+    def _sampling(self, seed: int, strength: float) -> Sampling:
         """A candidate takes the last `strength` of these steps."""
         model = self.state.model
         request = with_candidate_settings(self.state.request, model)
         assert request.resample_steps is not None and request.resample_guidance_scale is not None
         most = most_steps(model.scheduler_config, request.sampler) if isinstance(model, Model) else 999
+        steps = math.ceil(request.resample_steps / strength)
+        steps += int(steps * strength) < request.resample_steps  # the product may round down
         return Sampling.model_construct(  # the whole schedule may be longer than a request's
             prompt=request.prompt,
             negative_prompt=request.negative_prompt,
             prompt_syntax=request.prompt_syntax,
             seed=seed,
             sampler=request.candidate_sampler,
-            steps=min(math.ceil(request.resample_steps / request.strength), most),
+            steps=min(steps, most),
             guidance_scale=request.resample_guidance_scale,
         )

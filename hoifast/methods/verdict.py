@@ -32,9 +32,8 @@ from hoifast.rounds import Round
 PRICE = 0.005  # of one person's score, for each 8-bit level of `RegionCrop.change`
 CONTACT_WORTH = 0.02  # of the same, for touching an object that the picture had lost touch with
 COVERED = 0.1  # square bones
-BROKEN = 0.4  # a joint that is in view with less confidence is damaged, and not just partly hidden
+BROKEN = 0.5  # a joint that is in view with less confidence is damaged, and not just partly hidden
 OCCLUDED = 2  # hidden joints, from which on a person counts as standing behind the object
-RECOLOURED = 40  # 8-bit levels
 SURE = 0.8  # a detection with a lower score may come and go by chance
 
 
@@ -59,12 +58,12 @@ def judge(
         if priced:
             merit = gain * max(1, len(before.people)) - PRICE * view.change(crop)
             merit += CONTACT_WORTH * (_touches(after) - _touches(before))
-        harms = (_harm(each, _with_objects_of(each, after)) for each in guarded)
+        harms = (_harm(each, _with_objects_of(each, after), view.spares_faces) for each in guarded)
         if harm := next(filter(None, harms), None):
             verdicts.append(harm)
         elif region and (label := _covered(region, before, after)):
             verdicts.append(f"paints over the {label}")
-        elif view.recolouring(crop) > RECOLOURED:
+        elif view.is_recoloured(crop):
             verdicts.append("recolours the clothes")
         elif region and (gain <= 0 or (priced and not _mends(region, after))):
             verdicts.append("not clearly better")
@@ -100,8 +99,8 @@ def _things_in(region: Region | None, scene: Scene) -> list[Instance]:
     return [each for each in things if region and each.score >= SURE and overlap(each.box, region.box)]
 
 
-def _harm(before: Scene, after: Scene) -> str | None:
-    """What `after` has lost."""
+def _harm(before: Scene, after: Scene, same_faces: bool) -> str | None:
+    """What `after` has lost. A face that has kept its pixels has lost nothing, whatever its confidence."""
     people, remaining = (
         [each for each in scene.people if is_clear(each, scene)] for scene in (before, after)
     )
@@ -119,6 +118,8 @@ def _harm(before: Scene, after: Scene) -> str | None:
             return "loses a person"
         was, now = part_rows(person)[:, 2], part_rows(match)[:, 2]
         for index, name in enumerate(PART_NAMES):
+            if same_faces and index in FACE:
+                continue
             if now[index] < was[index] - CLEAR_GAIN and (index in HANDS or was[index] > sound >= now[index]):
                 return f"spoils the {'face' if index in FACE else name}"
         if gaps(person, before).min() <= TOUCH < gaps(match, after).min() / 1.5:
@@ -134,7 +135,9 @@ def _covered(region: Region, before: Scene, after: Scene) -> str | None:
     person, step = region.person, bone_length(region.person) / 10
     match = same_person(person, after)
     weakest = min(region.findings, key=lambda each: each.confidence)
-    hidden = sum(before.people[each.person] is person and each.state == "hidden" for each in find(before))
+    # A foot that shows beyond the object may be detected as somebody else, all of whose joints are hidden.
+    pieces = [person, *(each for each in before.people if not is_clear(each, before))]
+    hidden = sum(before.people[each.person] in pieces and each.state == "hidden" for each in find(before))
     if match is None or (weakest.confidence < BROKEN and hidden < OCCLUDED):
         return None
     for other in (each for each in before.instances if each is not person and overlap(each.box, region.box)):

@@ -23,6 +23,8 @@ BONES = tuple(bone for root, middle, end in LIMBS for bone in ((root, middle), (
 
 WEAK_HAND = 0.5  # the mean confidence of its joints
 CLEAR_GAIN = 0.1  # in confidence: what the weak part must gain, and what a sound one may not lose
+CLEAR_JOINTS = 3  # sound ones, which make a detection a person that can be judged
+HALF_HIDDEN = 3  # hidden joints of the limbs, from which on a figure is not whole
 EDGE = 0.15  # within this many bones of the frame, something may go on beyond it
 CUT = 0.5  # the frame cuts what lies along it for this many bones
 HALVED = 0.8  # and from this length on, it cuts more than one limb
@@ -98,8 +100,8 @@ def same_person(person: Instance, scene: Scene) -> Instance | None:
 
 
 def is_clear(person: Instance, scene: Scene) -> bool:
-    """Whether any joint is sound. A blur or a false detection has none, and gives a repair no hold."""
-    return bool(np.asarray(person.joints)[:, 2].max() > scene.calibration.weak_band[1])
+    """Whether several joints are sound. A blur, a stray foot or a false detection gives a repair no hold."""
+    return bool((np.asarray(person.joints)[:, 2] > scene.calibration.weak_band[1]).sum() >= CLEAR_JOINTS)
 
 
 def find(scene: Scene, *, faces: bool = False, min_confidence: float | None = None) -> list[Finding]:
@@ -144,7 +146,7 @@ def _hidden(person: Instance, scene: Scene) -> set[int]:
     for index, (column, row) in enumerate(points.round().clip(0, limits - 1).astype(int).tolist()):
         if not person.covers(row, column) and any(other.covers(row, column) for other in scene.instances):
             hidden.add(index)
-    half_hidden = len(hidden - {*FACE, *HANDS}) >= 5
+    half_hidden = len(hidden - {*FACE, *HANDS}) >= HALF_HIDDEN
     return set(range(len(PART_NAMES))) if half_hidden and scene.calibration.whole_figures else hidden
 
 

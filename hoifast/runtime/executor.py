@@ -117,11 +117,11 @@ def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[Job
 
     def step(operations: list[SampleTogether] | list[StepOnce]) -> Sequence[object]:
         assert isinstance(engine, Engine)
-        states = [state for each in operations for state in each.states]
+        states = [state for each in operations for state in each.states if state.step < state.steps]
         if untuned := [state for state in states if isinstance(state, NullTextState) and not state.tuned]:
             tune(engine, untuned)
         (advance if len(operations) > 1 else _advance_in_parts)(engine, states)
-        return [each.states[0] for each in operations]
+        return [max(each.states, key=lambda state: state.steps) for each in operations]
 
     with engine.exclusive():
         for handle in handles:

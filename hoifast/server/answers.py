@@ -35,6 +35,7 @@ class Candidate(BaseModel):
     """One repaint of a weak region."""
 
     seed: int = Field(description="Its own seed, which follows from the request's.")
+    strength: float = Field(description="How much noise it started from.")
     score: float | None = Field(description="The picture's score with it in place. null if it was flagged.")
     verdict: str = Field(description="`chosen`, or why it lost.")
 

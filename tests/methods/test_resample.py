@@ -11,7 +11,8 @@ from PIL import Image
 
 from hoifast import InputError, Pipeline, Request, read_settings
 from hoifast.explain.canvas import WEAK
-from hoifast.methods import verdict
+from hoifast.methods import region_crop, verdict
+from hoifast.methods.region import depth_in, trunk_of
 from tests.support.compare import relative_error
 from tests.support.pipelines import PROMPT, load
 from tests.support.plain import SCHEDULERS
@@ -55,11 +56,11 @@ def scripted(tiny_folder, script):
 def refine(scripted, script, monkeypatch):
     """Random weights paint noise, so what it costs in pixels is left out."""
     monkeypatch.setattr(verdict, "PRICE", 0)
-    monkeypatch.setattr(verdict, "RECOLOURED", 255)
+    monkeypatch.setattr(region_crop, "SAME_COLOUR", 255)
 
-    def run(first, *then, **options):
+    def run(first, *then, photo=PHOTO, **options):
         script.play(first, *then)
-        return scripted.refine(PHOTO, PROMPT, candidates=len(then), **QUICK | options)
+        return scripted.refine(photo, PROMPT, candidates=len(then), **QUICK | options)
 
     return run
 
@@ -155,12 +156,52 @@ def test_a_limb_is_not_drawn_in_front_of_what_hid_it(refine):
     assert verdicts(result) == ["paints over the suitcase", "chosen"]
 
 
-@pytest.mark.parametrize(
-    ("limit", "why"), [("PRICE", "changes too much for its gain"), ("RECOLOURED", "recolours the clothes")]
-)
-def test_pixels_have_a_price(refine, monkeypatch, limit, why):
-    monkeypatch.setattr(verdict, limit, {"PRICE": 0.05, "RECOLOURED": 0}[limit])
-    assert verdicts(refine([posed({5: 0.6, 6: 0.6, 11: 0.6}), HORSE], MENDED)) == [why]
+def test_pixels_have_a_price(refine, monkeypatch):
+    monkeypatch.setattr(verdict, "PRICE", 0.05)
+    result = refine([posed({5: 0.6, 6: 0.6, 11: 0.6}), HORSE], MENDED)
+    assert verdicts(result) == ["changes too much for its gain"]
+
+
+@pytest.mark.parametrize(("covered", "why"), [(1, "chosen"), (3, "recolours the clothes")])
+def test_a_sleeve_may_cross_the_shirt_but_the_shirt_keeps_its_colour(refine, monkeypatch, covered, why):
+    """The candidate is a red picture with blue over `covered` times the trunk's width."""
+    monkeypatch.setattr(region_crop, "SAME_COLOUR", 40)
+    person, red = posed({5: 0.4, 6: 0.4, 11: 0.4, 12: 0.4}), Image.new("RGB", PHOTO.size, "red")
+    trunk = trunk_of(person)
+
+    def pasted(view, _):
+        blue = depth_in([trunk._replace(radius=covered * trunk.radius)], view.crop) > 0
+        return view.crop.blend(Image.new("RGB", view.crop.size, "blue"), blue)
+
+    monkeypatch.setattr(region_crop.RegionCrop, "pasted", pasted)
+    assert verdicts(refine([person, HORSE], MENDED, photo=red)) == [why]
+
+
+def test_candidates_grow_gentler_unless_the_region_was_marked(refine):
+    def strengths(**options):
+        (attempt,) = refine(LIMPING, MENDED, MENDED, MENDED, strength=0.9, **options).rounds[1].attempts
+        return [each["strength"] for each in attempt.to_json()["candidates"]]
+
+    assert strengths() == pytest.approx([0.9, 0.75, 0.6])
+    assert strengths(box=(16, 8, 48, 40)) == [0.9] * 3
+
+
+def test_candidates_that_the_schedule_cuts_to_other_lengths_share_a_batch(refine, monkeypatch):
+    monkeypatch.setattr("hoifast.methods.resample.most_steps", lambda *_: 5)
+    seen = []
+    result = refine(LIMPING, MENDED, MENDED, steps=3, progress=seen.append)
+    assert [(each.step, each.steps) for each in seen] == [(1, 3), (2, 3), (3, 3)]
+    assert "chosen" in verdicts(result)
+
+
+def test_a_stray_foot_is_no_person_to_lose(refine):
+    foot = replace(posed(dict.fromkeys(range(15), 0.2)), box=(0.0, 58.0, 6.0, 64.0), score=0.6)
+    assert verdicts(refine([*LIMPING, foot], MENDED)) == ["chosen"]
+
+
+@pytest.mark.parametrize(("faces", "why"), [(False, "chosen"), (True, "spoils the face")])
+def test_only_a_face_that_was_repainted_can_be_spoilt(refine, faces, why):
+    assert verdicts(refine(LIMPING, [posed({3: 0.69}), HORSE], faces=faces)) == [why]
 
 
 def test_a_joint_with_no_peak_draws_no_region_towards_where_it_is_parked(refine):
