@@ -23,6 +23,10 @@ class SampleTogether:
 
     states: Sequence[SamplingState]
 
+    @property
+    def longest(self) -> SamplingState:
+        return max(self.states, key=lambda state: state.steps)
+
 
 @dataclass(frozen=True)
 class StepOnce:

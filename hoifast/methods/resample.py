@@ -115,7 +115,8 @@ class Resampling:
             painted = []
             for each, strength in requests:
                 generator = torch.Generator().manual_seed(each.seed)
-                call = partial(model.repaint, each, picture, mask, strength, generator)
+                share = max(1, int(each.steps * strength)) / each.steps  # some pipelines would round up
+                call = partial(model.repaint, each, picture, mask, share, generator)
                 painted.append((yield RunPipeline(call, label)))
             return painted
         latent = model.encode(picture)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL.Image import Image
 
 from hoifast.boxes import overlap
-from hoifast.methods.region import Region
+from hoifast.methods.region import REACH, Region
 from hoifast.methods.region_crop import RegionCrop
 from hoifast.perception.contacts import outer_contours
 from hoifast.perception.findings import (
@@ -136,7 +136,9 @@ def _covered(region: Region, before: Scene, after: Scene) -> str | None:
     match = same_person(person, after)
     weakest = min(region.findings, key=lambda each: each.confidence)
     # A foot that shows beyond the object may be detected as somebody else, all of whose joints are hidden.
-    pieces = [person, *(each for each in before.people if not is_clear(each, before))]
+    reach = tuple(np.add(person.box, np.array([-1, -1, 1, 1]) * REACH * bone_length(person)))
+    strays = (each for each in before.people if overlap(each.box, reach) and not is_clear(each, before))
+    pieces = [person, *strays]
     hidden = sum(before.people[each.person] in pieces and each.state == "hidden" for each in find(before))
     if match is None or (weakest.confidence < BROKEN and hidden < OCCLUDED):
         return None

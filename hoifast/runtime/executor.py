@@ -121,7 +121,7 @@ def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[Job
         if untuned := [state for state in states if isinstance(state, NullTextState) and not state.tuned]:
             tune(engine, untuned)
         (advance if len(operations) > 1 else _advance_in_parts)(engine, states)
-        return [max(each.states, key=lambda state: state.steps) for each in operations]
+        return operations
 
     with engine.exclusive():
         for handle in handles:
@@ -136,8 +136,9 @@ def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[Job
         for group in gathered(StepOnce, id):
             for handle, _ in _answered(step, group):
                 handle.resume()
-        for group in gathered(SampleTogether, lambda operation: operation.states[0].batch_key):
-            for handle, state in (each for batch in _batches(group) for each in _answered(step, batch)):
+        for group in gathered(SampleTogether, lambda operation: operation.longest.batch_key):
+            for handle, stepped in (each for batch in _batches(group) for each in _answered(step, batch)):
+                state = stepped.longest
                 handle.report(state.label, state.step, state.steps)
                 if state.step == state.steps and not handle.future.done():
                     handle.resume()

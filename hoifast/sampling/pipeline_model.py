@@ -93,11 +93,11 @@ class PipelineModel(ImageModel):
         generator: torch.Generator,
         on_step: OnStep,
     ) -> Image.Image:
-        """`picture` with `mask` [H, W] repainted, in the last `strength` of the request's steps."""
+        """`picture` with `mask` [H, W] repainted, in the last `strength` of the steps, and at least one."""
         inputs = {
             "image": picture,
             "mask_image": Image.fromarray(mask).convert("L"),
-            "strength": min(1, max(strength, 1.001 / request.steps)),  # at least one step
+            "strength": strength if strength * request.steps >= 1 else min(1, 1.001 / request.steps),
         }
         return self._run(self._inpainting, request, picture.size, generator, on_step, **inputs)
 

@@ -35,7 +35,7 @@ class Candidate(BaseModel):
     """One repaint of a weak region."""
 
     seed: int = Field(description="Its own seed, which follows from the request's.")
-    strength: float = Field(description="How much noise it started from.")
+    strength: float = Field(description="Its own strength, before rounding down to whole steps.")
     score: float | None = Field(description="The picture's score with it in place. null if it was flagged.")
     verdict: str = Field(description="`chosen`, or why it lost.")
 

@@ -156,6 +156,15 @@ def test_a_limb_is_not_drawn_in_front_of_what_hid_it(refine):
     assert verdicts(result) == ["paints over the suitcase", "chosen"]
 
 
+@pytest.mark.parametrize(("left", "why"), [(20, "paints over the suitcase"), (300, "chosen")])
+def test_a_broken_limb_may_come_in_front_unless_a_foot_shows_nearby(refine, left, why):
+    crate = rectangle("suitcase", (0, 44, 30, 52), (64, 64))
+    broken = posed({RIGHT_ANKLE: 0.42}, mask=PERSON.mask & ~crate.mask)
+    foot = posed(dict.fromkeys(range(17), 0.2), box=(left, 58, left + 6, 64), score=0.6)
+    foot = replace(foot, mask=np.zeros_like(foot.mask))
+    assert verdicts(refine([broken, foot, HORSE, crate], [posed({}), HORSE, crate])) == [why]
+
+
 def test_pixels_have_a_price(refine, monkeypatch):
     monkeypatch.setattr(verdict, "PRICE", 0.05)
     result = refine([posed({5: 0.6, 6: 0.6, 11: 0.6}), HORSE], MENDED)

@@ -49,6 +49,12 @@ def test_refine_resamples_a_weak_region(family):
     assert only_the_box_changed(result.image)
 
 
+def test_a_candidate_takes_the_steps_that_were_asked_for(family):
+    seen = []
+    family[1].refine(PHOTO, PROMPT, steps=1, candidates=1, rounds=1, seed=0, box=BOX, progress=seen.append)
+    assert [each.step for each in seen] == [1]
+
+
 def test_inpainting_fills_the_box(family):
     assert only_the_box_changed(family[1].inpaint(PHOTO, PROMPT, box=BOX, steps=1, strength=0.5).image)
 
