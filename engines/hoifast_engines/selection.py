@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CPU_ENGINES = "openvino", "onnx"
 FULL_SIZE = 10**8  # a U-Net's weights. A smaller one has finished on `torch` before its graphs are made
-OPENVINO_ROOM = 9 * 10**9  # bytes beside the U-Net's: the other models, Winograd's weights and the graphs
+OPENVINO_ROOM = 10**10  # bytes beside the U-Net's: the other models, Winograd's weights and the graphs
 
 
 def gpu_obstacle() -> str | None:
