@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -70,13 +71,17 @@ class RegionCrop:
 
     def is_recoloured(self, after: Image.Image) -> bool:
         """Whether the trunk's colour has gone. An arm that moves in front of it leaves some around itself."""
-        depth = depth_in([trunk_of(self.region.person)] if self.region else [], self.crop)
+        depth = self._trunk_depth
         if not (trunk := depth > 0).any():
             return False
         was, now = (np.asarray(each, np.float32) for each in (self.before, after))
         colour = np.median(was[trunk], axis=0)
         had, left = ((np.abs(each[depth > -1] - colour).max(-1) <= SAME_COLOUR).sum() for each in (was, now))
         return np.abs(np.median(now[trunk], axis=0) - colour).max() > SAME_COLOUR and left < had * KEPT
+
+    @cached_property
+    def _trunk_depth(self) -> NDArray[np.floating]:
+        return depth_in([trunk_of(self.region.person)] if self.region else [], self.crop)
 
     def _difference(self, image: Image.Image) -> NDArray[np.float32]:
         return np.abs(np.asarray(image, np.float32) - np.asarray(self.before))

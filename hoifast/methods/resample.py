@@ -23,7 +23,7 @@ from hoifast.rounds import Attempt, Candidate, Round
 from hoifast.sampling.base import ImageModel
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipeline_model import PipelineModel
-from hoifast.sampling.schedule import most_steps
+from hoifast.sampling.schedule import most_steps, steps_at_strength
 from hoifast.sampling.state import SamplingState
 
 MAX_REGIONS = 6  # in one round
@@ -115,7 +115,7 @@ class Resampling:
             painted = []
             for each, strength in requests:
                 generator = torch.Generator().manual_seed(each.seed)
-                share = max(1, int(each.steps * strength)) / each.steps  # some pipelines would round up
+                share = steps_at_strength(each.steps, strength) / each.steps  # some pipelines would round up
                 call = partial(model.repaint, each, picture, mask, share, generator)
                 painted.append((yield RunPipeline(call, label)))
             return painted

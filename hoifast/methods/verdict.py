@@ -48,6 +48,7 @@ def judge(
     before, region = start.scene, view.region
     assert before is not None
     guarded = [before, *(_measured_to(before, (each,)) for each in _things_in(region, before))]
+    stays_behind = region is not None and not _may_come_in_front(region, before)
     verdicts, merits = [], {}
     for index, (proposal, crop) in enumerate(zip(proposals, crops, strict=True)):
         if proposal.scene is None or crop is None:
@@ -61,7 +62,7 @@ def judge(
         harms = (_harm(each, _with_objects_of(each, after), view.spares_faces) for each in guarded)
         if harm := next(filter(None, harms), None):
             verdicts.append(harm)
-        elif region and (label := _covered(region, before, after)):
+        elif region and stays_behind and (label := _covered(region, before, after)):
             verdicts.append(f"paints over the {label}")
         elif view.is_recoloured(crop):
             verdicts.append("recolours the clothes")
@@ -127,20 +128,21 @@ def _harm(before: Scene, after: Scene, same_faces: bool) -> str | None:
     return None
 
 
-def _covered(region: Region, before: Scene, after: Scene) -> str | None:
-    """What the person has been drawn over. A pose model prefers a limb in front to one that is hidden.
-
-    A broken limb may be restored in front of the object, unless the person is already behind it.
-    """
-    person, step = region.person, bone_length(region.person) / 10
-    match = same_person(person, after)
-    weakest = min(region.findings, key=lambda each: each.confidence)
+def _may_come_in_front(region: Region, scene: Scene) -> bool:
+    """A broken limb may be restored in front of the object, unless the person is already behind it."""
+    person = region.person
     # A foot that shows beyond the object may be detected as somebody else, all of whose joints are hidden.
     reach = tuple(np.add(person.box, np.array([-1, -1, 1, 1]) * REACH * bone_length(person)))
-    strays = (each for each in before.people if overlap(each.box, reach) and not is_clear(each, before))
+    strays = (each for each in scene.people if overlap(each.box, reach) and not is_clear(each, scene))
     pieces = [person, *strays]
-    hidden = sum(before.people[each.person] in pieces and each.state == "hidden" for each in find(before))
-    if match is None or (weakest.confidence < BROKEN and hidden < OCCLUDED):
+    hidden = sum(scene.people[each.person] in pieces and each.state == "hidden" for each in find(scene))
+    return min(each.confidence for each in region.findings) < BROKEN and hidden < OCCLUDED
+
+
+def _covered(region: Region, before: Scene, after: Scene) -> str | None:
+    """What the person has been drawn over. A pose model prefers a limb in front to one that is hidden."""
+    person, step = region.person, bone_length(region.person) / 10
+    if (match := same_person(person, after)) is None:
         return None
     for other in (each for each in before.instances if each is not person and overlap(each.box, region.box)):
         left, top = np.max([other.box[:2], region.box[:2], (0, 0)], axis=0)

@@ -17,7 +17,14 @@ from hoifast.loading.text import Embedding, TextEncoder
 from hoifast.presets import ResampleCalibration
 from hoifast.request import DISTILLED, InpaintRequest, Request, SamplerName, Sampling
 from hoifast.sampling.base import ImageModel, R
-from hoifast.sampling.schedule import Schedule, distilled_sampler, make_schedule, most_steps, schedule_of
+from hoifast.sampling.schedule import (
+    Schedule,
+    distilled_sampler,
+    make_schedule,
+    most_steps,
+    schedule_of,
+    steps_at_strength,
+)
 from hoifast.sampling.solver import Solver
 from hoifast.sampling.state import SamplingPlan
 from hoifast.sampling.tensors import TensorOptions
@@ -175,7 +182,7 @@ class Model(ImageModel):
         self, request: Sampling, noise: Tensor, draw: Draw, latent: Tensor | None = None, strength: float = 1
     ) -> SamplingPlan:
         """From `noise`, or from `latent` with as much of it as the last `strength` of the steps remove."""
-        whole, steps = self.plan(request, noise), max(1, int(request.steps * strength))
+        whole, steps = self.plan(request, noise), steps_at_strength(request.steps, strength)
         schedule, path = whole.schedule.last(steps), None
         start = schedule.start_scale * noise
         if latent is not None:

@@ -110,6 +110,11 @@ def distilled_sampler(config: Mapping[str, Any]) -> SamplerName | None:
     return None
 
 
+def steps_at_strength(steps: int, strength: float) -> int:
+    """How many of a schedule's last steps repaint a picture."""
+    return max(1, int(steps * strength))
+
+
 def most_steps(config: Mapping[str, Any], sampler: SamplerName) -> int:
     return config.get("original_inference_steps", 50) if sampler == "lcm" else 999
 
