@@ -1,5 +1,6 @@
 """The page, in headless Chromium."""
 
+import os
 import re
 
 import numpy as np
@@ -69,6 +70,7 @@ def complaint(page):
 
 def upload(page, task, content):
     page.get_by_role("radiogroup", name="Task").get_by_text(task).click()
+    fill(page, steps=2)
     page.locator("#file").set_input_files({"name": "photo", "mimeType": "image/x-any", "buffer": content})
 
 
@@ -116,6 +118,7 @@ def test_progress_shows_and_cancelling_reaches_the_server(page, api, gate):
         page.get_by_role("button", name="Cancel").click()
         eventually(lambda: api.metric("hoifast_images_total", outcome="cancelled") == before + 1)
     expect(page.get_by_role("status")).to_have_text("Cancelled.")
+    expect(page.locator("#go")).to_be_focused()
     expect(page.locator("#error")).to_be_hidden()
 
 
@@ -146,6 +149,47 @@ def test_the_history_keeps_every_picture_and_compares_any_two(page):
     page.get_by_label("Compare with").select_option("3. Generate")
     expect(page.locator("#pair figcaption")).to_have_text(["3. Generate", "1. Generate"])
     expect(page.locator("#pair dt:text-is('Steps') + dd")).to_have_text(["3", "2"])
+
+
+def test_the_history_outlasts_a_look_at_the_api(page):
+    run(page)
+    with page.expect_popup() as reference:
+        page.get_by_role("link", name="API").click()
+    reference.value.close()
+    expect(page.get_by_role("button", name="1. Generate")).to_be_visible()
+
+
+def test_each_task_has_its_own_options_and_a_seed_is_reused_with_all_of_its_form(page, photo):
+    page.get_by_role("radiogroup", name="Task").get_by_text("Edit").click()
+    expect(page.get_by_label("Steps")).to_have_value("")
+    open_photo(page, "Edit", photo)
+    fill(page, steps=3, negative_prompt="blur")
+    drag(page, *TOP)
+    edited = run(page)
+    page.get_by_role("button", name="Clear").click()
+    fill(page, negative_prompt="", strength=0.5)
+    page.get_by_role("radiogroup", name="Task").get_by_text("Generate").click()
+    expect(page.get_by_label("Steps")).to_have_value("2")
+    expect(page.locator("#options-set")).to_have_text("(2 set)")
+    fill(page, prompt="another prompt")
+
+    page.get_by_role("button", name="Reuse seed").click()
+    expect(page.locator("#painting")).to_be_visible()
+    again = run(page)
+    assert read_settings(again.fp).request == read_settings(edited.fp).request
+    assert pixel_gap(again, edited) == 0
+
+
+def test_a_photo_that_was_saved_again_is_asked_for_again(page, photo, tmp_path):
+    photo.save(path := tmp_path / "photo.png")
+    page.get_by_role("radiogroup", name="Task").get_by_text("Edit").click()
+    page.locator("#file").set_input_files(path)
+    expect(page.locator("#painting")).to_be_visible()
+    photo.resize((80, 60)).save(path)
+    os.utime(path, (0, 1))
+    assert complaint(page).endswith("choose the photo again.")
+    page.locator("#file").set_input_files(path)
+    expect(page.locator("#canvas")).to_have_attribute("width", "80")
 
 
 def test_a_long_seed_is_shown_and_reused_whole(page):
@@ -203,6 +247,7 @@ def test_an_edit_can_be_made_by_keyboard_alone(page, photo):
     page.get_by_role("button", name="Edit this").press("Enter")
     expect(page.locator("#canvas")).to_have_attribute("width", "128")
     before = finished(page)
+    fill(page, steps=2)
     page.locator("#file").press("Tab")
     for key in ["ArrowUp"] * 10 + ["Shift+ArrowRight"] * 10:
         page.keyboard.press(key)
@@ -223,7 +268,11 @@ def test_the_key_is_asked_for_again_after_a_401_and_the_work_is_kept(tab, serve)
 
     connect("wrong")
     expect(tab.locator("#connection")).to_have_text("That is not this server's key.")
+    tab.route("**/models", lambda route: route.fulfill(status=503, json={"error": {"code": "starting"}}))
     connect(KEY)
+    expect(tab.locator("#model")).to_have_text("Waiting for the model…")
+    expect(tab.locator("#connection")).to_be_hidden()
+    tab.unroute("**/models")
     fill(tab, prompt=PROMPT, steps=2, rounds=0)
     # As if the server's key had changed.
     tab.route(
@@ -237,7 +286,11 @@ def test_the_key_is_asked_for_again_after_a_401_and_the_work_is_kept(tab, serve)
 
 def test_on_a_phone_the_result_comes_into_view_and_nothing_is_too_wide(page, api, photo):
     page.set_viewport_size(PHONE)
+    open_photo(page, "Edit", photo.resize((60, 240)))
+    for part in "#canvas", "#go":
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
     open_photo(page, "Edit", photo)
+    expect(page.locator("#canvas")).to_have_attribute("width", "160")
     page.locator("#go").click()
     for figure in "#other img", "#result img":
         expect(page.locator(figure)).to_be_in_viewport(ratio=0.99)

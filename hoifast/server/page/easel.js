@@ -27,9 +27,11 @@ class Easel {
     canvas.onfocus = () => this.showCursor();
   }
 
-  reset(width, height) {
+  reset(width, height, strokes = []) {
     Object.assign(this.canvas, { width, height });
-    this.strokes = [];
+    this.canvas.parentElement.style.setProperty("--aspect", width / height);
+    this.strokes = [...strokes];
+    this.draw();
   }
 
   begin(point) {

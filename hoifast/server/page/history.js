@@ -10,12 +10,13 @@ function element(tag, properties, ...children) {
 }
 
 // `picture` has a `name`, a `file`, a `summary`, `warnings`, `settings` as [label, value] pairs, a `seed`,
-// and the addresses `url`, `explanation` and, if it was made from another picture, `before`.
+// the `form` that made it, and the addresses `url`, `explanation` and, if it was made from another picture, `before`.
 function remember(picture) {
   pictures.push(picture);
   const thumbnail = element("img", { src: picture.url, alt: "" });
   picture.button = element("button", { type: "button", onclick: () => view(picture) }, thumbnail, picture.name);
   $("history").prepend(picture.button);
+  onbeforeunload = (event) => event.preventDefault(); // the server keeps no copy, so ask before leaving
   $("empty").hidden = true;
   $("outcome").hidden = false;
   view(picture);

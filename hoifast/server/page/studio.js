@@ -4,11 +4,12 @@ const $ = (id) => document.getElementById(id);
 const all = (selector) => [...document.querySelectorAll(selector)];
 const controls = $("form").elements;
 const easel = new Easel($("canvas"), $("cursor"), () => ({ kind: controls.brush.value, width: $("width").value / 100 }));
-let photo = null, running = null;
+const options = all(".options input"), typedOptions = {}; // each task's, while another is chosen
+let photo = null, running = null, chosenTask = null, retry = null;
 
 // Words. The server's messages are for programmers, and put the names of fields in backticks.
 
-const LABELS = { image: "Photo", mask: "The painted area", object_mask: "Object's place" };
+const LABELS = { image: "Photo", mask: "The painted area", object_mask: "Object's place", fast: "Fast" };
 const MESSAGES = {
   unreachable: "The server cannot be reached. Check that it is running, then try again.",
   invalid_api_key: "That is not this server's key.",
@@ -16,7 +17,7 @@ const MESSAGES = {
   moderation_blocked: "The safety checker flagged the picture, so it is not shown. Try another seed or prompt.",
   not_finite: "These settings gave no usable picture. Try another seed, or more steps.",
 };
-const labelOf = (name) => LABELS[name] ?? controls[name]?.labels?.[0].textContent.trim() ?? name;
+const labelOf = (name) => LABELS[name] ?? controls[name]?.labels?.[0].firstChild.textContent.trim() ?? name;
 
 function sentence(text) {
   const words = text.split("`").map((part, index) => (index % 2 ? `“${labelOf(part)}”` : part)).join("");
@@ -42,19 +43,23 @@ function askForKey() {
 // The server and the task.
 
 async function connect() {
+  clearTimeout(retry);
   let model;
   try {
     [model] = (await (await call("v1/models")).json()).data;
   } catch (error) {
-    $("model").textContent = error.code === "starting" ? "Waiting for the model…" : "Not connected";
-    return error.code === "starting" ? setTimeout(connect, 1000) : complain(error);
+    $("model").textContent = "Not connected";
+    if (error.code !== "starting") return complain(error);
   }
   $("connection").textContent = "";
-  $("model").textContent = `${model.id} on the ${model.engine} engine`;
   $("login").hidden = true;
+  $("model").textContent = model ? `${model.id} on the ${model.engine} engine` : "Waiting for the model…";
+  if (!model) return (retry = setTimeout(connect, 1000));
   $("studio").hidden = false;
   $("mini").hidden = model.id !== "mini";
   if (!model.has_adapter) for (const part of all(".adapter")) part.remove();
+  $("lora-sets").hidden = !model.lora_sets?.length;
+  if (controls.lora_set.length === 1) controls.lora_set.append(...(model.lora_sets ?? []).map((name) => new Option(name, name)));
   controls.size.placeholder = `${model.native_size}x${model.native_size}`;
   controls.steps.max = model.limits.max_steps;
   for (const radio of controls.task) radio.parentElement.hidden = !model.tasks.includes(radio.value);
@@ -62,8 +67,21 @@ async function connect() {
   choose(controls.task.value || model.tasks[0]);
 }
 
+function fill(inputs, values) {
+  for (const input of inputs) {
+    if (input.type === "checkbox") input.checked = input.name in values;
+    else input.value = values[input.name] ?? "";
+  }
+  countOptions();
+}
+
+const optionsSet = () => options.filter((input) => (input.type === "checkbox" ? input.checked : input.value));
+const countOptions = () => ($("options-set").textContent = optionsSet().length ? `(${optionsSet().length} set)` : "");
+
 function choose(task) {
-  controls.task.value = task;
+  typedOptions[chosenTask] = Object.fromEntries(optionsSet().map(({ name, value }) => [name, value]));
+  fill(options, typedOptions[task] ?? {});
+  controls.task.value = chosenTask = task;
   controls.prompt.required = task !== "refine";
   controls.prompt.placeholder = task === "refine" ? "optional" : "a photo of a person riding a horse";
   if (task === "refine" && controls.brush.value === "place") controls.brush.value = "mask";
@@ -74,23 +92,40 @@ function choose(task) {
   }
 }
 
-async function setPhoto(file) {
-  const chosen = (photo = { file });
+async function setPhoto(file, strokes) {
+  const chosen = (photo = { file }), list = new DataTransfer();
+  list.items.add(file);
+  $("file").files = list.files;
   $("error").textContent = "";
   $("painting").hidden = true;
   try {
-    const url = URL.createObjectURL(await preview(file));
+    const url = URL.createObjectURL(await preview(await contentOf(file)));
     if (photo !== chosen) return; // another was chosen meanwhile
     $("photo").src = url;
     await $("photo").decode();
-    easel.reset($("photo").naturalWidth, $("photo").naturalHeight);
+    easel.reset($("photo").naturalWidth, $("photo").naturalHeight, strokes);
     chosen.url = url;
     $("painting").hidden = false;
   } catch (error) {
     if (photo !== chosen) return;
-    photo = null;
-    $("file").value = "";
+    dropPhoto();
     complain(error);
+  }
+}
+
+function dropPhoto() {
+  photo = null;
+  $("file").value = ""; // or choosing the same name again would be no change
+  $("painting").hidden = true;
+}
+
+// A browser refuses to read a file that has changed since it was chosen, and `fetch` would blame the network.
+async function contentOf(file) {
+  try {
+    return new File([await file.arrayBuffer()], file.name, file);
+  } catch {
+    if (photo?.file === file) dropPhoto();
+    throw failure({ message: "the photo has been saved again or moved: choose the photo again" });
   }
 }
 
@@ -107,10 +142,11 @@ async function pictureFields(task) {
   if (task === "generate") return { draft: true };
   if (!photo?.url) throw failure({ message: photo ? "the photo is still loading" : "choose a photo first" });
   const masks = { mask: await easel.mask(), object_mask: task === "inpaint" && (await easel.mask({ placeOnly: true })) };
-  return { image: photo.file, ...Object.fromEntries(Object.entries(masks).filter(([, mask]) => mask)) };
+  return { image: await contentOf(photo.file), ...Object.fromEntries(Object.entries(masks).filter(([, mask]) => mask)) };
 }
 
-function pictureFrom(answer, typed, action, input) {
+function pictureFrom(answer, form, action, input) {
+  const { typed } = form;
   const address = (base64) => base64 && URL.createObjectURL(pngFile(base64, "picture.png"));
   const seed = typed.seed ?? String(answer.seed); // a typed one may be too long for a JavaScript number
   const number = pictures.length + 1, file = pngFile(answer.b64_json, `hoifast-${number}-${action.toLowerCase()}-${seed}.png`);
@@ -119,6 +155,7 @@ function pictureFrom(answer, typed, action, input) {
     name: `${number}. ${action}`,
     file,
     seed,
+    form,
     settings: [...settings, ["Time", `${answer.timings.total.toFixed(1)} s`]],
     summary: answer.changed === false ? "Nothing was repaired." : sentence(answer.summary),
     warnings: answer.warnings.map(sentence),
@@ -131,6 +168,7 @@ function pictureFrom(answer, typed, action, input) {
 function setRunning(controller, status) {
   running = controller;
   $("go").ariaDisabled = Boolean(running); // a disabled button would lose the keyboard's focus
+  if (document.activeElement === $("cancel")) $("go").focus();
   $("cancel").hidden = $("bar").hidden = !running;
   $("bar").removeAttribute("value");
   $("status").textContent = status;
@@ -141,10 +179,11 @@ async function submit() {
   $("error").textContent = "";
   setRunning(new AbortController(), "Waiting…");
   try {
-    const typed = typedFields(), fields = { ...typed, ...(await pictureFields(task)), stream: true, progress: true, explain: true };
+    const form = { task, typed: typedFields(), photo: input && photo.file, strokes: [...easel.strokes] };
+    const fields = { ...form.typed, ...(await pictureFields(task)), stream: true, progress: true, explain: true };
     for await (const event of events(task, fields, running.signal)) {
       if (event.type.endsWith(".completed")) {
-        remember(pictureFrom(event, typed, action, input));
+        remember(pictureFrom(event, form, action, input));
         await $("result").querySelector("img").decode();
         $("viewer").scrollIntoView({ block: "nearest" });
         return setRunning(null, "Done.");
@@ -174,13 +213,17 @@ controls.prompt.onkeydown = (event) => {
   event.preventDefault();
   $("form").requestSubmit();
 };
+$("form").oninput = countOptions;
 $("cancel").onclick = () => running?.abort();
 $("undo").onclick = () => easel.undo();
 $("clear").onclick = () => easel.clear();
 $("against").onchange = compare;
 $("file").onchange = ({ target }) => target.files.length && setPhoto(target.files[0]);
 $("reuse-seed").onclick = () => {
-  controls.seed.value = shown.seed;
+  const { task, typed, photo: file, strokes } = shown.form;
+  choose(task);
+  fill(all("#form [name]:not([type=radio])"), { ...typed, seed: shown.seed });
+  if (file) setPhoto(file, strokes);
   controls.seed.focus();
 };
 for (const radio of controls.task) radio.onchange = () => choose(radio.value);
@@ -189,9 +232,6 @@ for (const idea of all("#ideas button")) {
 }
 for (const button of all("[data-reuse]")) {
   button.onclick = () => {
-    const chosen = new DataTransfer();
-    chosen.items.add(shown.file);
-    $("file").files = chosen.files;
     choose(button.dataset.reuse);
     setPhoto(shown.file);
     $("file").focus();
