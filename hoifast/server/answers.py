@@ -8,8 +8,10 @@ from typing import Literal
 from PIL import Image
 from pydantic import BaseModel, Field
 
-from hoifast.errors import spelled
+from hoifast.errors import Option, spelled
 from hoifast.imaging import png
+from hoifast.imaging.origin import Origin
+from hoifast.prompts import lora_tags
 from hoifast.request import TaskName
 from hoifast.result import Result
 from hoifast.server.bodies import Body, GenerationBody
@@ -20,6 +22,7 @@ from hoifast.server.uploads import Region, Uploads
 Crop = tuple[int, int, int, int]
 Phase = Literal["starting", "ready", "draining", "stopping"]
 Points = list[list[float]]
+PUBLIC_ORIGIN = {"task", "model", "clip_skip", "engine", "dtype"}
 
 
 class Repair(BaseModel):
@@ -154,12 +157,27 @@ class Status(BaseModel):
     status: Phase = Field(description="What the server is doing.")
 
 
+def published(result: Result, load_notes: frozenset[str]) -> Result:
+    """Without the names and hashes of the server's files, in its PNGs or in its warnings."""
+    request, origin = result.request, result.origin
+    private = {*load_notes, *request.repeats.differences(origin)} - {*request.repeats.notes}
+    warnings = [
+        spelled(each, for_clients)
+        for each in result.warnings
+        if each not in private and Option("loras") not in getattr(each, "parts", ())
+    ]
+    # The same words for every tag, or callers could find the files' names by trying them.
+    if request.prompt_syntax == "a1111" and lora_tags(f"{request.prompt} {request.negative_prompt}"):
+        warnings.append("A <lora:…> tag has no effect here: choose one of /v1/models as `model`.")
+    public = Origin(**origin.model_dump(include=PUBLIC_ORIGIN), loras=())
+    return replace(result, origin=public, warnings=tuple(warnings))
+
+
 def picture(
-    result: Result, index: int, body: Body, uploads: Uploads | None, withheld: frozenset[str]
+    result: Result, index: int, body: Body, uploads: Uploads | None, load_notes: frozenset[str]
 ) -> Picture:
-    """Without the warnings in `withheld`. It encodes, so it does not belong on the event loop."""
-    warnings = tuple(spelled(each, for_clients) for each in result.warnings if each not in withheld)
-    result = replace(result, warnings=warnings)  # `explain` draws them too
+    """It encodes, so it does not belong on the event loop."""
+    result = published(result, load_notes)
     told = Picture.model_validate(
         result.to_json() | {"index": index, "model": result.origin.model, "summary": result.summary}
     )

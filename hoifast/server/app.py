@@ -62,8 +62,9 @@ def build(service: Service, access: Access, log_prompts: bool = False) -> FastAP
     async def edit(http: Request, exchange: Placed) -> Response:
         """Repaints the mask or the boxes.
 
-        With neither, it repaints the image's transparent part, else the detected person and object, else all
-        of the image, at a `strength` of 0.75 by default. The answer's `region` says which.
+        With neither, it repaints the image's transparent part. Failing that, the whole picture changes
+        gently, at a `strength` of 0.4 by default. Only with `object` is the detected person repainted, along
+        with what they hold; `invert_mask` repaints all but them. The answer's `region` says which it was.
         """
         return await work_on_photo(http, exchange, EditBody)
 

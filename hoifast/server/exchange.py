@@ -21,7 +21,7 @@ from hoifast.server.bodies import Body, PhotoBody
 from hoifast.server.errors import Refusal, refusal_for
 from hoifast.server.logs import Record
 from hoifast.server.service import Service
-from hoifast.server.uploads import Uploads
+from hoifast.server.uploads import GENTLE_STRENGTH, Uploads
 
 if TYPE_CHECKING:
     from hoifast.runtime.executor import Progress
@@ -68,7 +68,7 @@ class Exchange:
             )
             self._hold(len(requests), service.limits.pixels_held(requests, math.prod(uploads.photo.size)))
             if body.task == "inpaint" and uploads.region is None:
-                self._uploads, requests[0] = await self._find_subject(uploads, requests[0])
+                self._uploads, requests[0] = await self._choose_region(uploads, requests[0])
         jobs = partial(body.submit, service.pipeline, requests, self._uploads, progress=progress)
         if self._uploads is None:  # with no photo to work on, it need not wait for a thread
             self._submit(jobs)
@@ -117,9 +117,12 @@ class Exchange:
         if self._over:  # the block ended while this thread was at work
             self._cancel_jobs()
 
-    async def _find_subject(
+    async def _choose_region(
         self, uploads: Uploads, request: InpaintRequest
     ) -> tuple[Uploads, InpaintRequest]:
+        """For an edit with no mask. A person is repainted only to be given an object, or to be left out."""
+        if request.object is None and not request.invert_mask:
+            return uploads.whole(request, GENTLE_STRENGTH)
         if not self._service.finds_subjects:
             raise InputError("this server cannot detect people: give ", Option("mask"), field="mask")
         analyze = partial(self._service.pipeline.submit_analyze, uploads.photo, request.prompt)

@@ -152,6 +152,6 @@ def _can_detect(pipeline: Pipeline) -> bool:
     except InputError:  # a file that the operator named
         raise
     except HoifastError as error:
-        log.warning("Edits will need a mask or boxes, because the server cannot detect people: %s", error)
+        log.warning("An edit with an object will need a mask, since people cannot be detected: %s", error)
         return False
     return True

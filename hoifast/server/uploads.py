@@ -21,13 +21,14 @@ if TYPE_CHECKING:
 
 Region = Literal["mask", "boxes", "transparency", "subject", "image"]
 SUBJECT_MARGIN = 0.35  # room for another pose or object, as a share of the root of the subject's area
-WHOLE_IMAGE_STRENGTH = 0.75  # at 1 the result would owe nothing to the photo
+GENTLE_STRENGTH = 0.4  # for a whole picture: its people stay who they are
+NEW_OBJECT_STRENGTH = 0.75  # for a whole picture that has no people, and is to get an object
 PREVIEW_SIDE = 1536
 REGION_NAMES = {
     "mask": "the masked area",
     "boxes": "the boxes",
     "transparency": "the transparent part",
-    "image": "the whole picture, because no person was found",
+    "image": "the whole picture",
 }
 
 
@@ -43,11 +44,15 @@ class Uploads:
     def region_name(self) -> str:
         return self.subject or REGION_NAMES[str(self.region)]
 
+    def whole(self, request: InpaintRequest, strength: float) -> tuple[Uploads, InpaintRequest]:
+        """Repaints all of the photo, at `strength` unless the request has its own."""
+        request = request.with_defaults(strength=strength).replace(box=(0, 0, *self.photo.size))
+        return replace(self, region="image"), request
+
     def around_subject(self, scene: Scene, request: InpaintRequest) -> tuple[Uploads, InpaintRequest]:
         """Repaints the clearest person and their object, or the whole photo if there is no one."""
         if not scene.people:
-            request = request.with_defaults(strength=WHOLE_IMAGE_STRENGTH)
-            return replace(self, region="image"), request.replace(box=(0, 0, *self.photo.size))
+            return self.whole(request, NEW_OBJECT_STRENGTH)
         found = scene.people[0], *scene.objects
         mask = _with_margin(np.logical_or.reduce([each.mask for each in found]))
         if request.object_box:

@@ -7,7 +7,6 @@ from PIL import ImageChops
 from hoifast import read_settings
 from tests.server.support import EDITS, as_file, image_of
 from tests.support.compare import pixel_gap
-from tests.support.pipelines import PROMPT
 from tests.support.scenes import fixed_instances
 
 
@@ -21,9 +20,18 @@ def test_openais_model_names_mean_the_served_model(api, name):
     [("image", {"response_format": "b64_json", "n": 1}), ("image[]", {"quality": "auto", "size": "auto"})],
     ids=["Open WebUI", "LibreChat"],
 )
-def test_an_edit_with_no_mask_repaints_the_person_and_the_object(api, photo, name, fields):
-    data = {"model": "gpt-image-1", "prompt": PROMPT, "steps": 2} | fields
+def test_an_edit_with_no_mask_changes_the_whole_picture_gently(api, mini, photo, name, fields):
+    data = {"model": "gpt-image-1", "prompt": "make the sky darker", "steps": 5} | fields
     response = api.post(EDITS, data=data, files={name: as_file(photo)})
+    (told,), edited = response.json()["data"], image_of(response)
+    assert (told["region"], told["summary"]) == ("image", "repainted the whole picture")
+    assert ImageChops.difference(edited, photo).getbbox() == (0, 0, *photo.size)
+    request = read_settings(edited).request
+    assert request.strength == 0.4 and pixel_gap(edited, mini.inpaint(photo, request).image) == 0
+
+
+def test_an_edit_with_an_object_and_no_mask_repaints_the_subject(api, photo):
+    response = api.upload(EDITS, image=photo, object="horse")
     changed = (np.asarray(image_of(response)) != np.asarray(photo)).any(2)
     assert all(changed[each.mask].mean() > 0.9 for each in fixed_instances(photo.height, photo.width))
     assert not changed[:15, -35:].any()  # the corner that is far from both
@@ -31,14 +39,16 @@ def test_an_edit_with_no_mask_repaints_the_person_and_the_object(api, photo, nam
     assert (told["region"], told["summary"]) == ("subject", "repainted the person and the horse")
 
 
-def test_an_edit_of_a_picture_with_no_one_repaints_all_of_it(api, mini, gate, photo, monkeypatch):
+def test_an_inverted_edit_with_no_mask_keeps_the_subject(api, photo):
+    changed = (np.asarray(image_of(api.upload(EDITS, image=photo, invert_mask=True))) != photo).any(2)
+    assert changed.any() and not any(changed[each.mask].any() for each in fixed_instances(*changed.shape))
+
+
+def test_an_object_for_a_picture_with_no_one_repaints_all_of_it(api, gate, photo, monkeypatch):
     monkeypatch.setattr(type(gate), "__call__", lambda _, images: [[] for _ in images])
-    response = api.upload(EDITS, image=photo)
-    edited = image_of(response)
+    response = api.upload(EDITS, image=photo, object="horse")
     assert response.json()["data"][0]["region"] == "image"
-    assert ImageChops.difference(edited, photo).getbbox() == (0, 0, *photo.size)
-    request = read_settings(edited).request
-    assert request.strength == 0.75 and pixel_gap(edited, mini.inpaint(photo, request).image) == 0
+    assert read_settings(image_of(response)).request.strength == 0.75
 
 
 def test_an_edit_at_one_of_openais_sizes_keeps_its_own_and_says_so(api, photo):

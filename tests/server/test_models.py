@@ -1,13 +1,16 @@
 """Which checkpoint serves an edit, and with which defaults."""
 
+import shutil
+
 import torch
 from diffusers import LCMScheduler
+from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import save_file
 
 from hoifast import read_settings
 from hoifast.loading.source import MINI
 from hoifast.server import Limits, create_app
-from tests.server.support import EDITS, GENERATIONS, image_of, running
+from tests.server.support import EDITS, GENERATIONS, REFINEMENTS, as_file, image_of, running
 from tests.support.checkpoints import random_pipeline
 from tests.support.compare import pixel_gap
 from tests.support.pipelines import PROMPT, load
@@ -25,11 +28,33 @@ def test_edits_use_the_served_checkpoint_and_its_loras(tiny_folder, tmp_path, ph
     assert pixel_gap(image_of(response), expected) == 0 < pixel_gap(expected, without)
 
 
+def test_no_answer_names_the_servers_files(tiny_folder, tmp_path, photo, mask):
+    save_file({"lora_unet_conv_out.diff_b": torch.ones(4)}, lora := tmp_path / "secret-ink.safetensors")
+    save_file({"emb_params": torch.ones(1, 16)}, word := tmp_path / "secret-word.safetensors")
+    vae = shutil.copytree(tiny_folder / "vae", tmp_path / "secret-vae")
+    options = {"loras": [lora], "embeddings": [word], "vae": vae, "safety_checker": False}
+    with load(tiny_folder, **options) as served, running(create_app(served)) as client:
+        own = served.generate(PROMPT, steps=1, rounds=0)
+        origin, recipe = own.origin, PngInfo()
+        hashes = *origin.lora_hashes, origin.vae_hash, origin.model_hash, origin.embeddings[0][1]
+        assert all(each.encode() in own.to_png() for each in ("secret", *hashes))
+        recipe.add_text("parameters", "a <lora:other:1>\nSteps: 2, Seed: 1, Model: other, VAE: other")
+        for response in (
+            client.generate(),
+            client.upload(EDITS, image=photo, mask=mask),
+            client.upload(REFINEMENTS, image=as_file(photo, pnginfo=recipe)[1], mask=mask, candidates=1),
+        ):
+            said = str(image_of(response).info) + str(response.json()["data"][0] | {"b64_json": ""})
+            assert [each for each in ("secret", *hashes) if each in said] == []
+        right, wrong = (client.generate(prompt=f"<lora:{name}:1>") for name in ("secret-ink", "other"))
+    assert right.json()["data"][0]["warnings"] == wrong.json()["data"][0]["warnings"] != []
+
+
 def test_a_server_of_an_inpainting_checkpoint_alone_finds_the_subject(photo, monkeypatch):
     with load("mini", task="inpaint") as pipeline:
         monkeypatch.setattr(pipeline, "warmup", lambda *_, **__: None)
         with running(create_app(pipeline)) as client:
-            assert client.upload(EDITS, image=photo).json()["data"][0]["region"] == "subject"
+            assert client.upload(EDITS, image=photo, object="horse").json()["data"][0]["region"] == "subject"
 
 
 def test_a_distilled_models_own_defaults_are_documented_limited_and_run(tmp_path):
@@ -57,6 +82,6 @@ def test_a_server_for_edits_starts_offline_without_a_detector(photo, mask, tmp_p
         running(create_app(pipeline)) as client,
     ):
         assert client.upload(EDITS, image=photo, mask=mask).status_code == 200
-        refused = client.upload(EDITS, image=photo)
+        refused = client.upload(EDITS, image=photo, object="horse")
     assert (refused.status_code, refused.json()["error"]["param"]) == (422, "mask")
-    assert "cannot detect people" in caplog.text
+    assert "people cannot be detected" in caplog.text

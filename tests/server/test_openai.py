@@ -127,7 +127,7 @@ def test_without_a_mask_the_image_has_the_hole(api, mini, photo, mask):
     response = api.upload(EDITS, image=holed, **FEW)
     assert pixel_gap(image_of(response), expected) == 0
     assert response.json()["data"][0]["region"] == "transparency"
-    assert api.upload(EDITS, image=photo.convert("RGBA")).json()["data"][0]["region"] == "subject"
+    assert api.upload(EDITS, image=photo.convert("RGBA")).json()["data"][0]["region"] == "image"
 
 
 @pytest.mark.parametrize(
