@@ -1,0 +1,1 @@
+"""Studies on real photos: the repair, with painters whose answer is known, and the verb scorer."""
