@@ -1,4 +1,8 @@
-"""What a caller asks for, validated and immutable. Nothing here imports torch, so refusals are instant."""
+"""What a caller asks for, validated and immutable. Nothing here imports torch, so refusals are instant.
+
+A request is plain data: equal requests do the same. A field whose default depends on the task or the model
+holds None until `resolved` fills it, which the pipeline does once, before any work.
+"""
 
 import re
 import secrets
@@ -43,6 +47,7 @@ PlacementName = Literal["token", "prompt"]
 DISTILLED: tuple[SamplerName, ...] = "euler-trailing", "euler-a-trailing", "lcm"  # Lightning, Turbo and LCM
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
 MAX_CANDIDATES = 16
+OPEN: Any = None  # left to `resolved`. It is typed Any because the methods only see resolved requests
 
 
 def _within_limit(text: str) -> str:
@@ -82,6 +87,7 @@ class SamplingOptions(TypedDict, total=False):
     sampler: SamplerName | None
     guidance_scale: float | None
     fast: bool | None
+    lora_set: str | None
 
 
 class RequestOptions(SamplingOptions, total=False):
@@ -146,12 +152,17 @@ class Repeats:
 class Sampling(Options):
     """What every request has. None means a field's default."""
 
-    FAST: ClassVar[Mapping[str, Any]] = FAST_SAMPLING
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {  # of the open fields, where nothing else decides them
+        "prompt_syntax": "a1111",
+        "steps": 50,
+        "sampler": "ddim",
+        "guidance_scale": 7.5,
+    }
 
     prompt: Prompt = Field(description="What the picture shows.")
     negative_prompt: Prompt = Field(default="", description="What to steer away from.")
     prompt_syntax: PromptSyntax = Field(
-        default="a1111",
+        default=OPEN,
         description="a1111 reads (weights:1.3), BREAK and 225 tokens; plain reads 75 tokens as they are.",
     )
     seed: int = Field(
@@ -160,13 +171,16 @@ class Sampling(Options):
         lt=2**63,
         description="Fixes the noise. Random by default.",
     )
-    steps: Steps = Field(default=50, description="Denoising steps.")
-    sampler: SamplerName = Field(default="ddim", description="The solver that takes the steps.")
+    steps: Steps = Field(default=OPEN, description="Denoising steps.")
+    sampler: SamplerName = Field(default=OPEN, description="The solver that takes the steps.")
     guidance_scale: float = Field(
-        default=7.5, ge=0, le=100, description="Classifier-free guidance. At 1 or less there is none."
+        default=OPEN, ge=0, le=100, description="Classifier-free guidance. At 1 or less there is none."
     )
     # It changes the defaults of other fields, and nothing else.
     fast: bool = Field(default=False, description="Trade exactness for speed: fewer steps and evaluations.")
+    lora_set: str | None = Field(
+        default=None, max_length=200, description="One of the LoRA sets that the model was loaded with."
+    )
 
     _repeats: Repeats = Repeats()
 
@@ -197,52 +211,58 @@ class Sampling(Options):
         return cls(prompt, **options)  # type: ignore[arg-type]
 
     def replace(self, **changes: Any) -> Self:
-        """A changed copy. What was left at its default follows a change of `fast` or of the preset."""
-        options = self._chosen()
+        """A changed copy. A field that holds its default follows a change of `fast` or of the preset."""
+        options = self._arguments()
         if "box" in changes:
             options.pop("boxes", None)
         if changes.get("fast", self.fast) != self.fast:
-            for name, value in self.FAST.items():
-                if options.get(name) == (value if self.fast else type(self).model_fields[name].default):
-                    del options[name]
+            options |= {name: None for name in FAST_SAMPLING if options[name] == self._defaults()[name]}
         changed = type(self)(**options | changes)
         changed._repeats = self._repeats
         return changed
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """With a model's own defaults, other than None, for the fields that the caller did not name."""
-        changes = {
-            name: each for name, each in defaults.items() if each is not None and name not in self._named
-        }
+        """With these values, such as a model's own, in the fields that are still open."""
+        changes = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return self.replace(**changes) if changes else self
 
-    @property
-    def _named(self) -> set[str]:
-        from_fast = {name for name, value in self.FAST.items() if self.fast and getattr(self, name) == value}
-        return self.model_fields_set - from_fast
+    def resolved(self) -> Self:
+        """With no open field left."""
+        return self.with_defaults(**self._defaults())
 
-    def _chosen(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in {"seed", *self.model_fields_set}}
+    def _defaults(self) -> dict[str, Any]:
+        return {**self.DEFAULTS, **(FAST_SAMPLING if self.fast else {})}
+
+    def _arguments(self) -> dict[str, Any]:
+        return dict(self)
 
     @model_validator(mode="before")
     @classmethod
-    def _fill(cls, given: Any) -> Any:
+    def _without_shorthands(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return cls._with_defaults({name: value for name, value in given.items() if value is not None})
-
-    @classmethod
-    def _with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """Adds the defaults that depend on other fields."""
+        options = {name: value for name, value in given.items() if value is not None}
         if "box" in options:
             if options.get("boxes"):
                 raise InputError("give either ", Option("box"), " or ", Option("boxes"), field="box")
             options["boxes"] = [options.pop("box")]
-        return {**cls.FAST, **options} if _is_fast(options) else options
+        return cls._with_implied(options)
+
+    @classmethod
+    def _with_implied(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return options
 
 
 class Request(Sampling):
     """One image to generate or refine."""
+
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        **Sampling.DEFAULTS,
+        "method": "pibg+resample",
+        "rounds": 3,
+        "preset": "standard",
+        "inversion": "replay",
+    }
 
     width: Side | None = Field(
         default=None, description="In pixels, a multiple of 8. The model's by default."
@@ -251,20 +271,22 @@ class Request(Sampling):
         default=None, description="In pixels, a multiple of 8. The model's by default."
     )
     method: MethodName = Field(
-        default="pibg+resample",
+        default=OPEN,
         description="How to repair: by the paper's guidance (pibg), by resampling weak regions, by a round "
         "of guidance and then resampling, by one of the paper's ablations, or by its SAG baseline.",
     )
-    rounds: int = Field(default=3, ge=0, le=MAX_ROUNDS, description="The most rounds of repair; 0 is none.")
+    rounds: int = Field(
+        default=OPEN, ge=0, le=MAX_ROUNDS, description="The most rounds of repair; 0 is none."
+    )
     min_gain: float = Field(default=0.01, description="A round that raises the score by less is the last.")
 
     # PIBG.
     preset: PresetName = Field(
-        default="standard", description="PIBG's constants: the paper's, or its authors' code's."
+        default=OPEN, description="PIBG's constants: the paper's, or its authors' code's."
     )
     guidance: Guidance = Field(default=Guidance(), description="Constants that replace the preset's.")
     inversion: InversionName = Field(
-        default="replay", description="How PIBG recovers the sampling run of the last image."
+        default=OPEN, description="How PIBG recovers the sampling run of the last image."
     )
 
     # Resampling.
@@ -328,31 +350,39 @@ class Request(Sampling):
             raise InputError(
                 "SAG has no rounds, so it cannot refine a picture: use another method", field="method"
             )
-        chosen = {name: getattr(self, name) for name in self._named}
-        method = self.method if "method" in chosen else "pibg" if self._asks_for_pibg else "resample"
+        method = self.method or ("pibg" if self._asks_for_pibg else "resample")
         if method == "resample":  # with no draft, the sampling options are the candidates'
-            return self.replace(
-                method=method,
-                resample_steps=chosen.get("resample_steps", chosen.get("steps")),
-                resample_guidance_scale=chosen.get("resample_guidance_scale", chosen.get("guidance_scale")),
+            return self.with_defaults(
+                method=method, resample_steps=self.steps, resample_guidance_scale=self.guidance_scale
             )
         # A photo has no sampling run to replay.
-        inversion = "direct" if self.inversion == "replay" else self.inversion
-        return self.replace(method=method, inversion=inversion, sampler=chosen.get("sampler", "ddim"))
+        return self.replace(
+            method=method, inversion="null-text" if self.inversion == "null-text" else "direct"
+        )
+
+    def _defaults(self) -> dict[str, Any]:
+        defaults = super()._defaults()
+        if self.fast and not self._asks_for_pibg:
+            defaults["method"] = "resample"
+        if self.method == "sag":
+            defaults["rounds"] = 0
+        elif self.guidance.degraded_prompt == "conditional":
+            defaults["rounds"] = 1
+        return defaults
 
     @property
     def _asks_for_pibg(self) -> bool:
-        """Resampling does not know an animal's joints."""
-        return bool(self.model_fields_set & {"preset", "inversion"}) or "animal" in self.guidance.parts
+        """Whether it has an option that only PIBG reads. Resampling does not know an animal's joints."""
+        constants = self._arguments()["guidance"].keys() - DETECTION_CONSTANTS
+        return bool(self.preset or self.inversion or constants) or "animal" in self.guidance.parts
 
-    def _chosen(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
+        """With only those constants that differ from the preset's."""
         usual = _constants(self.preset, self.fast)
-        return super()._chosen() | {
-            "guidance": {name: each for name, each in self.guidance if each != usual[name]}
-        }
+        return dict(self) | {"guidance": {name: each for name, each in self.guidance if each != usual[name]}}
 
     @classmethod
-    def _with_defaults(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _with_implied(cls, options: dict[str, Any]) -> dict[str, Any]:
         if options.get("inversion", "replay") != "replay":
             options.setdefault("sampler", "ddim")
         changes = options.get("guidance", {})
@@ -360,26 +390,21 @@ class Request(Sampling):
             changes = changes.model_dump(exclude_unset=True)
         if isinstance(changes, dict):
             options["guidance"] = _constants(options.get("preset"), _is_fast(options)) | changes
-            if changes.keys() - DETECTION_CONSTANTS:
-                options.setdefault("preset", "standard")  # to name one of its constants is to ask for it
-            if options.get("method") == "sag":
-                options.setdefault("rounds", 0)
-            elif options["guidance"]["degraded_prompt"] == "conditional":
-                options.setdefault("rounds", 1)
-        return super()._with_defaults(options)
+            if changes.keys() - DETECTION_CONSTANTS and changes.keys() != Guidance.model_fields.keys():
+                options.setdefault("preset", "standard")  # to single out a constant is to ask for PIBG
+        return options
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
-        if self.fast and "method" not in self.model_fields_set and not self._asks_for_pibg:
-            self.__dict__["method"] = "resample"  # so that it still counts as a default
         if self.method == "sag" and self.rounds:
             raise ValueError("SAG guides a single pass and has no rounds: leave rounds out")
-        if self.guidance.degraded_prompt == "conditional" and self.rounds > 1 and not self.resamples:
+        only_guides = self.method not in (None, "resample", "pibg+resample")
+        if only_guides and self.guidance.degraded_prompt == "conditional" and (self.rounds or 0) > 1:
             raise ValueError(
                 f"the released guidance runs one round, not {self.rounds}, because it would weaken the "
                 "prompt again in each: use the standard preset for more"
             )
-        if self.inversion != "replay" and self.sampler != "ddim":
+        if self.inversion in ("direct", "null-text") and self.sampler != "ddim":
             raise ValueError(f"{self.inversion} inversion needs the ddim sampler, not {self.sampler}")
         return self
 
@@ -387,8 +412,13 @@ class Request(Sampling):
 class InpaintRequest(Sampling):
     """One inpainting, but for its pictures. Boxes are in the photo's pixels, and end before X2 and Y2."""
 
-    steps: Steps = Field(default=45, description="Denoising steps.")
-    sampler: SamplerName = Field(default="ddpm", description="The solver that takes the steps.")
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        **Sampling.DEFAULTS,
+        "steps": 45,
+        "sampler": "ddpm",
+        "strength": 1.0,
+    }
+
     object: str | None = Field(
         default=None,
         max_length=200,
@@ -408,7 +438,7 @@ class InpaintRequest(Sampling):
     )
     control_scale: float = Field(default=0.9, ge=0, le=10, description="The ControlNet's strength.")
     strength: float = Field(
-        default=1.0,
+        default=OPEN,
         ge=0.05,
         le=1,
         description="How much of what is there gives way to noise. That share of the steps is taken.",

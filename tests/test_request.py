@@ -1,4 +1,8 @@
+import json
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hoifast import Guidance, InpaintRequest, InputError, Request
 
@@ -35,16 +39,13 @@ def test_a_bad_value_is_refused_in_one_line(options, says):
 
 
 def test_the_default_number_of_rounds_follows_the_preset_and_the_method():
-    assert [Request("", **options).rounds for options in ({}, {"preset": "released"}, {"method": "sag"})] == [
-        3,
-        1,
-        0,
-    ]
+    changes = {}, {"preset": "released"}, {"method": "sag"}
+    assert [Request("").replace(**each).resolved().rounds for each in changes] == [3, 1, 0]
 
 
-@pytest.mark.parametrize("given", [{"blur_sigma": 2}, Guidance(blur_sigma=2)], ids=["dict", "Guidance"])
-def test_given_constants_replace_only_themselves(given):
-    guidance = Request("", preset="released", guidance=given).guidance
+@pytest.mark.parametrize("constants", [{"blur_sigma": 2}, Guidance(blur_sigma=2)], ids=["dict", "Guidance"])
+def test_given_constants_replace_only_themselves(constants):
+    guidance = Request("", preset="released", guidance=constants).guidance
     assert (guidance.blur_sigma, guidance.pose_scale, guidance.contact_pairs) == (2, 3, 3)
 
 
@@ -55,15 +56,49 @@ def test_a_change_of_preset_brings_its_constants():
 
 @pytest.mark.parametrize("kind", [Request, InpaintRequest])
 def test_fast_changes_defaults_and_leaves_choices(kind):
-    exact, fast = kind("", seed=0), kind("", seed=0, fast=True)
+    exact, fast = kind("", seed=0).resolved(), kind("", seed=0, fast=True).resolved()
     assert fast.steps < exact.steps and fast.sampler != exact.sampler
-    assert (exact.replace(fast=True), fast.replace(fast=False), kind("", seed=0, fast="no")) == (
-        fast,
-        exact,
-        exact,
+    for changed, wanted in (exact.replace(fast=True), fast), (fast.replace(fast=False), exact):
+        assert (changed.resolved().steps, changed.resolved().sampler) == (wanted.steps, wanted.sampler)
+    assert kind("", seed=0, fast="no").resolved() == exact
+    assert kind("", steps=30, fast=True).resolved().steps == kind("", steps=30).replace(fast=True).steps == 30
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "fast": st.booleans(),
+            "steps": st.sampled_from([12, 50]),
+            "guidance_scale": st.just(7.5),
+            "method": st.sampled_from(["pibg", "resample", "pibg+resample"]),
+            "preset": st.sampled_from(["standard", "released"]),
+            "inversion": st.sampled_from(["replay", "direct"]),
+            "guidance": st.sampled_from([{"pose_scale": 1}, {"parts": ["hands"]}, {"merge_degraded": False}]),
+        },
     )
-    assert kind("", steps=30, fast=True).steps == kind("", steps=30).replace(fast=True).steps == 30
-    assert kind(**fast.model_dump()) == fast
+)
+def test_a_request_means_what_it_holds(options):
+    request = Request("x", seed=1, **options)
+    for twin in (
+        Request(**request.model_dump()),
+        Request(**json.loads(request.model_dump_json())),
+        request.replace(seed=1),
+    ):
+        assert twin == request and twin.resolved() == request.resolved()
+        assert twin.for_refining().resolved() == request.for_refining().resolved()
+    resolved = request.resolved()
+    assert Request(**resolved.model_dump()).resolved() == resolved
+    assert None not in [getattr(resolved, name) for name in Request.DEFAULTS]
+
+
+def test_requests_that_refine_differently_are_not_equal():
+    plain, asking = Request("x", seed=1), Request("x", seed=1, preset="standard")
+    assert plain != asking and (plain.for_refining().method, asking.for_refining().method) == (
+        "resample",
+        "pibg",
+    )
 
 
 def test_fast_keeps_to_ddim_where_there_is_an_inversion():

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
 import click
-from pydantic import BaseModel
 
 from hoifast.errors import Option
 from hoifast.loading.spec import OPTIONS
 from hoifast.presets import FAST_SAMPLING, Guidance, PresetName
-from hoifast.request import DtypeName, EngineName, PromptSyntax, Request, SamplerName
+from hoifast.request import DtypeName, EngineName, PromptSyntax, Request, SamplerName, Sampling
 
 F = TypeVar("F", bound=Callable[..., Any])
 MODEL_OPTIONS = tuple(name for name in OPTIONS if name not in ("task", "batch_size"))
@@ -55,11 +54,11 @@ def choice(name: str, names: Any, help: str) -> Callable[[F], F]:
 
 
 def request_option(
-    model: type[BaseModel], name: str, kind: Any, default: object = None, **more: Any
+    model: type[Sampling], name: str, kind: Any, default: object = None, **more: Any
 ) -> Callable[[F], F]:
     """The option for a request's field, with its description. If it is not given, the field stays unset."""
     field = model.model_fields[name]
-    shown = field.default if default is None else default
+    shown = model.DEFAULTS.get(name, field.default) if default is None else default
     help = f"{field.description}" + ("" if kind is bool or shown in (None, "") else f"  [default: {shown}]")
     if kind is bool:
         return click.option(flag(Option(name)), is_flag=True, default=None, help=help)

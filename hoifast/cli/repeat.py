@@ -16,7 +16,7 @@ def changed(stored: Request, fields: Mapping[str, Any]) -> Request:
     changes = {name: value for name, value in fields.items() if value not in (None, {})}
     if "guidance" in changes:
         changes["guidance"] = stored.guidance.model_dump() | changes["guidance"]
-    if "method" in changes and not stored.rounds:  # a method is asked for in order to run it
+    if "method" in changes and stored.rounds == 0:  # a method is asked for in order to run it
         changes.setdefault("rounds", None)
     return stored.replace(**changes)
 
@@ -38,7 +38,7 @@ def with_named_loras(requests: Sequence[Sampling], given: Sequence[Lora], folder
     """`given`, and those in `folder` that the prompts' tags or the repeated picture name."""
     if not absolute(folder).is_dir():
         raise InputError(f"there is no folder {folder}: correct --lora-dir")
-    texts = {request.prompt for request in requests if request.prompt_syntax == "a1111"}
+    texts = {request.prompt for request in requests if request.prompt_syntax != "plain"}
     tags = [prompts.lora_tags(text) for text in texts] or [{}]
     wanted, *others = [{name: prompts.tag_scale(text) for name, text in each.items()} for each in tags]
     if any(other != wanted for other in others):

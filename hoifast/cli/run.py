@@ -60,7 +60,7 @@ def run(
     files = Output(
         output,
         images=len(requests),
-        rounds=getattr(requests[0], "rounds", 0),
+        rounds=getattr(requests[0].resolved(), "rounds", 0),
         keep_all=keep_all,
         explain=explain,
         inputs=[*set(photos), *other_inputs],

@@ -188,5 +188,5 @@ def _gecho(
         images=absolute(images),
         categories=categories or gecho.DEFAULT_CATEGORIES,
         limit=n,
-        request=InpaintRequest("", **fields),
+        request=InpaintRequest("", **fields | {"seed": fields.get("seed") or 0}),
     )

@@ -67,11 +67,10 @@ def sample(
 ) -> Summary:
     """Adds what `folder` lacks, for up to `limit` pairs of each category. `options` go to `Pipeline.load`.
 
-    `request` has the settings of all images. Its seed, 0 by default, is added to each pair's own.
+    `request` has the settings of all images. Its seed is added to each pair's own.
     """
     methods, spec = checked_methods(methods, "gecho"), ModelSpec.of(**{"task": "inpaint"} | options)
-    base = request or InpaintRequest("")
-    base = base.replace(prompt="", seed=base.seed if "seed" in base.model_fields_set else 0)
+    base = (request or InpaintRequest("", seed=0)).replace(prompt="")
     if (adapted := [each for each in methods if each != INPAINT_BASELINE]) and not spec.open_adapter():
         raise InputError(
             f"{adapted[0]} needs a ControlNet: give ",

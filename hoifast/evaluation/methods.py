@@ -66,7 +66,7 @@ def requests_for(names: Collection[str], base: Request) -> dict[str, list[Reques
         repair, kept, _ = METHODS[name]
         iterated = Method(repair, None) in map(METHODS.get, names)
         # After an inversion, round 1 is no longer a guided pass from the draft's own noise.
-        if kept is None or (iterated and base.inversion == "replay"):
+        if kept is None or (iterated and base.resolved().inversion == "replay"):
             request = base.replace(method=repair)
         else:
             request = base.replace(method=repair, rounds=kept, inversion="replay")

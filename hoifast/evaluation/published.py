@@ -106,7 +106,7 @@ def caveats(sets: Sequence[ImageSet], group: Group) -> list[str]:
 
 def _caveats(images: ImageSet, group: Group) -> Iterator[str]:
     manifest = images.manifest
-    request = manifest.request if manifest else Request("", preset="benchmark")
+    request = manifest.request if manifest else Request("", preset="benchmark").resolved()
     if not isinstance(request, Request):
         assert manifest
         yield f"The paper inpaints with Stable Diffusion 2.1, and these images are by {manifest.model}."

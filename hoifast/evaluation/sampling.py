@@ -95,7 +95,7 @@ def sample(
     """
     folder, methods = Path(folder), checked_methods(methods, "sa-hoi")
     base = (request or Request("")).replace(prompt="", seed=0, method="pibg")
-    if not base.rounds:
+    if base.rounds == 0:
         raise InputError(
             Option("rounds"), " should be at least 1: for unguided images, use ", Option("method", "plain")
         )

@@ -99,7 +99,10 @@ class SampleWriter:
         networks = {name: each for name, each in self.spec.fingerprint().items() if name not in unused}
         fields["categories"] = distinct(fields["categories"], "name each one once")
         return Manifest(
-            model=str(self.spec.resolved().name), request=request, networks=shortened(networks), **fields
+            model=str(self.spec.resolved().name),
+            request=request.resolved(),
+            networks=shortened(networks),
+            **fields,
         )
 
     @contextmanager

@@ -68,7 +68,7 @@ def broken_part(photo: Image.Image, request: Request, mask: ImageSource | None) 
         raise InputError(
             Option("mask"), " and ", Option("boxes"), " each say what is broken: give one of them"
         )
-    if request.method != "resample" or not request.rounds:
+    if request.method != "resample" or request.rounds == 0:
         given = Option("boxes" if request.boxes else "mask")
         raise InputError(given, " needs at least one round of ", Option("method", "resample"))
     if mask is None:

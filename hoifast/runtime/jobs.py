@@ -103,7 +103,7 @@ def analyze(models: ModelRegistry, image: ImageSource, request: Request) -> JobG
     models.load_perception(request.guidance.parts)
 
     def job() -> Job[Analysis]:
-        state = RepairState(loaded.model, request, None, None)
+        state = RepairState(loaded.model, request.resolved(), None, None)
         (seen,) = yield from state.analyze([photo])
         assert seen.scene is not None and seen.score is not None
         return Analysis(seen.score, seen.scene, tuple(state.findings(seen.scene)))

@@ -79,7 +79,7 @@ class Model(ImageModel):
         request = request.with_defaults(**self._defaults)
         if isinstance(request, InpaintRequest) and self.inpaints and self.networks.pooled_width:
             request = request.with_defaults(strength=0.99)  # as in diffusers, not from pure noise
-        self._check(request)
+        self._check(request := request.resolved())
         return request
 
     def notes(self, request: Sampling) -> Iterator[str]:

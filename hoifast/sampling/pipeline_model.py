@@ -55,16 +55,16 @@ class PipelineModel(ImageModel):
             "guidance_scale": self._default(self._scale),
         }
         if isinstance(request, Request):
-            if request.inversion != "replay":
+            if request.inversion in ("direct", "null-text"):
                 raise self._refusal("inversion", request.inversion, "replay")
             defaults["method"] = "resample"
             for name, side in ("width", request.width), ("height", request.height):
                 if side and side % self.factor:
                     multiple = f" should be a multiple of {self.factor} for a {self.family}"
                     raise InputError(Option(name), f"{multiple}, not {side}")
-            if not request.rounds and request.method != "sag":  # a draft alone is the same by every method
+            if request.rounds == 0 and request.method != "sag":  # a draft alone is the same by every method
                 request = request.replace(method="resample")
-        request = request.with_defaults(**defaults)
+        request = request.with_defaults(**defaults).resolved()
         for name in "method", "sampler", "prompt_syntax":
             if name in defaults and (value := getattr(request, name)) != defaults[name]:
                 if not request.repeats.origin:

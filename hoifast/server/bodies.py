@@ -227,7 +227,7 @@ class RefinementBody(PhotoBody):
         (request,) = requests
         if "prompt" in self.sent:
             return [pipeline.submit_refine(uploads.photo, request, mask=uploads.mask, **how)]
-        options = request.model_dump(exclude_unset=True, exclude={"prompt"}) | {"seed": request.seed}
+        options = request.model_dump(exclude={"prompt"})
         return [pipeline.submit_refine(uploads.photo, None, mask=uploads.mask, **options, **how)]
 
 

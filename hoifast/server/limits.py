@@ -61,7 +61,7 @@ class Limits:
 
     def pixels_held(self, requests: Sequence[Request | InpaintRequest], photo_pixels: int) -> int:
         """The photo is kept until it is answered, and so is a copy for each of its images or rounds."""
-        first = requests[0]
+        first = requests[0].resolved()
         held = photo_pixels * (1 + (first.rounds if isinstance(first, Request) else len(requests)))
         if held > self.max_queue_pixels:
             raise InputError(

@@ -120,7 +120,7 @@ class Service:
     def completed(self, task: TaskName, request: Any) -> Any:
         """With the model's own defaults, such as a distilled one's few steps, once that model is served."""
         is_served = self.state in ("ready", "draining") and task in self.model.tasks
-        return self._loaded(task).model.completed(request) if is_served else request
+        return self._loaded(task).model.completed(request) if is_served else request.resolved()
 
     def _loaded(self, task: TaskName) -> LoadedModel:
         return self.pipeline.models.for_task("inpaint" if task == "inpaint" else "generate")

@@ -75,7 +75,7 @@ class Settings(Options):
             raise InputError(option, " needs a ControlNet: give ", Option("adapter"), ", or leave it out")
         if unknown := set(self.inpainting) - set(SHARED_FIELDS):
             raise InputError(Option("inpainting"), f" takes {', '.join(SHARED_FIELDS)}, not {min(unknown)!r}")
-        request = InpaintRequest(prompt="", **self.inpainting)
+        request = InpaintRequest(prompt="", **self.inpainting).resolved()
         inpainting = {name: getattr(request, name) for name in SHARED_FIELDS}
         placement = self.placement or ("box" if has_adapter else None)
         return self.model_copy(update={"placement": placement, "inpainting": inpainting})

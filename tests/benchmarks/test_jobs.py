@@ -20,7 +20,7 @@ RESAMPLE_STEPS = 12  # the default of a candidate
 
 def share(workload, steps):
     """The same share of the workload's steps as `steps` is of the usual 50, rounded up."""
-    return math.ceil(steps * workload.steps / Request("").steps)
+    return math.ceil(steps * workload.steps / Request("").resolved().steps)
 
 
 def race_jobs(benchmark, job, runs, steps, *, repeats, images=1):
@@ -60,7 +60,7 @@ def test_generate(benchmark, contenders, workload):
 
 
 def test_fast(benchmark, contenders, workload):
-    steps = share(workload, Request("", fast=True).steps)
+    steps = share(workload, Request("", fast=True).resolved().steps)
     time_generate(benchmark, contenders, "fast", [*ENGINES, *TUNED], steps, fast=True)
 
 

@@ -41,7 +41,7 @@ def time_network(benchmark, contenders, model, job, ours, theirs):
 
 def test_step(benchmark, contenders, model):
     def ours(model, latents):
-        contexts = model.plan(Request(PROMPT), latents[0]).contexts[:1]
+        contexts = model.plan(Request(PROMPT).resolved(), latents[0]).contexts[:1]
         times = model.engine.conditioning.time(torch.tensor([500.0]))
         return lambda: model.engine.unet(latents, times, contexts)[0][0]
 

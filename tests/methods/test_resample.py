@@ -328,7 +328,7 @@ def test_pibgs_round_comes_first_and_never_ends_the_loop(pipe):
 )
 def test_the_default_method_follows_what_was_asked_for(options, generating, refining):
     request = Request("", **options).replace(seed=1)
-    assert (request.method, request.for_refining().method) == (generating, refining)
+    assert (request.resolved().method, request.for_refining().method) == (generating, refining)
     assert request.for_refining().for_refining() == request.for_refining()
 
 
