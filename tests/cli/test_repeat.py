@@ -126,7 +126,7 @@ def test_a_picture_of_a1111s_is_repeated_as_far_as_it_can_be():
 )
 def test_a1111s_settings_are_taken_or_listed(fields, sampler, left):
     request = read_request(with_text(parameters=f"a\nSteps: 3, RNG: CPU, {fields}"))
-    assert request.sampler == sampler
+    assert request.resolved().sampler == sampler
     assert request.repeats.notes[1:] == ((f"These settings are not repeated: {left}.",) if left else ())
 
 
