@@ -1,7 +1,7 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
-import hypothesis
 import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -13,8 +13,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one
 os.environ["HF_HUB_OFFLINE"] = "1"
 
-hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
-hypothesis.settings.load_profile("quick")
+if find_spec("hypothesis"):  # `tools.gpu_check` runs without it
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+    settings.load_profile("quick")
 
 pytest_plugins = ["tests.support.adapters", "tests.support.pipelines"]
 

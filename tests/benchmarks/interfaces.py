@@ -6,12 +6,12 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from hoifast.server import create_app
-from tests.server.support import running
-
 
 @contextmanager
 def client_of(pipeline, task):
+    from hoifast.server import create_app  # the other benchmarks run without the server's packages
+    from tests.server.support import running
+
     with running(create_app(pipeline, tasks=[task])) as client:
         client.timeout = None
         yield client

@@ -10,20 +10,17 @@ from PIL import Image
 
 from hoifast import Pipeline, Request
 from hoifast.cli import main
-from hoifast.server import create_app
 from hoifast_engines import cache, live
 from hoifast_engines.backends.pytorch import TritonBackend
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
-from tests.server.support import image_of, running
 from tests.support.checkpoints import random_xl_pipeline
-from tests.support.compare import DEVICE, random, relative_error
+from tests.support.compare import DEVICE, psnr, random, relative_error
 from tests.support.families import random_flux
 from tests.support.pipelines import PROMPT, load, load_stock
 from tests.support.scenes import FixedDetector
 from tests.training.conftest import base, command, scenes, train  # noqa: F401
 from tools.mini.render.scene import render
-from tools.mini.rounds import psnr
 
 pytestmark = pytest.mark.gpu
 QUICK = {"seed": 0, "steps": 2}
@@ -159,6 +156,10 @@ def test_a_live_pipeline_runs_on_the_engine_that_was_named(tiny_folder, monkeypa
 
 
 def test_the_server_gives_the_pipelines_picture(on_gpu, monkeypatch):
+    pytest.importorskip("fastapi")
+    from hoifast.server import create_app
+    from tests.server.support import image_of, running
+
     monkeypatch.setattr(on_gpu, "warmup", lambda *_, **__: None)  # test_tuning.py has it
     with running(create_app(on_gpu)) as client:
         response = client.post("/v1/images/generations", json={"prompt": PROMPT, "rounds": 0, **QUICK})
@@ -172,6 +173,7 @@ def test_sample_tunes_and_evaluate_scores(tiny_folder, tmp_path):
     assert any(entry.recall("choices") for entry in cache.entries())
     (picture,) = (tmp_path / "run").rglob("*.png")
     assert Image.open(picture).size == (64, 64)
+    pytest.importorskip("torch_fidelity")
     assert json.loads(
         hoifast("evaluate", tmp_path / "run", "--model", "mini", "--json", "-o", tmp_path / "report")
     )
@@ -179,6 +181,7 @@ def test_sample_tunes_and_evaluate_scores(tiny_folder, tmp_path):
 
 @pytest.mark.usefixtures("empty_cache")
 def test_an_adapter_trained_on_the_device_can_synthesize(train, base, scenes, tmp_path, races):  # noqa: F811
+    pytest.importorskip("peft")
     adapter, run = tmp_path / "adapter", ("--device", "cuda", "--steps", 1, "--batch-size", 1)
     train("controlnet", *run, "-o", adapter)
     train("lora", *run, "--adapter", adapter)

@@ -14,9 +14,8 @@ from hoifast_engines.tuning import DEFAULT, Tuner
 from hoifast_kernels import layer_norm
 from tests.engines.conftest import small_folder  # noqa: F401
 from tests.simulated_cuda import timeline
-from tests.support.compare import DEVICE, random
+from tests.support.compare import DEVICE, psnr, random
 from tests.support.pipelines import PROMPT, load
-from tools.mini.rounds import psnr
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("empty_cache")]
 GUIDED = Request(PROMPT, seed=0, steps=2, rounds=1, method="blur")

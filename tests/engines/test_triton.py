@@ -15,9 +15,8 @@ from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
 from hoifast_kernels import operations
 from tests.support.checkpoints import SD15, quickly_random
-from tests.support.compare import DEVICE, random, relative_error
+from tests.support.compare import DEVICE, psnr, random, relative_error
 from tests.support.pipelines import PROMPT, load
-from tools.mini.rounds import psnr
 
 pytest.importorskip("triton")
 gpu = pytest.mark.gpu

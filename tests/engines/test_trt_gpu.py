@@ -7,10 +7,9 @@ from hoifast import Request
 from hoifast.perception.pose import PoseModel
 from hoifast_engines import cache
 from hoifast_engines.probes import probes
-from tests.support.compare import DEVICE, random, relative_error
+from tests.support.compare import DEVICE, psnr, random, relative_error
 from tests.support.pipelines import PROMPT, load
 from tests.support.rtmpose import export_rtmpose, needs_mmpose
-from tools.mini.rounds import psnr
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("needs_tensorrt")]
 

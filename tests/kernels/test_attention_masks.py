@@ -8,13 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pybind11
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from hoifast_kernels import attention_masks, extension
+from tests.kernels.cases import drawn
 from tests.support.compare import DEVICE
 
 HERE = Path(__file__).parent
@@ -44,6 +42,7 @@ def masks_of(request, tmp_path_factory):
 def build_for_cpu(target):
     if not shutil.which("g++") or not sysconfig.get_platform().startswith("linux"):
         pytest.skip("needs g++ on Linux")
+    pybind11 = pytest.importorskip("pybind11")
     includes = [HERE / "cuda_on_cpu", pybind11.get_include(), sysconfig.get_path("include")]
     sources = [SOURCES / "binding.cpp", SOURCES / "attention_masks.cu"]
     flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", *(f"-I{path}" for path in includes)]
@@ -65,13 +64,15 @@ def slow_maps(points, variances, height, width, factor):
     return (maps / maps.max((1, 2), keepdims=True))[:, ::factor, ::factor]
 
 
-@given(
-    seed=st.integers(0, 2**16),
-    maps=st.integers(1, 3),
-    count=st.integers(1, 9),
-    rows=st.integers(1, 19),
-    columns=st.integers(1, 19),
-    factor=st.sampled_from([1, 2, 4]),
+@drawn(
+    20,
+    (0, 1, 1, 1, 1, 1),
+    seed=range(2**16),
+    maps=range(1, 4),
+    count=range(1, 10),
+    rows=range(1, 20),
+    columns=range(1, 20),
+    factor=[1, 2, 4],
 )
 def test_masks_follow_the_formula(masks_of, seed, maps, count, rows, columns, factor):
     rng = np.random.default_rng(seed)

@@ -1,14 +1,15 @@
-"""The step's two kernels and their references, against the formulas in fp64 with SciPy's blur."""
+"""The step's two kernels and their references, against the formulas in fp64 with OpenCV's blur."""
 
+from itertools import combinations, permutations
+
+import cv2
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
-from scipy.ndimage import gaussian_filter
 
 from hoifast_kernels import degrade, guided_update
 from hoifast_kernels.coefficients import Coefficients
+from tests.kernels.cases import drawn
 from tests.support.compare import DEVICE, random, relative_error
 
 pytest.importorskip("triton")
@@ -28,14 +29,15 @@ def doubles(*tensors):
 
 
 @both
-@settings(max_examples=10)
-@given(
-    seed=st.integers(0, 999),
-    height=st.integers(1, 11),
-    width=st.integers(1, 11),
-    radii=st.lists(st.integers(0, 5), min_size=1, max_size=2),
+@drawn(
+    8,
+    (0, 1, 1, [0]),
+    (0, 3, 5, [15, 1]),  # more taps than the kernel reads at once
+    seed=range(1000),
+    height=range(1, 12),
+    width=range(1, 12),
+    radii=[*combinations(range(6), 1), *permutations(range(6), 2)],
 )
-@example(seed=0, height=3, width=5, radii=[15, 1])  # more taps than the kernel reads at once
 def test_degrade_follows_its_formula(kind, seed, height, width, radii):
     batch = len(radii)
     latents, outputs = (
@@ -47,7 +49,7 @@ def test_degrade_follows_its_formula(kind, seed, height, width, radii):
     expected = []
     for c, x, (unconditional, _), mask in zip(rows, *doubles(latents, outputs, masks), strict=True):
         clean = (x - c.noise * (c.from_output * unconditional + c.from_latent * x)) / c.signal
-        blurred = gaussian_filter(clean, c.blur_sigma, mode="mirror", radius=int(c.blur_radius), axes=(0, 1))
+        blurred = cv2.GaussianBlur(clean, (2 * int(c.blur_radius) + 1,) * 2, c.blur_sigma)  # it reflects
         expected.append(x + c.signal * mask[..., None] * (blurred - clean))
     actual = getattr(degrade, kind)(latents, outputs, masks, table, max(radii))
     assert relative_error(actual, torch.from_numpy(np.array(expected))) < 3e-6

@@ -1,12 +1,11 @@
 """Each kernel and its reference against torch's own layer in fp64. Without a GPU, Triton interprets them."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 
 from hoifast_kernels import (
     add_linear,
@@ -18,6 +17,7 @@ from hoifast_kernels import (
     interleave,
     layer_norm,
 )
+from tests.kernels.cases import drawn
 from tests.support.compare import DEVICE, random, relative_error
 
 pytest.importorskip("triton")
@@ -163,16 +163,15 @@ def test_convolution_matches_pytorch(dtype, channels, taps, stride):
     assert convolution_error(convolution.fused, x, 64, taps, stride) < max(LIMITS[dtype], 1e-5)
 
 
-@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    shape=st.tuples(st.integers(1, 3), st.integers(1, 13), st.integers(1, 13), st.sampled_from([64, 128])),
-    channels=st.sampled_from([4, 72]),
-    tiles=st.sampled_from(convolution.TILES[:2]),
-    multiprocessors=st.sampled_from([1, 7, 132]),
+@drawn(
+    7,
+    ((1, 1, 1, 64), 4, convolution.TILES[0], 1),
+    ((1, 2, 131, 64), 4, convolution.TILES[0], 132),  # wider than a tile
+    shape=list(product(range(1, 4), range(1, 14), range(1, 14), [64, 128])),
+    channels=[4, 72],
+    tiles=convolution.TILES[:2],
+    multiprocessors=[1, 7, 132],
 )
-@example(
-    shape=(1, 2, 131, 64), channels=4, tiles=convolution.TILES[0], multiprocessors=132
-)  # wider than a tile
 def test_split_k_convolution_on_any_small_map(loads, monkeypatch, shape, channels, tiles, multiprocessors):
     monkeypatch.setattr(hardware, "multiprocessors", lambda _: multiprocessors)
     x = random(*shape, dtype=torch.float16)

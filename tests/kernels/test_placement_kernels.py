@@ -1,12 +1,13 @@
 """GeCHO's two kernels, and their references, against stored matrices and torch's quantile."""
 
+from itertools import product
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from hoifast_kernels import object_mask, token_attention
 from hoifast_kernels.attention import split_heads
+from tests.kernels.cases import drawn
 from tests.support.compare import DEVICE, random, relative_error
 from tests.support.plain_gecho import mask_from
 
@@ -37,11 +38,7 @@ def test_token_attention_follows_its_formula(kind, dtype, queries, tokens, heads
 
 
 @KINDS
-@given(
-    grid=st.tuples(st.integers(2, 12), st.integers(2, 12)),
-    zoom=st.sampled_from([1, 4]),
-    seed=st.integers(0, 99),
-)
+@drawn(20, ((2, 2), 1, 0), grid=list(product(range(2, 13), repeat=2)), zoom=[1, 4], seed=range(100))
 def test_object_mask_follows_its_formula(kind, grid, zoom, seed):
     maps, holes = random(2, 3, *grid, seed=seed).exp(), random(2, *(zoom * side for side in grid)) > -1
     expected = mask_from(maps.double().mean(1), holes[:, None].double())[:, 0] > 0

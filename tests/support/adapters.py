@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from diffusers import ControlNetModel, DDPMScheduler, StableDiffusionControlNetInpaintPipeline
-from peft import LoraConfig, get_peft_model
 
 from hoifast.loading.adapter import MANIFEST, Manifest, architecture
 from tests.support.checkpoints import TINY, perturbed, random_pipeline
@@ -40,9 +39,10 @@ def write_adapter(folder, unet, controlnet, *, rank=2):
     (folder / MANIFEST).write_text(manifest.model_dump_json())
     if not rank:
         return unet
+    peft = pytest.importorskip("peft")
     targets = r".*resnets\.\d+\.conv[12]"
-    config = LoraConfig(r=rank, lora_alpha=rank / 2, target_modules=targets, init_lora_weights=False)
-    adapted = get_peft_model(copy.deepcopy(unet), config)
+    config = peft.LoraConfig(r=rank, lora_alpha=rank / 2, target_modules=targets, init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(unet), config)
     adapted.save_pretrained(folder / "lora")
     return adapted.merge_and_unload().requires_grad_(False)
 

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import torch
 
@@ -14,6 +15,10 @@ def pixel_gap(first, second):
     """The largest difference between two images, in 8-bit levels."""
     assert first.size == second.size
     return int(np.abs(np.asarray(first).astype(int) - np.asarray(second)).max())
+
+
+def psnr(first, second):
+    return cv2.PSNR(np.asarray(first), np.asarray(second))
 
 
 def random(*shape, seed=0, dtype=torch.float32, device=DEVICE):

@@ -1,7 +1,6 @@
 import shutil
 
 import pytest
-from accelerate.state import AcceleratorState, GradientState
 from click.testing import CliRunner
 
 from hoifast.cli import main
@@ -13,8 +12,9 @@ from tools.mini.render.scene import render
 
 def forget_accelerator():
     """accelerate keeps one precision and device for a process, and these tests are many runs in one."""
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    state = pytest.importorskip("accelerate.state")
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,12 @@ _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
     type=click.Path(True, file_okay=False, resolve_path=True, path_type=Path),
     help="Compare the detectors on these, with COCO's weights.",
 )
-def main(work: Path, chosen: tuple[str, ...], minutes: float | None, photos: Path | None) -> None:
+@click.option(
+    "--pose-model",
+    type=click.Path(True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="An ONNX RTMPose-m for the benchmarks to count, where mmpose is not installed.",
+)
+def main(work: Path, chosen: tuple[str, ...], minutes: float | None, **inputs: Path | None) -> None:
     """Runs each stage that has not passed yet, the most valuable first, and updates docs/results.md.
 
     A stage takes under 8 minutes, and one that fails stops no other. Without a GPU this is a rehearsal, on
@@ -34,7 +39,7 @@ def main(work: Path, chosen: tuple[str, ...], minutes: float | None, photos: Pat
     setup = device_key("any", torch.device("cpu" if rehearsal else "cuda:0"))
     progress = Progress(work, setup)
     page = work / "results.md" if rehearsal else ROOT / "docs" / "results.md"
-    planned = stages(work, rehearsal=rehearsal, photos=photos)
+    planned = stages(work, rehearsal=rehearsal, **inputs)
     wanted = [stage for stage in planned if stage.name in chosen or not chosen]
     for stage in wanted:
         if not chosen and progress.outcome(stage) == "passed":

@@ -1,6 +1,9 @@
 """Writes the tables and the chart between two markers of a Markdown page."""
 
+import re
 from collections.abc import Mapping, Sequence
+from html import escape
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +35,29 @@ def _benchmark_row(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _draw(rows: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
+    """A bar for each row, and a dashed line at the baseline's speed."""
+    left, unit, height = 520, 300 / max(1, *(row["speed_up"] for row in rows)), 44 + 24 * len(rows)
+    shapes = [
+        '<rect width="100%" height="100%" fill="white"/>',
+        f'<text x="{left}" y="20" font-weight="bold">{escape(title)}: times as fast as the baseline</text>',
+        f'<path d="M{left + unit:.1f} 30V{height}" stroke="grey" stroke-dasharray="4"/>',
+    ]
+    for y, row in zip(count(36, 24), rows):
+        label = f"{row['job']} on {row['case']}, against {_baseline(row).replace('`', '')}"
+        width = unit * row["speed_up"]
+        shapes += [
+            f'<text x="{left - 8}" y="{y + 14}" text-anchor="end">{escape(label)}</text>',
+            f'<rect x="{left}" y="{y}" width="{width:.1f}" height="18" fill="#2f6fb3"/>',
+            f'<text x="{left + width + 4:.1f}" y="{y + 14}">{row["speed_up"]:.2f}×</text>',
+        ]
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 960 {height}" style="font: 13px sans-serif">'
+    path.write_text("\n".join([svg, *shapes, "</svg>\n"]), encoding="utf-8")
 
-    figure = Figure((10, 1.2 + 0.32 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    labels = [f"{row['job']} on {row['case']}, against {_baseline(row).replace('`', '')}" for row in rows]
-    bars = axes.barh(range(len(rows)), [row["speed_up"] for row in rows], tick_label=labels, color="#2f6fb3")
-    axes.bar_label(bars, fmt="%.2f×", padding=3)
-    axes.axvline(1, color="grey", linestyle="--", zorder=0)
-    axes.set(title=title, xlabel="Times as fast as the baseline")
-    axes.margins(x=0.12)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None})
+
+def _counted(stages: Sequence[Stage], progress: Progress) -> str:
+    """What the benchmarks say that their whole jobs include, and leave out."""
+    logs = "".join(stage.log(progress.work).read_text("utf-8") for stage in stages if progress.figures(stage))
+    return " ".join(dict.fromkeys(re.findall(r"^(?:NOT c|C)ounted.*", logs, re.MULTILINE)))
 
 
 def write(page: Path, stages: Sequence[Stage], progress: Progress, *, rehearsal: bool) -> None:
@@ -60,7 +73,7 @@ def write(page: Path, stages: Sequence[Stage], progress: Progress, *, rehearsal:
         if compared := [row for row in timed if row["baseline"]]:
             _draw(compared, "Rehearsal on a CPU" if rehearsal else device, page.with_name(CHART))
             parts.append(f"![hoifast's speed-up over each baseline]({CHART})")
-        parts.append(table(list(map(_benchmark_row, timed))))
+        parts += table(list(map(_benchmark_row, timed))), _counted(stages, progress)
     parts += [table(rows) for rows in tables if "job" not in rows[0]]
     parts.append(table([{"Stage": stage.name, "Outcome": progress.outcome(stage)} for stage in stages]))
 
@@ -69,4 +82,4 @@ def write(page: Path, stages: Sequence[Stage], progress: Progress, *, rehearsal:
         text += f"\n{START}\n{END}\n"
     before, after = text.partition(START)[0], text.partition(END)[2]
     with atomic_write(page) as scratch:
-        scratch.write_text("\n\n".join([before + START, *parts, END + after]), encoding="utf-8")
+        scratch.write_text("\n\n".join([before + START, *filter(None, parts), END + after]), encoding="utf-8")

@@ -33,7 +33,9 @@ class Stage:
         return work / f"{self.name}.json"
 
 
-def stages(work: Path, *, rehearsal: bool, photos: Path | None = None) -> list[Stage]:
+def stages(
+    work: Path, *, rehearsal: bool, photos: Path | None = None, pose_model: Path | None = None
+) -> list[Stage]:
     python, models = [sys.executable, "-m"], work / "models"
     pytest = [*python, "pytest", "-q"]
 
@@ -46,6 +48,7 @@ def stages(work: Path, *, rehearsal: bool, photos: Path | None = None) -> list[S
         """A rehearsal has an eager baseline, because the compiled ones take minutes to compile."""
         cases = "torch,tuned-eager" if rehearsal else f"triton,{baselines}"
         options += f"--benchmark-cases={cases}", *["--benchmark-repeats=1"] * rehearsal
+        options += (f"--benchmark-pose-model={pose_model}",) if pose_model else ()
         files = f"--benchmark-models={models}", f"--benchmark-table={work / name}.json"
         return Stage(name, [*pytest, "--benchmark", *files, f"tests/benchmarks/{tests}", *options])
 
