@@ -25,6 +25,7 @@ from hoifast_engines.networks.control import (
 )
 from hoifast_engines.networks.denoiser import Denoiser
 from hoifast_engines.networks.lowering import Lowering
+from hoifast_engines.networks.switching import NO_CHANGES, Changes, Switch
 from hoifast_engines.networks.unet import SalientUNet, UNet
 from hoifast_engines.networks.unlowered import UnloweredUNet, UnloweredVae
 from hoifast_engines.networks.vae import Decoder, Encoder, Half, downscaling
@@ -36,6 +37,7 @@ class Networks:
     """The inference form of a diffusers U-Net and VAE, and of the ControlNet that may go with them.
 
     Those named in `unlowered` run as they are, on every back end. `consumes` takes the others' weights.
+    With `lora_targets`, the U-Net has a `switch`, which can change the source weights of those names.
     """
 
     def __init__(
@@ -49,10 +51,16 @@ class Networks:
         tokens: int = 77,
         unlowered: Collection[str] = (),
         consumes: bool = False,
+        lora_targets: Collection[str] = (),
     ) -> None:
         to = Lowering(device, dtype, consumes=consumes)
         self.device, self.dtype, self.weights = device, dtype, weights or Weights()
-        self.unet = UnloweredUNet(unet, device, dtype) if "unet" in unlowered else UNet(to, unet)
+        self.switch = Switch(to, unet, lora_targets) if lora_targets else None
+        self.unet: UNet | UnloweredUNet
+        if "unet" in unlowered:
+            self.unet = UnloweredUNet(unet, device, dtype)
+        else:
+            self.unet = self.switch.unet if self.switch else UNet(to, unet)
         self.pooled_width = pooled_width(unet.config)
         # diffusers' `force_upcast` is on unless a config says otherwise, and only SDXL's pipelines heed it.
         overflows = bool(dtype == torch.float16 and self.pooled_width and vae.config.force_upcast)
@@ -118,6 +126,9 @@ class Engine(DeviceStream):
         self.conditioning = networks.unet.conditioning
         self.networks = networks = networks.held_on(torch.device("cpu")) if backend.compiles else networks
         self._differentiable: Denoiser = networks.unet
+        self._changes = NO_CHANGES
+        if networks.switch:
+            backend.expect_changes(networks.switch.buffers)
 
         def runner(network: Network, spec: GraphSpec) -> Runner:
             return backend.runner(network, spec) if isinstance(network, nn.Module) else eager(network)
@@ -155,6 +166,18 @@ class Engine(DeviceStream):
                 networks.mask_embedding,
                 replace(unet, name="mask embedding", latent_pixels=networks.factor**-2, pixels=1),
             )
+
+    def with_changes(self, changes: Changes) -> Self:
+        """An engine for other weights, which shares this one's networks, graphs and lock."""
+        changed = copy.copy(self)
+        changed._changes = changes
+        return changed
+
+    def activate(self) -> None:
+        """Puts its weights in place, where they stay until an engine that shares them is activated."""
+        with self.exclusive():
+            if self.networks.switch and self.networks.switch.to(self._changes):
+                self.backend.weights_changed()
 
     def decode(self, latent: Tensor) -> Tensor:
         """[h, w, C] to a picture [H, W, 3] in about [−1, 1]."""

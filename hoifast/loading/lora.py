@@ -1,4 +1,4 @@
-"""Merges a LoRA file into a U-Net and its text encoders. Every tensor is used, or the file is refused.
+"""What a LoRA file changes in a U-Net and its text encoders. Every tensor is used, or the file is refused.
 
 diffusers' own loader is not used: it drops DoRA's magnitudes, and reads neither LoHa nor LoKr for a U-Net.
 """
@@ -7,8 +7,11 @@ import json
 import math
 import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -22,8 +25,10 @@ from hoifast.loading.source import Lora
 _KEY = re.compile(
     r"""
     (?:base_model\.model\.)?
-    (?: (?P<text_encoder_2> text_encoder_2\. | lora_te2_ ) (?:text_model[._])?
-      | (?P<text_encoder> (?:text_encoder\.|lora_te1?_) (?:text_model[._])?
+    (?: (?P<text_encoder_2> text_encoder_2\. | lora_te2_ | text_encoders\.clip_g\.transformer\. )
+        (?:text_model[._])?
+      | (?P<text_encoder> (?: text_encoder\. | lora_te1?_ | text_encoders\.clip_[lh]\.transformer\. )
+                          (?:text_model[._])?
                         | text_model\. | (?=encoder\.layers\.) )
       | unet\. | diffusion_model\. | lora_unet_ | lycoris_ | )
     (?P<layer>.+?)
@@ -35,53 +40,90 @@ _KEY = re.compile(
     """,
     re.VERBOSE,
 )
+# ComfyUI's first text encoder has these too, and no picture depends on them: a head, and SD 2's last layer.
+_UNREAD = re.compile(r"text_projection|encoder_layers_23_.+")
 _ROLES = {"A": "down", "B": "up", "w_norm": "diff", "b_norm": "diff_b"}
 _PEFT_ROLES = {"magnitude_vector": "dora_scale", "B": "up_bias"}
 _KINDS = "use a LoRA, LoCon, DoRA, LoHa or LoKr"
 _FAMILY = "use a LoRA that was made for this model's family"
 
 
+@dataclass(frozen=True)
+class Change:
+    """What a LoRA does to one weight or bias."""
+
+    lora: Lora
+    layer: str
+    factors: dict[str, Tensor]
+    gain: float = 1.0  # α/rank, unless the file has its own `alpha`
+    alpha: float | None = None
+    rows: int | None = None  # of a table of tokens: its own, which those of textual inversions follow
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        """From fp32 to fp32. `weight` stays as it is."""
+        if self.rows is not None and self.rows < len(weight):
+            return torch.cat([self(weight[: self.rows]), weight[self.rows :]])
+        factors = {role: factor.float() for role, factor in self.factors.items()}
+        file = f"the LoRA {self.lora.path}"
+        try:
+            changed = changed_weight(weight, factors, self.lora.scale, self.gain, self.alpha)
+        except KeyError:
+            raise InputError(f"{file} lacks a factor for {self.layer}; use a complete file") from None
+        except torch.OutOfMemoryError:
+            raise
+        except (IndexError, RuntimeError, ValueError):
+            raise _misfit(self.lora, self.layer) from None
+        if factors:
+            raise InputError(f"{file} mixes {min(factors)} with another kind at {self.layer}; {_KINDS}")
+        return changed
+
+    def to(self, device: torch.device | str) -> Self:
+        """With its factors on `device`, and no longer mapped from a file that may be replaced."""
+        return replace(
+            self, factors={role: each.to(device, copy=True) for role, each in self.factors.items()}
+        )
+
+
 def merge_lora(lora: Lora, unet: nn.Module, *text_encoders: nn.Module) -> None:
     """The sums are made in fp32, and the files on disk stay as they are."""
-    layers: dict[tuple[str, str], tuple[str, nn.Module]] = {}  # spelt as by kohya, with _ for dots
-    for part, network in zip(
-        ("unet", "text_encoder", "text_encoder_2"), (unet, *text_encoders), strict=False
-    ):
+    for network, name, change in read_changes(lora, unet, *text_encoders):
+        parameter = network.get_parameter(name)
+        parameter.data = change(parameter.data.float()).to(parameter.dtype)
+
+
+def read_changes(lora: Lora, unet: Any, *text_encoders: Any) -> Iterator[tuple[nn.Module, str, Change]]:
+    """Each change, after its network and the name of its parameter there."""
+    networks = dict(zip(("unet", "text_encoder", "text_encoder_2"), (unet, *text_encoders), strict=False))
+    layers: dict[tuple[str, str], tuple[str, Any]] = {}  # spelt as by kohya, with _ for dots
+    for part, network in networks.items():
         for name, module in network.named_modules():
             if isinstance(getattr(module, "weight", None), Tensor):
                 spelling = original_name(unet, name) if network is unet else name.removeprefix("text_model.")
                 layers |= {(part, each.replace(".", "_")): (name, module) for each in (name, spelling)}
-    settings, merged = _peft_settings(lora), set()
+    settings, seen = _peft_settings(lora), set()
     for (part, layer), factors in _factors_by_layer(lora).items():
         if (part, layer) not in layers:
+            if part == "text_encoder" and _UNREAD.fullmatch(layer):
+                continue
             raise InputError(f"the LoRA {lora.path} changes {part}.{layer}, which the model lacks; {_FAMILY}")
-        name, module = layers[part, layer]
-        if module in merged:
+        network, (name, module) = networks[part], layers[part, layer]
+        if module in seen:
             raise _twice(lora, name)
-        merged.add(module)
+        seen.add(module)
         gain = _peft_gain(settings, part, name, len(factors["down"])) if "down" in factors else 1.0
-        try:
-            _merge_layer(module, factors, lora.scale, gain)
-        except KeyError:
-            raise InputError(f"the LoRA {lora.path} lacks a factor for {name}; use a complete file") from None
-        except (AttributeError, IndexError, RuntimeError, ValueError):
-            raise InputError(
-                f"the LoRA {lora.path} has another shape than the model at {name}; {_FAMILY}"
-            ) from None
+        for role, share in ("diff_b", 1.0), ("up_bias", gain):
+            if role in factors:
+                if getattr(module, "bias", None) is None:
+                    raise _misfit(lora, name)
+                yield (
+                    network,
+                    f"{name}.bias",
+                    Change(lora, name, {"diff": factors.pop(role).flatten()}, share),
+                )
         if factors:
-            raise InputError(
-                f"the LoRA {lora.path} mixes {min(factors)} with another kind at {name}; {_KINDS}"
-            )
-
-
-def _merge_layer(module: Any, factors: dict[str, Tensor], scale: float, gain: float) -> None:
-    for role, share in ("diff_b", scale), ("up_bias", scale * gain):
-        if role in factors:
-            bias = module.bias.data
-            module.bias.data = bias.float().add(factors.pop(role).view_as(bias), alpha=share).to(bias.dtype)
-    if factors:
-        weight = module.weight.data
-        module.weight.data = changed_weight(weight.float(), factors, scale, gain).to(weight.dtype)
+            alpha = factors.pop("alpha").item() if "alpha" in factors else None
+            rows = network.config.vocab_size if name.endswith("token_embedding") else None
+            yield network, f"{name}.weight", Change(lora, name, factors, gain, alpha, rows)
 
 
 def _factors_by_layer(lora: Lora) -> dict[tuple[str, str], dict[str, Tensor]]:
@@ -109,8 +151,12 @@ def _factors_by_layer(lora: Lora) -> dict[tuple[str, str], dict[str, Tensor]]:
         ):
             raise InputError(f"the LoRA {lora.path} has invalid values in {key}; use an undamaged file")
         # peft's magnitudes are those of the rows, whatever their shape.
-        layers[part, layer][role] = tensor.float().flatten() if match["peft"] else tensor.float()
+        layers[part, layer][role] = tensor.flatten() if match["peft"] else tensor
     return layers
+
+
+def _misfit(lora: Lora, layer: str) -> InputError:
+    return InputError(f"the LoRA {lora.path} has another shape than the model at {layer}; {_FAMILY}")
 
 
 def _twice(lora: Lora, layer: str) -> InputError:

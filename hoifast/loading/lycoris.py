@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def changed_weight(weight: Tensor, factors: dict[str, Tensor], scale: float, gain: float = 1.0) -> Tensor:
+def changed_weight(
+    weight: Tensor, factors: dict[str, Tensor], scale: float, gain: float, alpha: float | None
+) -> Tensor:
     """W + scale · ΔW. It takes what it uses out of `factors`. `gain` stands in for a missing α/rank.
 
     A missing factor raises `KeyError`, and one of another layer `ValueError` or `RuntimeError`.
@@ -14,8 +16,8 @@ def changed_weight(weight: Tensor, factors: dict[str, Tensor], scale: float, gai
     if len(update) != len(weight):
         raise ValueError
     update = update.reshape(weight.shape)
-    if (alpha := factors.pop("alpha", None)) is not None and rank:
-        gain = alpha.item() / rank
+    if alpha is not None and rank:
+        gain = alpha / rank
     if (lengths := factors.pop("dora_scale", None)) is None:
         return torch.add(weight, update, alpha=scale * gain)
     # DoRA: W + ΔW gives the direction of each row (or column), and `lengths` its length.
@@ -32,17 +34,14 @@ def _update(factors: dict[str, Tensor]) -> tuple[Tensor, int | None]:
     take = factors.pop
     if "diff" in factors:
         return take("diff"), None
-    if any(
-        name.startswith("hada_") for name in factors
-    ):  # LoHa: two low-rank matrices, multiplied by element
+    kinds = {name.partition("_")[0] for name in factors}
+    if "hada" in kinds:  # LoHa: two low-rank matrices, multiplied by element
         rank = len(factors["hada_w1_b"])
         first, second = (
             _product(take(f"hada_w{i}_a"), take(f"hada_w{i}_b"), take(f"hada_t{i}", None)) for i in "12"
         )
         return first * second, rank
-    if any(
-        name.startswith("lokr_") for name in factors
-    ):  # LoKr: a Kronecker product; either side may be low-rank
+    if "lokr" in kinds:  # LoKr: a Kronecker product; either side may be low-rank
         ranks = [len(factors[name]) for name in ("lokr_w2_b", "lokr_w1_b") if name in factors]
         first, second = (
             take(name)

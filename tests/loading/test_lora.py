@@ -15,6 +15,7 @@ from tests.loading.helpers import NETWORKS, UNET, assert_same_networks, refused,
 ATTENTION = "mid_block.attentions.0.transformer_blocks.0.attn2"
 KOHYA = f"lora_unet_{ATTENTION.replace('.', '_')}"
 TEXT = "encoder.layers.0.self_attn"
+COMFY = "text_encoders.clip_l.transformer."
 
 
 @pytest.fixture
@@ -61,6 +62,7 @@ def kohya(name, down, up, alpha=None):
             "text_encoder",
             "encoder.layers.0.mlp.fc1",
         ),
+        (f"{COMFY}text_model.{TEXT}.v_proj.lora_{{}}.weight", None, "text_encoder", f"{TEXT}.v_proj"),
     ],
 )
 def test_every_spelling_reaches_its_layer(load, expected, tmp_path, key, roles, network, layer):
@@ -149,6 +151,25 @@ def test_full_differences_are_added(load, expected, tmp_path):
         tmp_path / "a.safetensors", {"lora_unet_conv_in.diff": weight, "lora_unet_conv_in.diff_b": bias}
     )
     assert_same_networks(load(Lora(path, 0.5)), expected, atol=1e-6)
+
+
+def test_all_that_comfyui_extracts_from_two_checkpoints_gives_the_second(xl_folder, tmp_path):
+    """Its extractor writes a difference for every weight and bias, and for layers that no picture uses."""
+    second, tensors = load_checkpoint(locate(xl_folder)), {}
+    for prefix, network in {
+        "diffusion_model.": second.unet,
+        f"{COMFY}text_model.": second.text_encoder,
+        "text_encoders.clip_g.transformer.": second.text_encoder_2,
+    }.items():
+        for name, parameter in network.named_parameters():
+            layer, _, kind = name.rpartition(".")
+            key = f"{prefix}{original_name(second.unet, layer)}.{'diff' if kind == 'weight' else 'diff_b'}"
+            tensors[key] = torch.randn_like(parameter)
+            parameter.data = parameter + tensors[key]
+    tensors |= kohya(f"{COMFY}text_projection", DOWN, UP)
+    tensors |= kohya("text_encoders.clip_h.transformer.text_model.encoder.layers.23.mlp.fc1", DOWN, UP)
+    lora = Lora(save(tmp_path / "extracted.safetensors", tensors))
+    assert_same_networks(load_checkpoint(locate(xl_folder), [lora]), second)
 
 
 @pytest.mark.parametrize("kind", [{}, {"use_rslora": True}, {"use_dora": True}], ids=str)

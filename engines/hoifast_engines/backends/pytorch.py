@@ -2,14 +2,14 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.backends.runners import Network, Outputs, Plan, Runner, StaticRunner, eager
@@ -54,6 +54,12 @@ class Backend(ABC):
     def builds(self) -> bool:
         """After a warm-up no request builds a graph, because all others would wait for it."""
         return self._preparing > 0 or not self.warmed
+
+    def expect_changes(self, buffers: Sequence[Tensor]) -> None:  # noqa: B027
+        """Before any graph is made: these will be written in place, so no graph may keep a copy of one."""
+
+    def weights_changed(self) -> None:  # noqa: B027
+        """After they have been written."""
 
     def adopt(self, path: Path, network: Network, shape: tuple[int, ...], rows: int | None) -> Network:
         """May replace `network`, which runs the ONNX file `path` on fp32 [rows or any, *shape]."""

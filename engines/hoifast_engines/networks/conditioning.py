@@ -46,7 +46,7 @@ class Sinusoids(nn.Module):
     def __init__(self, to: Lowering, source: Any) -> None:
         super().__init__()
         half = source.num_channels // 2
-        self.frequencies = to.exact(torch.exp(-math.log(10000) * torch.arange(half) / half))
+        self.frequencies = to.exact(torch.exp(-math.log(10000) * torch.arange(half, device=to.device) / half))
 
     def forward(self, values: Tensor) -> Tensor:
         angles = values.to(self.frequencies)[:, None] * self.frequencies
@@ -75,8 +75,8 @@ class Conditioning(nn.Module):
         self.sinusoids, self.embedder = Sinusoids(to, source.time_proj), Embedder(to, source.time_embedding)
         guidance = source.time_embedding.cond_proj
         self.guidance_weight = None if guidance is None else to.exact(guidance.weight)
-        self.time_weight, self.time_bias = time.joined()
-        self.text_weight, self.text_bias = text.joined()
+        self.time_weight, self.time_bias = time.joined(to)
+        self.text_weight, self.text_bias = text.joined(to)
 
     def time(self, timesteps: Tensor, guidance_scale: float = 1.0) -> Tensor:
         """[steps] to fp32 [steps, T]: what every resnet adds before its second norm."""

@@ -34,12 +34,16 @@ class Lowering:
 
     def rounded(self, tensor: Tensor) -> Tensor:
         """A buffer in the working precision."""
-        layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
-        return nn.Buffer(tensor.detach().to(self.device, self.dtype, copy=True, memory_format=layout))
+        return self.buffer(tensor, self.dtype)
 
     def exact(self, tensor: Tensor) -> Tensor:
         """A buffer that stays in fp32."""
-        return nn.Buffer(self.read(tensor).clone())
+        return self.buffer(tensor, torch.float32)
+
+    def buffer(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Every buffer is made here, and every source weight is read here or by `read`."""
+        layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+        return nn.Buffer(tensor.detach().to(self.device, dtype, copy=True, memory_format=layout))
 
 
 class Projections:
@@ -57,9 +61,9 @@ class Projections:
         self.biases.append(bias.to(self.dtype))
         return slice(start, start + len(weight))
 
-    def joined(self) -> tuple[Tensor, Tensor]:
+    def joined(self, to: Lowering) -> tuple[Tensor, Tensor]:
         """The weight and the bias, as buffers."""
-        return nn.Buffer(torch.cat(self.weights)), nn.Buffer(torch.cat(self.biases))
+        return to.buffer(torch.cat(self.weights), self.dtype), to.buffer(torch.cat(self.biases), self.dtype)
 
 
 def require(network: str, config: Mapping[str, Any], supported: Mapping[str, Collection[Any]]) -> None:

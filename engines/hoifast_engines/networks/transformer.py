@@ -33,14 +33,17 @@ def fan_out(x: Tensor, rows: int) -> Tensor:
 class Branch(nn.Module):
     """h + outer(f(inner(LayerNorm(h)))), with the norm's scale and bias folded into `inner`."""
 
-    def __init__(self, to: Lowering, norm: Any, inner: list[Any], outer: Any, carry: Tensor) -> None:
+    def __init__(
+        self, to: Lowering, norm: Any, inner: list[Any], outer: Any, carry: Tensor, merged: bool = False
+    ) -> None:
         super().__init__()
         weight = torch.cat([to.matrix(layer) for layer in inner])
         bias = torch.cat([to.bias(layer) for layer in inner])
         self.shift, self.eps = to.exact(carry), norm.eps
         self.weight = to.rounded(weight * to.read(norm.weight))
         self.bias = to.rounded(bias + weight @ to.read(norm.bias))
-        self.outer = to.rounded(outer.weight)
+        if not merged:
+            self.outer = to.rounded(outer.weight)
         self.carry = carry + to.bias(outer)
 
     def normalised(self, ops: Operations, h: Tensor) -> Tensor:
@@ -62,12 +65,10 @@ class Block(nn.Module):
         self.heads = own.heads
         self.self_attn = Branch(to, source.norm1, [own.to_q, own.to_k, own.to_v], own.to_out[0], carry)
         self.cross_attn = Branch(to, source.norm2, [cross.to_q], cross.to_out[0], self.self_attn.carry)
-        self.feed_forward = Branch(to, source.norm3, [gate.proj], output, self.cross_attn.carry)
+        self.feed_forward = Branch(to, source.norm3, [gate.proj], output, self.cross_attn.carry, merged)
         self.keys = text.add(to.matrix(cross.to_k), to.bias(cross.to_k))
         self.values = text.add(to.matrix(cross.to_v), to.bias(cross.to_v))
         self.carry, self.merged = self.feed_forward.carry, merged
-        if merged:
-            del self.feed_forward.outer
 
     def forward(self, ops: Operations, h: Tensor, size: torch.Size, context: Tensor, taps: Taps) -> Tensor:
         """`h` [rows, H·W, C] is given up, and `size` is (H, W). The result has a row for each prompt."""
