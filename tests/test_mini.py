@@ -11,7 +11,7 @@ from PIL import Image
 
 from hoifast import Pipeline
 from hoifast.cli import main
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from tests.support.compare import pixel_gap
 from tests.support.pipelines import load_stock
 from tests.support.plain import SCHEDULERS

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     "or the hoid.json files of SA-HOI's script]",
 )
 @click.option("--baseline", metavar="NAME", help="What the others are compared with.  [default: the first]")
-@click.option("--model", type=click.Choice(["mini"]), help="Measure with mini's own small models alone.")
+@click.option("--model", metavar="mini|DIR", help="Measure with this bundle's own small models alone.")
 @click.option("--detector", metavar="FILE|none", help="Mask R-CNN weights, or an ONNX segmenter.")
 @click.option("--pose-model", metavar="FILE|none", help="A SimCC ONNX export, in place of RTMPose-m.")
 @click.option("--hand-model", metavar="FILE|none", help="The same for hands.")
@@ -78,7 +78,7 @@ def evaluate(
         evaluation = scoring.evaluate(
             folders,
             real,
-            models=Models(mini=model == "mini", **models),
+            models=Models(bundle=model, **models),
             detections=detections,
             baseline=baseline,
             batch_size=batch_size,

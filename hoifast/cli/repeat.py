@@ -7,6 +7,7 @@ from typing import Any
 from hoifast import prompts
 from hoifast.errors import InputError
 from hoifast.files import absolute
+from hoifast.loading.bundle import BUILT_IN
 from hoifast.loading.source import HUB_NAME, Lora
 from hoifast.request import Request, Sampling
 
@@ -28,7 +29,7 @@ def with_stored_model(request: Sampling, options: Mapping[str, Any], picture: st
         return dict(options)
     stored = {"clip_skip": origin.clip_skip}
     if "model" not in options:
-        if origin.model != "mini" and not HUB_NAME.fullmatch(origin.model):
+        if origin.model not in BUILT_IN and not HUB_NAME.fullmatch(origin.model):
             raise InputError(f"{picture} was made with the model {origin.model}: give its path with --model")
         stored |= {"model": origin.model, "revision": origin.revision}
     return stored | dict(options)

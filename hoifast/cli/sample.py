@@ -14,6 +14,7 @@ from hoifast.data.categories import SPLITS
 from hoifast.errors import InputError, Option
 from hoifast.evaluation.methods import ALL_METHODS, DEFAULT_METHODS, METHODS_OF, Protocol
 from hoifast.files import absolute
+from hoifast.loading.bundle import bundle_of
 from hoifast.request import InpaintRequest, InversionName, PromptSyntax, Request
 
 if TYPE_CHECKING:
@@ -110,16 +111,16 @@ def sample(
     named = [name.strip() for text in methods for name in text.split(",")]
     chosen = METHODS_OF[protocol] if "all" in named else named or DEFAULT_METHODS[protocol]
     categories = choose(splits, names, absolute(table) if table else None) if splits or names or table else []
-    mini = options["model"] == "mini"
+    model, bundle = options["model"], bundle_of(options["model"])
     with display(1) as shown:
         run = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size", "ray", "workers"))
-        make = (_sa_hoi if protocol == "sa-hoi" else _gecho)(categories, mini, **options)
+        make = (_sa_hoi if protocol == "sa-hoi" else _gecho)(categories, bundle.categories, **options)
         summary = make(folder=absolute(output), methods=chosen, progress=shown.count, **run)
         for part in summary.images | summary.withheld:
             flagged = summary.withheld[part]
             withheld = f", and {flagged:,} withheld by the safety checker" if flagged else ""
             shown.say(f"{part}: {summary.images[part]:,} images{withheld}", "yellow" if flagged else None)
-        command = shlex.join(["hoifast", "evaluate", output, *["--model", "mini"] * mini])
+        command = shlex.join(["hoifast", "evaluate", output, *["--model", model] * bool(bundle.detector)])
         onward = f" Next: {command}" if summary.images.keys() & set(ALL_METHODS) else ""
         shown.say(f"This run sampled {summary.made:,}.{onward}")
     click.echo(output)
@@ -137,7 +138,7 @@ def _check_protocol(protocol: Protocol, options: dict[str, Any]) -> None:
 
 def _sa_hoi(
     categories: list[Interaction],
-    mini: bool,
+    drawable: tuple[str, ...],
     n: int | None,
     seed: int | None,
     seeds: tuple[str, ...],
@@ -158,7 +159,7 @@ def _sa_hoi(
     listed = {category: each[:n] for category, each in read_seeds(seeds).items()}
     return partial(
         sampling.sample,
-        categories=categories or list(listed) or interactions.choose(mini=mini),
+        categories=categories or list(listed) or interactions.choose(names=drawable),
         numbers=range(seed or 0, (seed or 0) + (50 if n is None else n)),
         seeds=listed or None,
         request=Request("", width=size[0], height=size[1], **shared.request_fields(fields)),
@@ -170,7 +171,7 @@ def _sa_hoi(
 
 def _gecho(
     categories: list[Interaction],
-    _mini: bool,
+    _drawable: tuple[str, ...],
     n: int | None,
     annotations: str | None,
     images: str | None,

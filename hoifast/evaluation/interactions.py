@@ -52,14 +52,6 @@ _SPELLINGS = {
     for each in HICO
     for text in (each.label, *map(each.prompt.removeprefix, ("", "a photo of", "a photo of a person")))
 }
-_KNOWN_TO_MINI = (
-    "ride bicycle",
-    "ride horse",
-    "hold sports ball",
-    "kick sports ball",
-    "carry suitcase",
-    "hold umbrella",
-)
 
 
 def recognise(name: str) -> Interaction | None:
@@ -92,14 +84,12 @@ def written_prompt(row: Row) -> str:
 
 
 def choose(
-    splits: Iterable[str] = (), names: Iterable[str] = (), file: Path | None = None, *, mini: bool = False
+    splits: Iterable[str] = (), names: Iterable[str] = (), file: Path | None = None
 ) -> list[Interaction]:
-    """All that is named. With nothing named, the three splits, or what `mini` can draw."""
+    """All that is named. With nothing named, the three splits."""
     chosen = [each for split in splits for each in IN_SPLIT[split]] + [by_name(name) for name in names]
     if file is not None:
         chosen += _read(file)
-    if not chosen and mini:
-        return [by_name(name) for name in _KNOWN_TO_MINI]
     return list(dict.fromkeys(chosen or [each for split in IN_SPLIT.values() for each in split]))
 
 

@@ -11,7 +11,7 @@ from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.evaluation.extractors import Embeddings, Extractor, Inception, Poses, Verbs
 from hoifast.files import absolute
-from hoifast.loading.spec import MINI_PERCEPTION
+from hoifast.loading.bundle import MINI, bundle_of
 from hoifast.perception.encoders import DEFAULT_CLIP, ClipEncoder, DinoEncoder, fetch_encoder, is_hub_name
 from hoifast.perception.maskrcnn import fetch_weights
 from hoifast.perception.parts import PARTS
@@ -44,12 +44,14 @@ class FoundModels:
 class Models:
     """The models that measure: files, and for `clip` and `dino` folders or hub names.
 
-    `scorer` is an ONNX verb classifier, in place of `clip`. With `mini` nothing is downloaded unasked.
+    `scorer` is an ONNX verb classifier, in place of `clip`. A `bundle` has the defaults, and then nothing is
+    downloaded unasked. `mini=True` is short for the built-in one.
     """
 
     def __init__(
         self,
         *,
+        bundle: str | Path | None = None,
         mini: bool = False,
         device: str = "auto",
         detector: Choice = None,
@@ -61,7 +63,9 @@ class Models:
         inception: Choice = None,
         dino: Choice = None,
     ) -> None:
-        self.mini, self.device = mini, find_device(device)
+        self.bundle, self.device = MINI if mini else bundle, find_device(device)
+        if self.bundle and not bundle_of(self.bundle).model_dump(exclude_defaults=True):
+            raise InputError(f"{bundle} brings no models that measure: leave ", Option("model"), " out")
         choices = detector, pose_model, hand_model, animal_model, clip, scorer, inception, dino
         self.given = {role: each for role, each in zip(OPTIONS, choices, strict=True) if each is not None}
         for role, each in self.given.items():
@@ -79,7 +83,7 @@ class Models:
     def find(self, wanted: Collection[str]) -> FoundModels:
         """Downloads what it must of the `wanted` keys of `OPTIONS`. The large ones load when first used."""
         found, files = FoundModels(), dict[str, Path]()
-        scores_by_clip = "scorer" not in self.given and not self.mini
+        scores_by_clip = "scorer" not in self.given and not self.bundle
         for role in (role for role in OPTIONS if role in wanted):
             needs = ["detector", "body"] if role in (*PARTS, "scorer") else []
             needs += ["clip"] if role == "scorer" and scores_by_clip else []
@@ -113,14 +117,14 @@ class Models:
         given, option = self.given.get(role), OPTIONS[role]
         if given == "none":
             raise HoifastError(Option(option), " is none")
-        if given is None and self.mini and (file := MINI_PERCEPTION.get(option)):
-            return file, f"mini's {file.name}"
+        if given is None and (file := getattr(bundle_of(self.bundle), option, None)):
+            return file, f"{file.parent.name}'s {file.name}"
         if given is None and role == "dino":
             raise HoifastError(
                 "it is optional: give ", Option(option, "facebook/dinov2-large"), ", or a smaller one"
             )
-        if given is None and self.mini:
-            raise HoifastError("mini has no such model: give ", Option(option))
+        if given is None and self.bundle:
+            raise HoifastError(f"{Path(self.bundle).name} has no such model: give ", Option(option))
         if role in _ON_THE_HUB and is_hub_name(name := given or DEFAULT_CLIP):
             return fetch_encoder(name, option), str(name)
         path = _DOWNLOADS[role]() if given is None else absolute(given)

@@ -15,6 +15,7 @@ from hoifast.evaluation.groups import LEAST_PAIRS, NO_CATEGORY, Comparison, Grou
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
 from hoifast.files import absolute
+from hoifast.loading.bundle import BUILT_IN, bundle_of
 from hoifast.perception.parts import is_animal
 
 REFERENCE = "(real)"  # the real set's name among the methods'
@@ -182,8 +183,8 @@ def _reason(metric: str, missing: Mapping[str, str]) -> str:
 def _input_notes(comparison: Comparison) -> Iterator[str]:
     """What was left out of each set."""
     detections = comparison.detections
-    if any(each.manifest and each.manifest.model == "mini" for each in comparison.sets):
-        yield "These images are by mini, a tiny model of cartoons. They say nothing about Stable Diffusion."
+    made_by = {each.manifest.model for each in comparison.sets if each.manifest}
+    yield from filter(None, (bundle_of(name).caveat for name in BUILT_IN if name in made_by))
     yield from detections.notes
     for each in comparison.everyone:
         yield from (f"{each.name}: {note}" for note in each.notes)

@@ -18,7 +18,6 @@ from hoifast.loading.single_file_header import CONFIGS, SingleFile
 ModelTask = Literal["generate", "inpaint"]
 DEFAULT_MODEL = CONFIGS[1, 4]
 DEFAULT_MODELS: dict[ModelTask, str] = {"generate": DEFAULT_MODEL, "inpaint": CONFIGS[2, 9]}
-MINI = Path(__file__).absolute().parents[1] / "mini"
 
 HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _VAE_WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -10,22 +10,18 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
 from hoifast.loading.adapter import Adapter, choose_adapter
+from hoifast.loading.bundle import BUILT_IN, bundle_of
 from hoifast.loading.files import read_header
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
 from hoifast.loading.layout import WholePipeline
 from hoifast.loading.pipeline_folder import PipelineFolder, locate_pipeline
-from hoifast.loading.source import DEFAULT_MODELS, MINI, Lora, ModelTask, Source, locate, place_of
+from hoifast.loading.source import DEFAULT_MODELS, Lora, ModelTask, Source, locate, place_of
 from hoifast.request import DtypeName, EngineName
 
 if TYPE_CHECKING:
     import torch
 
 PERCEPTION_OPTIONS = "detector", "pose_model", "hand_model", "animal_model"
-MINI_PERCEPTION = {  # by option
-    "detector": MINI / "segmenter.onnx",
-    "pose_model": MINI / "pose.onnx",
-    "scorer": MINI / "verbs.onnx",
-}
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,6 @@ class ModelSpec:
     # What `resolved` adds.
     name: str | None = field(default=None, repr=False)  # for results and stored settings: never a path
     inpaint_name: str | None = field(default=None, repr=False)
-    makes_photos: bool = field(default=True, repr=False)  # if so, edits borrow a safety checker
 
     @classmethod
     def of(cls, *, loras: Iterable[Lora | str | Path] | Lora | str | Path = (), **options: Any) -> Self:
@@ -78,7 +73,7 @@ class ModelSpec:
             given = options.get(name)
             if (
                 isinstance(given, str | Path)
-                and given not in ("", "mini", "none")
+                and given not in ("", "none", *BUILT_IN)
                 and exists(absolute(given))
             ):
                 options[name] = absolute(given)
@@ -86,44 +81,39 @@ class ModelSpec:
         if isinstance(model, str) and "@" in model and options.get("revision") is None:
             place_of(model)  # a mistyped path is refused as it was written
             options["model"], _, options["revision"] = model.partition("@")
-        if options.get("revision") is not None and (model == "mini" or isinstance(model, Path)):
+        if options.get("revision") is not None and (model in BUILT_IN or isinstance(model, Path)):
             raise InputError(Option("revision"), f" goes with a hub name, and {model} is a local model")
         listed = [loras] if isinstance(loras, Lora | str | Path) else loras
         given_options = {name: value for name, value in options.items() if value is not None}
         return cls(loras=tuple(map(Lora.of, listed)), **given_options)
 
     def resolved(self) -> Self:
-        """With the defaults filled in, and with `mini` as files like any other model's."""
+        """With the defaults filled in, and with a bundle as the files that it names."""
         if self.name is not None:
             return self
         model = DEFAULT_MODELS[self.task or "generate"] if self.model is None else self.model
-        inpaint_model = self.inpaint_model  # None stays where `model` does the inpainting too
-        if inpaint_model is None and self.adapter != "none" and (self.adapter or model == "mini"):
-            inpaint_model = "mini" if model == "mini" else DEFAULT_MODELS["inpaint"]
-        spec = replace(
+        own, inpaint_model = bundle_of(model), self.inpaint_model  # None: `model` does the inpainting too
+        if inpaint_model is None and self.adapter != "none" and (self.adapter or own.inpaint):
+            inpaint_model = model if own.inpaint else DEFAULT_MODELS["inpaint"]
+        inpainting = bundle_of(inpaint_model)
+        checkpoint = getattr(own, self.task or "generate") or model
+        return replace(
             self,
-            model=model,
-            inpaint_model=inpaint_model,
+            model=checkpoint,
             name=_name(model),
+            model_config=bundle_of(self.model_config).generate or self.model_config,
+            inpaint_model=inpainting.inpaint or inpaint_model,
             inpaint_name=_name(inpaint_model or model),
+            adapter=self.adapter or inpainting.adapter,
+            detector=self.detector or own.detector,
+            pose_model=self.pose_model or own.pose_model,
         )
-        if self.model_config == "mini":
-            spec = replace(spec, model_config=MINI / "generate")
-        if inpaint_model == "mini":
-            spec = replace(spec, inpaint_model=MINI / "inpaint", adapter=self.adapter or MINI / "adapter")
-        if model == "mini":
-            spec = replace(
-                spec,
-                model=MINI / (self.task or "generate"),
-                detector=self.detector or MINI_PERCEPTION["detector"],
-                pose_model=self.pose_model or MINI_PERCEPTION["pose_model"],
-                makes_photos=False,
-            )
-        return spec
 
-    def bundled(self, option: str) -> Path | None:
-        """The detector, pose model or scorer that comes with the model, if one does."""
-        return MINI_PERCEPTION[option] if self.model == "mini" else None
+    @property
+    def makes_photos(self) -> bool:
+        """If so, its edits borrow a safety checker. Only the built-in models are known to draw cartoons."""
+        model = self.resolved().model
+        return not (isinstance(model, Path) and model.parent in BUILT_IN.values())
 
     def pinned(self, stored: str | None = None) -> Self:
         """With a hub model's `revision` as a commit. A resumed run gives the one that it `stored`.
@@ -151,7 +141,6 @@ class ModelSpec:
             vae=None,
             clip_skip=None,
             embeddings=(),
-            makes_photos=spec.inpaint_model != MINI / "inpaint",
         )
 
     def locate(self, half: bool = False) -> Source:
@@ -211,11 +200,6 @@ class ModelSpec:
 
 
 OPTIONS = tuple(each.name for each in fields(ModelSpec) if each.repr)
-
-
-def perception_place(option: str, given: str | Path) -> Path | str:
-    """The file, folder or hub name that is `given` as a detector or a scorer."""
-    return MINI_PERCEPTION[option] if given == "mini" else place_of(given)
 
 
 def check_batch_size(batch_size: int | None) -> None:

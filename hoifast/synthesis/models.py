@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from hoifast.errors import HoifastError, InputError, Message, Option
+from hoifast.loading.bundle import bundle_of
 from hoifast.loading.fingerprints import fingerprint
 from hoifast.loading.source import place_of
-from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec, perception_place
+from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec
 from hoifast.perception import DEFAULT_CLIP
 from hoifast_engines.errors import one_line
 
@@ -34,7 +35,7 @@ class FilterModel:
             field=option,
         )
         try:
-            place = perception_place(option, given)
+            place = getattr(bundle_of(given), option) or place_of(given)
         except InputError:
             raise refusal from None
         if isinstance(place, str):
@@ -81,13 +82,13 @@ class WorkerSpec:
     @classmethod
     def of(cls, detector: str | Path | None = None, scorer: str | Path | None = None, **options: Any) -> Self:
         """`options` are those of `Pipeline.load`. Local files are checked now, and nothing is downloaded."""
-        spec = ModelSpec.of(**options, task="inpaint")
+        spec, bundle = ModelSpec.of(**options, task="inpaint"), bundle_of(options.get("model"))
         if isinstance(place_of(spec.resolved().model or ""), Path):
             spec.locate()
-        detecting = FilterModel.of("detector", detector or spec.bundled("detector") or DEFAULT_DETECTOR)
+        detecting = FilterModel.of("detector", detector or bundle.detector or DEFAULT_DETECTOR)
         if scorer == "none":
             return cls(spec, detecting, None)
-        scoring = FilterModel.of("scorer", scorer or spec.bundled("scorer") or DEFAULT_CLIP)
+        scoring = FilterModel.of("scorer", scorer or bundle.scorer or DEFAULT_CLIP)
         return cls(spec, detecting, scoring, is_scorer_chosen=bool(scorer))
 
     def pinned(self, stored: dict[str, Any], *, needs_scorer: bool) -> Self:

@@ -12,6 +12,7 @@ from hoifast.data.resuming import as_begun
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
 from hoifast.loading.adapter import MANIFEST, VERSION, Adapter, Manifest, architecture
+from hoifast.loading.bundle import BUILT_IN
 from hoifast.loading.files import read_json
 from hoifast.loading.fingerprints import fingerprint, model_fingerprint
 from hoifast.loading.source import DEFAULT_MODELS, Part, Source
@@ -154,7 +155,7 @@ def _latent_side(unet: dict[str, Any]) -> int:
 
 def _base_of(adapter: Adapter) -> str:
     name = adapter.manifest.base_model
-    if name != "mini" and "/" not in name:
+    if name not in BUILT_IN and "/" not in name:
         raise InputError(
             f"{adapter.path} was trained on a local model, {name}: give its path as ",
             Option("model"),

@@ -8,7 +8,7 @@ from PIL import Image
 
 from hoifast import Pipeline
 from hoifast.cli import main
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from tests.support.compare import pixel_gap
 from tools.mini.ablation import measure_arm
 from tools.mini.render.scene import render

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from hoifast import DeadlineExceeded, HoifastError, Request
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast.perception import maskrcnn, onnx_network
 from hoifast.perception.pose import PoseModel
 from hoifast.sampling.model import Model

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hoifast import HoifastError, Pipeline, Request
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast_engines import cache, selection
 from hoifast_engines.backends.pytorch import TorchBackend
 from hoifast_engines.engine import Engine

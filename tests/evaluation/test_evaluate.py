@@ -16,7 +16,7 @@ from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
 from hoifast.evaluation.page import page, verdict
 from hoifast.evaluation.scoring import evaluate
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast.perception.segmenter import Segmenter
 from hoifast.perception.verbs import Query, load_scorer
 from hoifast.run_folder import LOCK

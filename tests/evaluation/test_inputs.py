@@ -6,6 +6,7 @@ from hoifast.evaluation.detections import Detections
 from hoifast.evaluation.folders import open_set, open_sets
 from hoifast.evaluation.groups import form_groups
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, choose, recognise
+from hoifast.loading.bundle import bundle_of
 
 CLEAN = 'verb,object,prompt\nride,horse,\njuggle,piña,"a clown, juggling; outdoors"\n'
 
@@ -19,7 +20,7 @@ def pictures(folder, *names):
 
 def test_the_default_is_the_three_splits_with_each_category_once():
     assert len(choose()) == 91 + 46 + 10 - 6
-    assert len(choose(mini=True)) == 6
+    assert len(choose(names=bundle_of("mini").categories)) == 6
     assert choose(["human-human"], ["hug person", "Hug:person"]) == IN_SPLIT["human-human"]
 
 

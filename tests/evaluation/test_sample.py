@@ -17,7 +17,7 @@ from hoifast.evaluation.interactions import choose
 from hoifast.evaluation.manifest import Manifest
 from hoifast.evaluation.methods import METHODS, requests_for
 from hoifast.evaluation.sampling import sample
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast.run_folder import LOCK
 from hoifast.sampling.state import SamplingState
 from tests.evaluation.helpers import hoifast, refusal

@@ -9,7 +9,8 @@ from click.testing import CliRunner
 from hoifast import Pipeline
 from hoifast.cli import main
 from hoifast.errors import HoifastError
-from hoifast.loading.source import DEFAULT_MODEL, DEFAULT_MODELS, MINI
+from hoifast.loading.bundle import MINI
+from hoifast.loading.source import DEFAULT_MODEL, DEFAULT_MODELS
 from hoifast.perception import maskrcnn, pose
 from hoifast.perception.parts import PARTS
 from tests.loading.conftest import COMMIT

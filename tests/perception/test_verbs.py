@@ -5,7 +5,7 @@ from transformers import CLIPModel, CLIPProcessor
 
 from hoifast import InputError
 from hoifast.data.categories import prompt_for
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast.perception.verbs import Query, load_scorer, union_crop
 from tests.evaluation.helpers import write_clip
 from tools.mini.render.interactions import INTERACTIONS

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from hoifast import read_settings
 from hoifast.cli import main
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast.server import running
 from tests.loading.conftest import COMMIT, folder, hub, original, saved_original  # noqa: F401
 from tests.loading.test_fetch import NAME, published  # noqa: F401

@@ -8,7 +8,7 @@ from PIL.PngImagePlugin import PngInfo
 from safetensors.torch import save_file
 
 from hoifast import read_settings
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast.server import Limits, create_app
 from tests.server.support import EDITS, GENERATIONS, REFINEMENTS, as_file, image_of, running
 from tests.support.checkpoints import random_pipeline

@@ -10,7 +10,7 @@ from openai.types import ImagesResponse
 from PIL import ExifTags, Image, ImageChops, ImageOps
 
 from hoifast import read_settings
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from hoifast.server import create_app
 from tests.server.support import (
     EDITS,

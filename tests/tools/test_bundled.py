@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from diffusers import StableDiffusionInpaintPipeline
 from PIL import Image
 
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from tools.mini.audit import compare
 from tools.mini.render.interactions import INTERACTIONS
 from tools.mini.render.scene import box_of, render

@@ -8,7 +8,7 @@ import click
 import cv2
 import torch
 
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from tools.mini.ablation import ablation
 from tools.mini.audit import audit
 from tools.mini.probe import probe

@@ -10,7 +10,7 @@ import torch
 from diffusers import DiffusionPipeline, StableDiffusionInpaintPipeline, StableDiffusionPipeline
 from torch import nn
 
-from hoifast.loading.source import MINI
+from hoifast.loading.bundle import MINI
 from tools.mini.render.scene import SIZE
 from tools.mini.train.diffusion import Denoiser, build_scheduler
 from tools.mini.train.loop import Run
@@ -80,7 +80,7 @@ def export(run: Run, folder: Path) -> None:
     )
     pose, segmenter = run.trained("pose", PoseNet()), run.trained("segmenter", SegmenterNet())
     _save_onnx(pose, INPUT_SIZE, ["input", "simcc_x", "simcc_y"], staging / "pose.onnx", {})
-    for calibration in "pose.hoifast.json", "generate/hoifast.json":
+    for calibration in "bundle.json", "pose.hoifast.json", "generate/hoifast.json":
         shutil.copy(MINI / calibration, staging / calibration)
     labels = {"labels": json.dumps(LABELS)}
     _save_onnx(segmenter, (SIZE, SIZE), ["image", "logits"], staging / "segmenter.onnx", labels)
