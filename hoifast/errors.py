@@ -35,6 +35,12 @@ class NotFinite(HoifastError):
     """A network gave NaN or infinity, as extreme settings can make it do."""
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 image" or "1,200 categories"."""
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
 def needs_extra(extra: str, *modules: str) -> None:
     """Refuses if one of `modules`, which `extra` installs, is missing. It imports none of them."""
     if missing := [module for module in modules if find_spec(module) is None]:

@@ -22,6 +22,12 @@ def load_json(path: str | Path) -> Any:
         return json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        is_trailing = before.endswith(",") and after.startswith(("]", "}"))
+        cause = "a comma before the closing bracket" if is_trailing else error.msg.lower()
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{path} is not valid JSON ({place}: {cause}): correct it") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}): save it again, as UTF-8") from None
     except RecursionError:

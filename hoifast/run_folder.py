@@ -90,14 +90,17 @@ class RunFolder:
 
     def check_settings(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         """Refuses to continue a run with other settings. Both are given as they would be in JSON."""
-        for name in {**stored, **wanted}:
-            then, now = stored.get(name), wanted.get(name)
-            if then != now:
-                raise self.refusal(
-                    f"{self.path} was made with other settings ({name.replace('_', '-')} was {then!r:.100}, "
-                    f"and is now {now!r:.100}): repeat its settings to continue it, or ",
-                    self.elsewhere,
-                )
+        changes = [
+            f"{name.replace('_', '-')} was {stored.get(name)!r:.100}, and is now {wanted.get(name)!r:.100}"
+            for name in {**stored, **wanted}
+            if stored.get(name) != wanted.get(name)
+        ]
+        if changes:
+            raise self.refusal(
+                f"{self.path} was made with other settings ({'; '.join(changes[:8])}): "
+                "repeat its settings to continue it, or ",
+                self.elsewhere,
+            )
 
     @contextmanager
     def claim(self, check: Callable[[Json | None], object] = lambda _: None) -> Iterator[Json | None]:

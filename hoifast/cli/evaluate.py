@@ -134,7 +134,7 @@ def _print_tables(evaluation: Evaluation) -> None:
             for name, own in group.scores.items():
                 mark, style = marks[verdict(group, name, key, evaluation.baseline)]
                 figures.append(Text(mark + metric.shown(own[key].value), style) if key in own else Text("–"))
-            table.add_row(metric.title, *figures)
+            table.add_row(", on ".join(filter(None, (metric.title, group.partial.get(key)))), *figures)
         console.print(table)
     if any(group.differences for group in evaluation.groups):
         console.print(f"▲ better or ▼ worse than {evaluation.baseline}, by a paired 95% bootstrap interval.")

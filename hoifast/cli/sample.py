@@ -11,7 +11,7 @@ import click
 
 from hoifast.cli import options as shared
 from hoifast.data.categories import SPLITS
-from hoifast.errors import InputError, Option
+from hoifast.errors import InputError, Option, counted
 from hoifast.evaluation.methods import ALL_METHODS, DEFAULT_METHODS, METHODS_OF, Protocol
 from hoifast.files import absolute
 from hoifast.loading.bundle import bundle_of
@@ -119,7 +119,9 @@ def sample(
         for part in summary.images | summary.withheld:
             flagged = summary.withheld[part]
             withheld = f", and {flagged:,} withheld by the safety checker" if flagged else ""
-            shown.say(f"{part}: {summary.images[part]:,} images{withheld}", "yellow" if flagged else None)
+            shown.say(
+                f"{part}: {counted(summary.images[part], 'image')}{withheld}", "yellow" if flagged else None
+            )
         command = shlex.join(["hoifast", "evaluate", output, *["--model", model] * bool(bundle.detector)])
         onward = f" Next: {command}" if summary.images.keys() & set(ALL_METHODS) else ""
         shown.say(f"This run sampled {summary.made:,}.{onward}")

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from hoifast.cli import options as shared
 from hoifast.cli.fields import field
-from hoifast.errors import HoifastError, InputError
+from hoifast.errors import HoifastError, InputError, counted
 from hoifast.request import InpaintRequest, PromptSyntax
 from hoifast.synthesis.settings import SHARED_FIELDS, ImageFormat, PlacementName, SamplingName, Settings
 
@@ -93,11 +92,7 @@ def synthesize(
     The same command continues a run that was stopped, and a higher --count adds to a finished one.
     """
     inpainting = shared.take(options, SHARED_FIELDS)
-    # A data set from release 0.2.0 has defaults of its own, so only what the user gave is passed on.
-    origin = click.get_current_context().get_parameter_source
-    chosen = shared.take(options, tuple(Settings.model_fields))
-    given = {name: value for name, value in chosen.items() if origin(name) != ParameterSource.DEFAULT}
-    settings = Settings(**given, inpainting=inpainting)
+    settings = Settings(**shared.take(options, tuple(Settings.model_fields)), inpainting=inpainting)
     models = shared.take(options, (*shared.MODEL_OPTIONS, "scorer"))
     if dry_run:
         from hoifast.cli.console import display
@@ -134,9 +129,10 @@ def _run(
 
     with display(count) as shown:
         tally = run.synthesize(annotations, images, output, count, settings, progress=report, **options)
+        deleted = f", less {tally.deleted:,} deleted since" if tally.deleted else ""
         shown.say(
-            f"Accepted {tally.accepted:,} of {tally.tried:,} candidates. Photos used: "
-            f"{len(tally.images_of):,}. Categories given up: {len(tally.given_up)}. "
+            f"Accepted {tally.accepted:,} of {counted(tally.tried, 'candidate')}{deleted}. Photos used: "
+            f"{len(tally.photos_used):,}. Categories given up: {len(tally.given_up)}. "
             f"Sources skipped: {len(tally.skipped):,}. See {Path(output, SUMMARY)}"
         )
     if tally.accepted < count:
@@ -165,8 +161,9 @@ def _print_plan(forecast: Tally, count: int, missing: list[str] | None, as_json:
         name = f"{row['verb']} {row['object']}"
         click.echo(f"{row['id']:>3}  {name:<32}{row['pairs']:>7,}{row['images']:>9,}{row['photos']:>9,}")
     click.echo(
-        f"If every candidate is accepted, {forecast.accepted:,} images in {len(rows)} categories rest on "
-        f"{photos:,} photos, with at most {most:,} ({most / forecast.accepted:.2%}) from one."
+        f"If every candidate is accepted, {counted(forecast.accepted, 'image')} in "
+        f"{counted(len(rows), 'category')} will rest on {counted(photos, 'photo')}, "
+        f"with at most {most:,} ({most / forecast.accepted:.2%}) from one."
     )
     if forecast.accepted < count:
         click.echo(f"The photos allow no more than that: raise --max-per-source to reach {count:,}.")

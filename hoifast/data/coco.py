@@ -42,7 +42,7 @@ class _Image:
 @dataclass(slots=True)
 class _Category:
     id: Id
-    name: Annotated[str, Field(pattern=r"\S")]
+    name: str
 
 
 @dataclass(slots=True)
@@ -104,6 +104,8 @@ def parse_instances(content: Any, path: Path) -> list[Instance]:
         with omissions.at(f"annotations.{index}"):
             image = _listed(images, each.image_id, "image")
             name = " ".join(_listed(categories, each.category_id, "category").name.split())
+            if not name:
+                raise Unusable("its category has an empty name", f"category {each.category_id!r}")
             if each.bbox is None or len(each.bbox) != 4 or min(each.bbox[2:]) <= 0:
                 raise Unusable("it has no bbox with a width and a height")
             (x, y, width, height), size = each.bbox, image_size(image.width, image.height)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hoifast.evaluation.distances import Array, kl_divergence, wasserstein
-from hoifast.evaluation.metrics import BINS
+from hoifast.evaluation.metrics import BINS, ROUNDING
 
 REPLICATES = 1000
 KNOTS = 32  # enough for the spread of a Wasserstein distance; the value itself is exact
-ROUNDING = 1e-6  # two batches may differ by this on one picture
 
 Values = Mapping[str, Array]  # by quantity, a row an image
 Draws = dict[str, Array]  # by metric [1 + REPLICATES]: the value, then those of the resamples

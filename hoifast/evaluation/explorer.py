@@ -23,7 +23,7 @@ def explorer_data(evaluation: Evaluation) -> dict[str, Any]:
     rankings = [dict(_worst(evaluation, group, index)) for group, index, _ in members]
 
     def files(count: int) -> list[Path]:
-        rows = (row[:count] for worst in rankings for by_set in worst.values() for row in by_set)
+        rows = (row[:count] for worst in rankings for by_set in worst.values() for row in by_set if row)
         return list(dict.fromkeys(path for row in rows for path, _, _ in row))
 
     count = next((count for count in range(SHOWN, 1, -1) if len(files(count)) <= THUMBNAILS), 1)
@@ -47,7 +47,7 @@ def explorer_data(evaluation: Evaluation) -> dict[str, Any]:
                 for key in keys
             },
             "worst": {
-                quantity: [[(numbers[path], *rest) for path, *rest in row[:count]] for row in by_set]
+                quantity: [row and [(numbers[path], *rest) for path, *rest in row[:count]] for row in by_set]
                 for quantity, by_set in worst.items()
             },
         }
@@ -68,7 +68,7 @@ def category_title(evaluation: Evaluation, group: Group, label: str) -> str:
     return f"{label} ({group.name})" if sum(label in g.by_category for g in evaluation.groups) > 1 else label
 
 
-def _worst(evaluation: Evaluation, group: Group, index: int) -> Iterator[tuple[str, list[list[Any]]]]:
+def _worst(evaluation: Evaluation, group: Group, index: int) -> Iterator[tuple[str, list[Any]]]:
     parts = [(each.folder, group.by_image[each.name][index]) for each in evaluation.sets]
     quantities = {metric.quantity or key: key for key, metric in METRICS.items()}
     for quantity, key in quantities.items():
@@ -76,9 +76,14 @@ def _worst(evaluation: Evaluation, group: Group, index: int) -> Iterator[tuple[s
             yield quantity, [_ranked(folder, part, quantity, key) for folder, part in parts]
 
 
-def _ranked(folder: Path, part: Measured, quantity: str, key: str) -> list[tuple[Path, str, str]]:
-    """The worst first. An image with no value comes before all, and one with the full score is left out."""
+def _ranked(folder: Path, part: Measured, quantity: str, key: str) -> list[tuple[Path, str, str]] | None:
+    """The worst first, or None if none was measured.
+
+    An image with no value comes before all, and one with the full score is left out.
+    """
     metric, values = METRICS[key], part.values.get(quantity, np.empty(0))
+    if not len(values):
+        return None
     merits = np.nan_to_num(values if metric.higher else -values, nan=-np.inf)
     rows = [row for row in np.argsort(merits, kind="stable") if merits[row] < 1][:SHOWN]
     return [

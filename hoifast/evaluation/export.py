@@ -61,6 +61,7 @@ def to_json(evaluation: Evaluation) -> dict[str, Any]:
                 "pairs": {name: group.pairs[name] for name in group.differences},
                 "differences": plain(group.differences),
                 "unshared": group.unshared,
+                "partial": group.partial,
                 "published": {
                     name: row._asdict() for name, row in counterparts(evaluation.sets, group).items()
                 },

@@ -2,7 +2,9 @@
 
 import filecmp
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
@@ -14,15 +16,16 @@ from hoifast.data.hico import read_hico
 from hoifast.data.omissions import Omissions
 from hoifast.errors import InputError
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, from_row, recognise, written_prompt
-from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest, stored_request
+from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest, planned_seed, stored_request
 from hoifast.evaluation.methods import ALL_METHODS
 from hoifast.evaluation.tables import Row, composed, on_line, read_table
 from hoifast.files import absolute, inside, load_json
-from hoifast.imaging.reading import FORMATS, HEIC_SUFFIXES
+from hoifast.imaging.reading import FORMATS, HEIC_SUFFIXES, recipe_chunks
 
 METADATA = "metadata.csv"
 ADA_CM_OUTPUT = "hoid.json"
 _SYNTHETIC_LABELS, _SYNTHETIC_IMAGES = "annotations/trainval_hico.json", "images/train2015"
+_SEED = re.compile(r'(?:, Seed|"(?:noise_)?seed"): ?(\d{1,20})')  # as A1111, ComfyUI and hoifast store it
 _MARGIN = 0.25  # of a pair's box, on each side: the context in which its poses are measured
 
 
@@ -34,6 +37,7 @@ class Entry:
     mask: str | None = None  # the file of what was inpainted, named as the image is
     boxes: tuple[Box, ...] = ()  # or else the boxes that were
     region: Box | None = None  # where its person and object are looked for, if others may be in the picture
+    seed: int | None = None
 
     @property
     def stem(self) -> str:
@@ -44,9 +48,9 @@ class Entry:
         return self.category.name if self.category else ""
 
     @property
-    def pairing(self) -> tuple[str, str]:
+    def pairing(self) -> tuple[str, str, int | None]:
         """What it has in common with its counterpart in another set."""
-        return self.category_name, self.stem
+        return self.category_name, self.stem, self.seed
 
 
 @dataclass
@@ -68,13 +72,18 @@ class ImageSet:
 
 
 def open_sets(folders: Sequence[str | Path]) -> tuple[list[ImageSet], ImageSet | None]:
-    """A folder of `hoifast sample` has a set a method, and perhaps real images. Any other is one set."""
+    """A folder of `hoifast sample` has a set in each subfolder, and perhaps real images.
+
+    Any other is one set.
+    """
     sets, reals = [], []
     for folder in map(open_folder, folders):
         if Manifest.read(folder) is None:
             sets.append(open_set(folder))
             continue
         parts = [part for part in (*ALL_METHODS, REAL) if any(folder.glob(f"{part}/*/*.png"))]
+        added = (each.name for each in sorted(folder.iterdir()) if each.name not in (*parts, "ada-cm"))
+        parts += [name for name in added if name[0] != "." and any(map(_is_picture, _files(folder / name)))]
         if parts in ([], [REAL]):
             raise InputError(f"{folder} holds no samples yet: run `hoifast sample` until it has some")
         sets += [open_set(folder / part) for part in parts if part != REAL]
@@ -88,7 +97,25 @@ def open_sets(folders: Sequence[str | Path]) -> tuple[list[ImageSet], ImageSet |
         while sum(path[-depth:] == own[-depth:] for path in paths) > 1:
             depth += 1
         each.name = _printable("/".join(own[-depth:]))
+        each.entries = [replace(entry, seed=_seed(each, entry)) for entry in each.entries]
     return sets, _joined(reals) if reals else None
+
+
+def _seed(images: ImageSet, entry: Entry) -> int | None:
+    """That of the picture's first draft, by the folder's manifest, its metadata or the file's recipe."""
+    path, manifest = images.folder / entry.name, images.manifest
+    if manifest and manifest.protocol == "sa-hoi" and path.stem.isdecimal():
+        return planned_seed(path.parent.name, int(path.stem), manifest.seeds == "listed")
+    with suppress(Exception), Image.open(path) as image:  # a damaged file is reported when it is analysed
+        if entry.seed is None and (found := _SEED.search("\n".join(recipe_chunks(image).values()))):
+            return int(found[1])
+    return entry.seed
+
+
+def _is_picture(name: str) -> bool:
+    suffix = PurePosixPath(name).suffix.lower()
+    known = Image.registered_extensions().get(suffix) in FORMATS or suffix in HEIC_SUFFIXES
+    return known and not name.endswith(".explain.png")
 
 
 def _joined(reals: Sequence[ImageSet]) -> ImageSet:
@@ -115,16 +142,16 @@ def open_set(folder: str | Path) -> ImageSet:
 
 
 def _open_pictures(folder: Path) -> ImageSet:
-    manifest = Manifest.read(folder.parent) if folder.name in (*ALL_METHODS, REAL) else None
+    run = Manifest.read(folder.parent)
+    manifest = run if folder.name in (*ALL_METHODS, REAL) else None  # it did not make a folder that was added
     names = sorted(_files(folder))
-    own = {each.name: each for each in manifest.categories} if manifest else _numbered_folders(names)
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
+    own = {each.name: each for each in run.categories} if run else _numbered_folders(names)
     images, entries = ImageSet(_printable(folder.name), folder, [], manifest), {}
     for name in names:
         path = PurePosixPath(name)
         if path.name == MANIFEST and Manifest.read(inner := folder / path.parent):
             raise InputError(f"{folder} would mix the methods of {inner} in one set: give that folder itself")
-        if path.suffix.lower() in (*suffixes, *HEIC_SUFFIXES) and not name.endswith(".explain.png"):
+        if _is_picture(name):
             clues = (*reversed(path.parent.parts), path.stem, folder.name)
             category = own.get(path.parent.name) or next(filter(None, map(recognise, clues)), None)
             entries[name] = Entry(name, category, category.prompt if category else None)
@@ -177,6 +204,9 @@ def _apply_metadata(entries: dict[str, Entry], folder: Path) -> list[str]:
             from_zero += "verb" not in row and precedes(stated, entry.category)
             category = stated or entry.category
             caption = written_prompt(row) or (category.prompt if category else None)
+            if not re.fullmatch(r"\d{0,20}", seed := row.get("seed", "").removesuffix(".0")):
+                raise InputError(f"the seed should be a whole number, not {seed!r:.40}")
+            entry = replace(entry, seed=int(seed)) if seed else entry
             entries[name] = replace(entry, category=category, caption=caption, mask=mask)
     if from_zero > total / 2:
         raise InputError(f"hoi_id in {file} is one less than the folders' names say: count from 1 to 600")

@@ -1,7 +1,7 @@
 """Scores one split: by category, averaged, and as paired differences from a baseline."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -42,9 +42,8 @@ class Group:
     differences: Scores = field(default_factory=dict)  # from the baseline, over the images that both have
     counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     pairs: dict[str, int] = field(default_factory=lambda: defaultdict(int))
-    unshared: list[str] = field(
-        default_factory=list
-    )  # the members that some set lacks, which no score covers
+    unshared: list[str] = field(default_factory=list)  # members that some set lacks, and no score covers
+    partial: dict[str, str] = field(default_factory=dict)  # by metric, such as "18 of 91 categories"
     by_category: dict[str, Scores] = field(default_factory=dict)
     # By set, with an entry for each member. A quantity with `BINS` is its distance from the real median.
     by_image: dict[str, list[Measured]] = field(default_factory=lambda: defaultdict(list))
@@ -106,6 +105,7 @@ class Comparison:
         averages: dict[str, Average] = defaultdict(Average)
         differences: dict[str, Average] = defaultdict(Average)
         covered: dict[str, list[Measured]] = defaultdict(list)
+        measured = Counter[str]()  # categories, by metric
 
         def add(draws: DrawsBySet, gaps: DrawsBySet, wanted: Callable[[str], bool] = lambda _: True) -> None:
             for totals, own in (averages, draws), (differences, gaps):
@@ -123,12 +123,16 @@ class Comparison:
             if not all(parts[each.name].entries for each in needed):
                 group.unshared.append(label)
                 continue
-            add(draws, gaps, self._averaged(draws, needed).__contains__)
+            add(draws, gaps, (averaged := self._averaged(draws, needed)).__contains__)
+            found = {key for each in self.sets for key in draws.get(each.name, ())}
+            measured.update(key for key in found if key in averaged or self._is_mean_over_images(key))
             for name, part in parts.items():
                 covered[name].append(group.by_image[name][-1].only(self._is_mean_over_images))
                 group.counts[name] += len(part.entries)
                 group.pairs[name] += len(_paired(part.entries, parts[self.baseline].entries))
 
+        shared = len(group.members) - len(group.unshared)
+        group.partial = {key: f"{n} of {shared} categories" for key, n in measured.items() if n < shared}
         means = {each.name: _joined(covered[each.name]) for each in self.everyone}
         add(*self._draws(means, 0))
         whole = {name: part.entries for name, part in means.items()}
@@ -233,10 +237,10 @@ class Comparison:
 
 
 def _paired(ours: Sequence[Entry], theirs: Sequence[Entry]) -> dict[int, int]:
-    """The places of the images that are on both sides. Inpaintings of different boxes are no pair."""
+    """The places of the images that are on both sides, with one stored seed and the same inpainted boxes."""
     places, pairs = {entry.pairing: index for index, entry in enumerate(theirs)}, {}
     for index, entry in enumerate(ours):
-        if (place := places.get(entry.pairing)) is not None:
+        if entry.seed is not None and (place := places.get(entry.pairing)) is not None:
             boxes = entry.boxes, theirs[place].boxes
             if not all(boxes) or boxes[0] == boxes[1]:
                 pairs[index] = place

@@ -5,6 +5,7 @@ The files are themselves the record of what is done. The manifest says what made
 
 import json
 import re
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
@@ -32,7 +33,6 @@ class Manifest(BaseModel):
     request: InstanceOf[Request] | InstanceOf[InpaintRequest]  # what all images have in common
     networks: dict[str, Any]  # `ModelSpec.fingerprint`, `shortened`
     references: dict[str, Any] = {}  # what the real crops, or the photos to inpaint, were chosen from
-    references_as_stated: bool = False  # version 1 chose them from faulty pairs too
     categories: list[Interaction]
     allows_bare_images: bool = False  # without settings inside, which version 1 never asked for
 
@@ -64,8 +64,6 @@ class Manifest(BaseModel):
         categories = distinct(used + self.categories, f"{run.path} has the first, so ", run.elsewhere)
         kept = {
             "references": self.references or stored.references,
-            "references_as_stated": stored.references_as_stated
-            and self.references in ({}, stored.references),
             "allows_bare_images": stored.allows_bare_images,
         }
         return self.model_copy(update={"categories": categories, **kept})
@@ -90,8 +88,12 @@ def _from_version_1(stored: Json) -> Json:
         "request": {"prompt_syntax": "plain"} | stored["request"],
         "networks": renamed(stored["networks"]),
         "references": renamed(stored.get("references", {})),
-        "references_as_stated": bool(stored.get("references")),
     }
+
+
+def planned_seed(category: str, number: int, listed: bool) -> int:
+    """Numbered images of two categories do not share their noise, which would make them alike."""
+    return number if listed else zlib.crc32(category.encode()) + number
 
 
 def shortened(fingerprint: Json) -> Json:

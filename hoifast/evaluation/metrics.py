@@ -9,6 +9,7 @@ BINS = {
     **{f"pdd_{part}": np.linspace(-1, 1, 21) for part in ("body", "hand", "animal", "pair")},
     **{f"hodd_{part}": np.linspace(0, 0.25, 26) for part in ("body", "hand")},
 }
+ROUNDING = 1e-6  # two batches may differ by this on one picture
 _SCALES = {"%": 100, "×10⁻²": 100, "": 1}
 
 
@@ -33,7 +34,17 @@ class Metric(NamedTuple):
         _, low, high = estimate
         if low is None or high is None or self.shown(low) == self.shown(high):
             return ""
-        return f"{self.shown(low, sign)}{' to ' if sign or low < 0 else '–'}{self.shown(high, sign)}"
+        return f"{self._end(low, sign)}{' to ' if sign or low < 0 else '–'}{self._end(high, sign)}"
+
+    def _end(self, value: float, sign: str) -> str:
+        """The end of a difference's interval must show on which side of zero it lies."""
+        if not sign or round(self.scaled(value), self.digits):
+            return self.shown(value, sign)
+        if abs(value) <= ROUNDING:
+            return "0"
+        return np.format_float_positional(self.scaled(value), 1, fractional=False, sign=True).replace(
+            "-", "−"
+        )
 
     def scaled(self, value: float) -> float:
         return value * _SCALES[self.unit]

@@ -27,7 +27,7 @@ from hoifast.reports.charts import Chart, Mark, chart
 PLOTTED = "pcs_body", "pdd_body_kl", "hodd_body_kl", "hoif", "hoif_builtin", "r_top1", "clip_distance"
 RANKING = "pcs_body", "clip_distance", "hoif"  # the first that there is picks the pictures
 
-Pairing = tuple[str, str]  # an `Entry.pairing`
+Pairing = tuple[str, str, int | None]  # an `Entry.pairing`
 
 
 class Picture(NamedTuple):

@@ -13,11 +13,10 @@ from PIL import Image
 from hoifast.boxes import Box, area, overlap, union
 from hoifast.data.hico import Labelled, read_hico
 from hoifast.data.omissions import Omissions, Unusable
-from hoifast.data.resuming import pairs_as_stated
 from hoifast.errors import InputError, Option
 from hoifast.evaluation import OnCount, count
 from hoifast.evaluation.interactions import HICO, Interaction
-from hoifast.evaluation.manifest import Manifest, stored_request
+from hoifast.evaluation.manifest import stored_request
 from hoifast.evaluation.writing import is_cut_png
 from hoifast.files import inside
 from hoifast.imaging import png
@@ -42,13 +41,9 @@ class References:
     def identity(self) -> dict[str, Any]:
         return {"annotations": file_digest(self.annotations)[:16], "references": self.limit}
 
-    def plan(self, categories: Iterable[Interaction], stored: Manifest | None = None) -> list[Crop]:
-        """A picture gives a category its largest pair. The choice does not depend on the file's order.
-
-        `stored` is the manifest of the folder that they are for.
-        """
-        as_stated = stored and stored.references_as_stated and stored.references == self.identity
-        images = (pairs_as_stated if as_stated else read_hico)(self.annotations)
+    def plan(self, categories: Iterable[Interaction]) -> list[Crop]:
+        """A picture gives a category its largest pair. The choice does not depend on the file's order."""
+        images = read_hico(self.annotations)
         wanted = {each.name for each in categories}
         found: dict[str, list[Crop]] = defaultdict(list)
         for image, stem in zip(images, file_stems(images), strict=True):

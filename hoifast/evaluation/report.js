@@ -1,4 +1,4 @@
-// The view of one category. A link to #category=…&metric=… opens it.
+// The view of one category. It follows the address: #category=…&metric=…
 const data = JSON.parse(document.getElementById("data").textContent);
 const [metricBox, categoryBox, heading, figures, worst, ranking] =
   ["metric", "category", "categories", "figures", "worst", "ranking"].map((id) => document.getElementById(id));
@@ -19,7 +19,7 @@ function merit(category, key) {
 function figureRow(key, cells) {
   const button = element("button", { type: "button", ariaPressed: key === metricBox.value }, data.metrics[key].title);
   button.onclick = () => {
-    show(categoryBox.value, key);
+    go(categoryBox.value, key);
     figures.querySelector("[aria-pressed=true]").focus();
   };
   return element("tr", {}, element("th", { scope: "row" }, button), ...cells.map((cell, set) => {
@@ -30,10 +30,10 @@ function figureRow(key, cells) {
 }
 
 function sheet(images, set) {
-  const pictures = images.map(([number, name, value]) => element("figure", {},
+  const pictures = (images ?? []).map(([number, name, value]) => element("figure", {},
     element("img", { src: data.thumbnails[number], alt: `${name} of ${data.sets[set]}` }),
     element("figcaption", {}, `${name} `, element("b", {}, value))));
-  const none = element("p", { className: "muted" }, "No image falls short.");
+  const none = element("p", { className: "muted" }, images ? "No image falls short." : "Not measured.");
   return element("div", {}, element("h4", {}, data.sets[set]),
     pictures.length ? element("div", { className: "sheet" }, ...pictures) : none);
 }
@@ -49,20 +49,27 @@ function show(category, key) {
   ranking.textContent = `The worst images of ${categoryBox.value}, by ${measure}`;
   const keys = [...metricBox.options].map((each) => each.value).filter((each) => each in scores);
   figures.replaceChildren(...keys.map((each) => figureRow(each, scores[each])));
-  const missing = element("p", { className: "muted" }, "This category has no value for that metric.");
+  const missing = element("p", { className: "muted" }, "Not measured.");
   worst.replaceChildren(...(ranked[quantity]?.map(sheet) ?? [missing]));
 }
 
-function follow(hash) {
-  const asked = new URLSearchParams(hash.slice(1));
-  if (!Object.hasOwn(data.metrics, asked.get("metric"))) return;
+// With no category, the metric's worst is shown.
+function go(category, metric) {
+  show(category, metric);
+  history.pushState(null, "", `#${new URLSearchParams({ category: categoryBox.value, metric })}`);
+}
+
+function follow() {
+  const asked = new URLSearchParams(location.hash.slice(1));
+  if (!Object.hasOwn(data.metrics, asked.get("metric"))) return show(null, firstMetric);
   show(asked.get("category"), asked.get("metric"));
   heading.scrollIntoView();
   categoryBox.focus({ preventScroll: true });
 }
 
-metricBox.onchange = categoryBox.onchange = () => show(categoryBox.value, metricBox.value);
-addEventListener("hashchange", () => follow(location.hash));
-addEventListener("click", ({ target }) => target.hash === location.hash && follow(target.hash)); // it changes no hash
-show(null, metricBox.value);
-follow(location.hash);
+const firstMetric = metricBox.value;
+categoryBox.onchange = () => go(categoryBox.value, metricBox.value);
+metricBox.onchange = () => go(null, metricBox.value);
+addEventListener("hashchange", follow);
+addEventListener("click", ({ target }) => target.hash === location.hash && follow()); // it changes no hash
+follow();

@@ -1,7 +1,6 @@
 """SA-HOI's protocol: every method's image, for every category and seed."""
 
 import logging
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from itertools import chain, zip_longest
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hoifast.errors import InputError, NotFinite, Option
 from hoifast.evaluation import OnCount
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction
-from hoifast.evaluation.manifest import REAL, Manifest
+from hoifast.evaluation.manifest import REAL, planned_seed
 from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS, checked_methods, requests_for
 from hoifast.evaluation.references import References
 from hoifast.evaluation.writing import Output, SampleWriter, Summary, Worker, check_count
@@ -106,7 +105,7 @@ def sample(
     planned = dict(_plan(lists, listed=seeds is not None))
     writer = SampleWriter(folder, ModelSpec.of(**{"task": "generate"} | options), ray, workers, progress)
     base = writer.continuing(base)
-    crops = references.plan(categories, Manifest.read(folder)) if references else []
+    crops = references.plan(categories) if references else []
     manifest = writer.manifest(
         base,
         unused=("adapter", "adapter_lora"),
@@ -143,13 +142,12 @@ def _listed(
 def _plan(lists: Mapping[Interaction, Sequence[int]], listed: bool) -> Iterator[tuple[str, tuple[str, int]]]:
     """Each image's CATEGORY/NUMBER, prompt and seed.
 
-    It goes seed by seed, so that a run which is cut short still covers the categories evenly. Numbered images
-    of two categories do not share their noise, which would make them alike.
+    It goes seed by seed, so that a run which is cut short still covers the categories evenly.
     """
     for row in zip_longest(*lists.values()):
         for category, number in zip(lists, row, strict=True):
             if number is not None:
-                seed = number if listed else zlib.crc32(category.name.encode()) + number
+                seed = planned_seed(category.name, number, listed)
                 yield f"{category.name}/{number:04}", (category.prompt, seed)
 
 

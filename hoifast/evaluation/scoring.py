@@ -203,7 +203,7 @@ def _input_notes(comparison: Comparison) -> Iterator[str]:
                 "detector has not seen them, run it again."
             )
         if detections.covers(each) and (unseen := detections.unseen(each)):
-            yield f"{each.name}: HOIF leaves out {unseen:,} images, whose folders have no {ADA_CM_OUTPUT}."
+            yield f"{each.name}: HOIF leaves out {unseen:,} of the images, which have no {ADA_CM_OUTPUT}."
     uncovered = [each.name for each in comparison.sets if each.name not in comparison.detected]
     if 0 < len(uncovered) < len(comparison.sets):
         yield f"HOIF is not computed for {', '.join(uncovered)}, because no detection names their images."
@@ -226,8 +226,9 @@ def _comparison_notes(comparison: Comparison, groups: Sequence[Group]) -> Iterat
     paired = {comparison.baseline, *(name for group in groups for name in group.differences)}
     if unpaired := [each.name for each in sets if each.name not in paired]:
         yield (
-            f"No difference is marked for {_some(unpaired)}: no image has the name, the category and the "
-            f"inpainted boxes of one in {comparison.baseline}."
+            f"No difference is marked for {_some(unpaired)}: no image has the name, the category, the seed "
+            f"and the inpainted boxes of one in {comparison.baseline}. Seeds that the files do not store "
+            f"can go in a column seed of {METADATA}."
         )
     if unshared := sorted({label for group in groups for label in group.unshared}):
         yield (
@@ -235,7 +236,7 @@ def _comparison_notes(comparison: Comparison, groups: Sequence[Group]) -> Iterat
             f"{_some(unshared)}. The report still has their figures by category."
         )
     if len({frozenset(entry.pairing for entry in each.entries) for each in sets}) > 1:
-        yield "The sets' file names or categories differ. Paired differences count only what two sets share."
+        yield "The sets' names, seeds or categories differ. Differences count only what two sets share."
     if real and comparison.pools_poses:
         yield "Some sets have no categories, so poses are compared all together, and not by category."
     elif real:

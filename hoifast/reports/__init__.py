@@ -9,6 +9,7 @@ import jinja2
 from PIL import Image
 
 from hoifast import __version__
+from hoifast.errors import counted
 
 _PAGES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parents[1]),
@@ -17,7 +18,7 @@ _PAGES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_PAGES.filters["commas"] = "{:,}".format
+_PAGES.filters.update(commas="{:,}".format, counted=counted)
 
 
 def render(template: str, /, **context: Any) -> str:

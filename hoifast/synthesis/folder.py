@@ -5,14 +5,12 @@ import os
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from hoifast import __version__
 from hoifast.data.categories import Category
 from hoifast.run_folder import Json, Layout, RunFolder
 from hoifast.synthesis.ledger import Ledger, Record
 from hoifast.synthesis.models import ADDED_IN_VERSION_2, by_content
-from hoifast.synthesis.settings import VERSION_1
 from hoifast_engines.storage import atomic_write
 
 LEDGER = "candidates.jsonl"
@@ -21,11 +19,16 @@ PREVIEWS = "rejected"
 LAYOUT = Layout("dataset.json", "hoifast-synthesis", 2, subfolders=(IMAGES, PREVIEWS, "annotations"))
 _SUFFIXES = {"png": ".png", "jpeg": ".jpg"}
 _LAST_BYTES = {".png": b"IEND\xaeB`\x82", ".jpg": b"\xff\xd9"}
-
-
-def first_version(manifest: Json | None) -> Any:
-    """The format version in which the data set was begun, whose behaviour it keeps."""
-    return manifest.get("first_version", manifest["version"]) if manifest else LAYOUT.version
+VERSION_1 = {  # its values of the settings that it did not store
+    "category": [],
+    "with_no_interaction": True,
+    "max_per_source": 0,
+    "borrow_below": 0,
+    "vary_layout": False,
+    "verb_score": 0.0,
+    "image_format": "png",
+    "prompt_syntax": "plain",
+}
 
 
 def stored_settings(manifest: Json | None) -> Json:
@@ -47,7 +50,7 @@ class DatasetFolder:
         stored = stored_settings(manifest)
         if manifest["version"] == 1:
             today = {name: self.settings.get(name) for name in ADDED_IN_VERSION_2}
-            stored = json.loads(json.dumps(VERSION_1)) | today | stored
+            stored = VERSION_1 | today | stored
         if next(iter(self.ledger), None):  # a run that never got going binds nothing
             self.run_folder.check_settings(by_content(stored), by_content(self.settings))
         accepted = 0
@@ -69,12 +72,10 @@ class DatasetFolder:
     def claim(self) -> Iterator[None]:
         """Keeps other runs out, and clears away what a killed one left half done."""
         checks: list[list[Path]] = []
-        with self.run_folder.claim(lambda manifest: checks.append(self.check(manifest))) as manifest:
+        with self.run_folder.claim(lambda manifest: checks.append(self.check(manifest))):
             for path in checks[-1]:  # the one that was made under the lock
                 path.unlink()
-            self.run_folder.write(
-                {"first_version": first_version(manifest), "release": __version__, "settings": self.settings}
-            )
+            self.run_folder.write({"release": __version__, "settings": self.settings})
             self.ledger.reopen()
             yield
 
@@ -92,9 +93,12 @@ class DatasetFolder:
                 scratch.write_bytes(picture)
         self.ledger.append(record)
 
+    def has(self, record: Record) -> bool:
+        return bool(record.file_name and (self.images / record.file_name).exists())
+
     def present(self) -> Iterator[Record]:
         """The accepted records, less those whose image the user has removed."""
-        return (each for each in self.ledger if each.file_name and (self.images / each.file_name).exists())
+        return filter(self.has, self.ledger)
 
     def _unrecorded(self, accepted: int, seeds: set[str]) -> list[Path]:
         """An image is written just before its line, so a kill explains one image that has none."""

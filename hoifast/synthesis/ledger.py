@@ -47,7 +47,7 @@ class Record(BaseModel):
     prompt: str
     seed: int
     verdict: Verdict
-    cause: str | None = None  # of a skip
+    cause: str | None = None  # of a skip, or the threshold that a rejected one missed
     # By "person", "object" and "verb". Where pairs were found, their lowest; else the best detection's.
     scores: dict[str, float] = {}
     has_preview: bool = False  # a few of each kind of rejection are kept for the summary

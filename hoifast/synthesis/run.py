@@ -10,15 +10,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from hoifast.data.hico import Labelled
-from hoifast.data.resuming import as_begun
+from hoifast.data.hico import Labelled, read_hico
 from hoifast.distributed.workers import check_workers, parallel_map
 from hoifast.errors import InputError, Option
-from hoifast.files import absolute, load_json
+from hoifast.files import absolute
 from hoifast.run_folder import RunFolder
 from hoifast.synthesis.draws import DrawOrder
 from hoifast.synthesis.export import write_annotations
-from hoifast.synthesis.folder import LAYOUT, LEDGER, DatasetFolder, first_version, stored_settings
+from hoifast.synthesis.folder import LAYOUT, LEDGER, DatasetFolder, stored_settings
 from hoifast.synthesis.ledger import Ledger
 from hoifast.synthesis.models import WorkerSpec
 from hoifast.synthesis.settings import Settings
@@ -77,14 +76,10 @@ class Synthesis:
     ) -> None:
         self.output, self.spec = None if output is None else absolute(output), spec
         self.manifest = RunFolder(self.output, LAYOUT).check() if self.output else None
-        if first_version(self.manifest) == 1:
-            settings = settings.as_of_version_1()
         if settings.verb_score and not spec.scorer:
             raise InputError(Option("verb_score"), " needs a scorer: leave out ", Option("scorer", "none"))
         self.settings = settings.resolved(has_adapter=spec.inpainting.open_adapter() is not None)
-        path, stored = Path(annotations), stored_settings(self.manifest).get("annotations")
-        labels = as_begun(lambda readers: readers.pairs(load_json(path), path), _digest, stored)
-        self.order = DrawOrder(labels, self.settings)
+        self.order = DrawOrder(read_hico(annotations), self.settings)
         self.photos = SourcePhotos(absolute(images), self.order.names, max_bad)
 
     def forecast(self, count: int) -> Tally:
@@ -142,9 +137,10 @@ class Synthesis:
         tally, labels = Tally(self.order), {image.name: image for image in self.order.images}
         for record in folder.ledger:
             is_skip = record.verdict == "skipped" and record.source in labels
-            tally.add(record, is_mended=is_skip and self.photos.is_usable(labels[record.source]))
+            is_mended = is_skip and self.photos.is_usable(labels[record.source])
+            tally.add(record, is_mended=is_mended, is_deleted=not folder.has(record))
         self.photos.check(tally.skipped)
-        if absent := tally.accepted - sum(1 for _ in folder.present()):
+        if absent := tally.deleted:
             log.warning(f"{absent:,} of its images are no longer in {folder.images}, and get no annotations.")
         return tally
 

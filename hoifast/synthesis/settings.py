@@ -22,18 +22,6 @@ SHARED_FIELDS = (
 )
 BY_NAME = {f"{each.verb}_{each.object}".replace(" ", "_"): each for each in CATEGORIES}
 
-# How version 1 of the format behaved, in the settings that it did not have.
-VERSION_1 = {
-    "category": (),
-    "with_no_interaction": True,
-    "max_per_source": 0,
-    "borrow_below": 0,
-    "vary_layout": False,
-    "verb_score": 0.0,
-    "image_format": "png",
-    "prompt_syntax": "plain",
-}
-
 
 class Settings(Options):
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -61,12 +49,6 @@ class Settings(Options):
                 f"{min(unknown)!r:.60} is not in HICO-DET: write VERB_OBJECT, such as ride_horse"
             )
         return tuple(sorted(names))
-
-    def as_of_version_1(self) -> Self:
-        """With the behaviour of a version 1 data set in place of today's defaults."""
-        old = {name: value for name, value in VERSION_1.items() if name not in self.model_fields_set}
-        inpainting = {"prompt_syntax": old.pop("prompt_syntax")} | self.inpainting
-        return self.model_copy(update=old | {"inpainting": inpainting})
 
     def resolved(self, has_adapter: bool) -> Self:
         """With every default filled in, so that the data set records it."""

@@ -16,7 +16,7 @@ class Row:
 
     sources: set[str]  # its photos, less those that were skipped or have reached their limit
     verdicts: Counter[Verdict] = field(default_factory=Counter)  # skips are not among them
-    used: set[str] = field(default_factory=set)  # the photos of its accepted images
+    used: set[str] = field(default_factory=set)  # the photos of its images that are still there
     attempts: int = 0  # the draws before this one are settled
     failures: int = 0  # since the last success
     given_up: str | None = None  # why
@@ -32,7 +32,7 @@ class Tally:
     def __init__(self, order: DrawOrder) -> None:
         self.order, self.settings = order, order.settings
         self.rows = {category: Row(set(photos)) for category, photos in order.photos.items()}
-        self.accepted = self.tried = 0
+        self.accepted = self.tried = self.deleted = 0
         self.skipped: dict[str, str] = {}  # the cause, by photo
         self.images_of: Counter[str] = Counter()  # accepted, by photo
         self.previews: Counter[Verdict] = Counter()
@@ -43,11 +43,16 @@ class Tally:
         tally = cls(order)
         for draw in islice(tally.wanted_draws(), count):
             tally._count(draw.category, draw.image.name, "accepted")
+            tally.rows[draw.category].used.add(draw.image.name)
         return tally
 
     @property
     def given_up(self) -> dict[Category, str]:
         return {category: row.given_up for category, row in self.rows.items() if row.given_up}
+
+    @property
+    def photos_used(self) -> set[str]:
+        return {photo for row in self.rows.values() for photo in row.used}
 
     def wants(self, category: Category, attempt: int, source: str) -> bool:
         row = self.rows[category]
@@ -57,18 +62,24 @@ class Tally:
         draws = self.order.draws(lambda category: not self.rows[category].given_up)
         return (draw for draw in draws if self.wants(draw.category, draw.attempt, draw.image.name))
 
-    def add(self, record: Record, *, is_mended: bool = False) -> list[Category]:
+    def add(self, record: Record, *, is_mended: bool = False, is_deleted: bool = False) -> list[Category]:
         """Returns the categories that end with it. A skip no longer counts if its photo `is_mended`."""
         self.rows[record.category].attempts = record.attempt + 1
         self.previews[record.verdict] += record.has_preview
+        if record.verdict == "accepted" and is_deleted:
+            self.deleted += 1
+        elif record.verdict == "accepted":
+            self.rows[record.category].used.add(record.source)
         if record.verdict != "skipped":
-            return self._count(record.category, record.source, record.verdict)
+            return self._count(record.category, record.source, record.verdict, record.cause)
         if is_mended:
             return []
         self.skipped[record.source] = record.cause or ""
         return self._retire(record.source)
 
-    def _count(self, category: Category, source: str, verdict: Verdict) -> list[Category]:
+    def _count(
+        self, category: Category, source: str, verdict: Verdict, cause: str | None = None
+    ) -> list[Category]:
         row = self.rows[category]
         self.tried += 1
         row.verdicts[verdict] += 1
@@ -76,12 +87,13 @@ class Tally:
             self.accepted += 1
             self.images_of[source] += 1
             row.failures = 0
-            row.used.add(source)
             return self._retire(source) if self.images_of[source] == self.settings.max_per_source else []
         row.failures += 1
         if row.failures < self.settings.give_up:
             return []
-        row.given_up = f"{row.failures} rejected in a row, the last for: {verdict}"
+        row.given_up = f"{row.failures} rejected in a row, the last for: {verdict}" + (
+            f" ({cause})" if cause else ""
+        )
         return [category]
 
     def _retire(self, source: str) -> list[Category]:

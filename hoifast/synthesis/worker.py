@@ -148,6 +148,9 @@ class Worker:
                 for detections, limit in zip(seen, least, strict=True)
             )
             trial.verdict, trial.pairs = trial.target.judge(trial.people, trial.things)
+            if trial.verdict != "accepted":
+                kind, limit = ("object", least[1]) if trial.verdict == "no object" else ("person", least[0])
+                trial.cause = f"the least {kind} score is {limit:g}"
             for kind, detections in zip(("person", "object"), seen, strict=True):
                 scores = {box: score for score, box in sorted(trial.target.repainted(detections))}
                 labelled = [scores[getattr(pair, kind)] for pair in trial.pairs]
@@ -171,6 +174,7 @@ class Worker:
         for trial in trials:
             if trial.scores.get("verb", 0) < self.least_verb_score:
                 trial.verdict = "wrong action" if "verb" in trial.scores else "verb unknown to the scorer"
+                trial.cause = f"the least verb score is {self.least_verb_score:g}"
 
     def _outcome(self, trial: _Trial) -> Outcome:
         draw, target = trial.draw, trial.target

@@ -4,11 +4,9 @@ import filecmp
 import math
 import re
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hoifast.data.resuming import as_begun
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
 from hoifast.loading.adapter import MANIFEST, VERSION, Adapter, Manifest, architecture
@@ -92,8 +90,7 @@ def configure(
     work = absolute(work or output / "training") / recipe.stage
     _check_work(work.parent, output)
     state = checkpoints.read_state(work / checkpoints.NAME) if exists(work / checkpoints.NAME) else None
-    read = partial(read_examples, data, recipe.stage, recipe.min_area)
-    examples = as_begun(read, lambda found: found.digest, state.identity.get("data") if state else None)
+    examples = read_examples(data, recipe.stage, recipe.min_area)
     steps = recipe.steps or -(-len(examples.items) // recipe.batch_size)
     _check_output(output, controlnet, work, steps)
 

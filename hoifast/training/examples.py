@@ -9,8 +9,7 @@ from pathlib import Path
 
 from hoifast.boxes import Box, area
 from hoifast.data import coco
-from hoifast.data.hico import Labelled
-from hoifast.data.resuming import TODAY, Readers
+from hoifast.data.hico import Labelled, parse_hico
 from hoifast.errors import InputError, Option
 from hoifast.files import inside, load_json
 from hoifast.training.settings import Data, Stage
@@ -41,16 +40,14 @@ class Examples:
     left_out: int = 0  # annotations whose object is a person, or too small
 
 
-def read_examples(
-    data: Data, stage: Stage, min_area: float | None = None, readers: Readers = TODAY
-) -> Examples:
+def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Examples:
     if not data.images.is_dir():
         raise InputError(
             f"there is no folder {data.images}: give the images' folder as ", Option("images"), field="images"
         )
-    found, left_out = _annotated(data.annotations, stage, min_area, readers)
+    found, left_out = _annotated(data.annotations, stage, min_area)
     if data.captions:
-        found = _captioned(found, readers.captions(data.captions), data.captions)
+        found = _captioned(found, coco.read_captions(data.captions), data.captions)
     found = list(dict.fromkeys(found))  # one caption makes the same example of a pair's several verbs
 
     paths = {name: inside(data.images, name) for name in dict.fromkeys(each.image for each in found)}
@@ -77,15 +74,13 @@ def read_examples(
     return Examples(items, data.images, digest.hexdigest(), allowed - len(missing), left_out)
 
 
-def _annotated(
-    path: Path, stage: Stage, min_area: float | None, readers: Readers
-) -> tuple[list[Example], int]:
+def _annotated(path: Path, stage: Stage, min_area: float | None) -> tuple[list[Example], int]:
     content = load_json(path)
     if not coco.is_coco(content):
-        images = readers.pairs(content, path)
+        images = parse_hico(content, path)
         found, total = list(_of_pairs(images, min_area)), sum(len(image.pairs) for image in images)
     elif stage == "controlnet":
-        instances = readers.instances(content, path)
+        instances = coco.parse_instances(content, path)
         found, total = list(_of_instances(instances, min_area)), len(instances)
     else:
         raise InputError(f"{path} is in COCO's format, which has no interactions: give a HICO-DET file")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hoifast import InputError
 from hoifast.data import coco
 from hoifast.data.categories import CATEGORIES, OBJECTS, VERBS, find, gerund, object_key
-from hoifast.data.hico import Labelled, Pair, parse_hico, to_fredzzhang, to_ppdm
+from hoifast.data.hico import Labelled, Pair, parse_hico, read_hico, to_fredzzhang, to_ppdm
 
 HOLD_CUP, KICK = find("hold", "cup"), find("kick", "sports ball")
 IMAGES = [
@@ -133,6 +133,14 @@ def test_ids_that_would_mislabel_the_other_objects_are_refused():
     merged["images"].append(copy.copy(merged["images"][0]) | {"file_name": "other.jpg"})
     with pytest.raises(InputError, match="more than one image with the id 1"):
         coco.parse_instances(merged, "a.json")
+
+
+def test_a_trailing_comma_and_an_empty_name_are_refused_in_plain_words(tmp_path):
+    (file := tmp_path / "a.json").write_text('[\n{"file_name": "a.png"},\n]')
+    with pytest.raises(InputError, match=r"line 3, column 1: a comma before the closing bracket"):
+        read_hico(file)
+    with pytest.raises(InputError, match=r"its category has an empty name .*category 2"):
+        coco.parse_instances(instances() | {"categories": [{"id": 2, "name": " "}]}, "a.json")
 
 
 def test_every_form_of_a_verb_has_one_gerund():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from click.testing import CliRunner
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from transformers import (
     BitImageProcessor,
     CLIPConfig,
@@ -47,6 +48,11 @@ def refusal(*arguments):
     return line
 
 
+def with_seed(seed):
+    (text := PngInfo()).add_text("parameters", f"a person\nSteps: 20, Sampler: Euler, Seed: {seed}")
+    return text
+
+
 def write_scenes(folder, interactions, seeds, change=lambda layout, _: layout):
     """CATEGORY/SEED.png, each of a layout after `change(layout, generator)`."""
     for interaction in interactions:
@@ -55,7 +61,7 @@ def write_scenes(folder, interactions, seeds, change=lambda layout, _: layout):
         for seed in seeds:
             random = np.random.default_rng(seed)
             scene = develop(change(lay_out(random, interaction), random))
-            Image.fromarray(scene.image).save(home / f"{seed}.png")
+            Image.fromarray(scene.image).save(home / f"{seed}.png", pnginfo=with_seed(seed))
     return folder
 
 

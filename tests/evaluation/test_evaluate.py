@@ -25,6 +25,7 @@ from tests.evaluation.helpers import (
     mini,
     refusal,
     table,
+    with_seed,
     write_clip,
     write_scenes,
 )
@@ -110,14 +111,17 @@ def test_empty_pictures_count_and_broken_files_are_listed(sound, tmp_path):
     assert "no categories" in found.not_computed["r_top1"]
 
 
-def test_differences_pair_images_by_name(sound, tmp_path):
+def test_differences_pair_images_by_name_and_stored_seed(sound, tmp_path):
     fewer = shutil.copytree(sound, tmp_path / "fewer")
     (fewer / "kick_sports_ball/0.png").unlink()
     Image.open(fewer / "kick_sports_ball/1.png").save(fewer / "kick_sports_ball/1.bmp")
     Image.new("RGB", (128, 128)).save(fewer / "kick_sports_ball/new.png")
     (fewer / "kick_sports_ball/1.png").unlink()
+    (fewer / "metadata.csv").write_text("file_name,seed\nkick_sports_ball/1.bmp,1\n")
+    for name, text in ("2.png", with_seed(1002)), ("3.png", None):
+        Image.new("RGB", (128, 128)).save(fewer / "kick_sports_ball" / name, pnginfo=text)
     (group,) = evaluate([sound, fewer], sound, models=mini()).groups
-    assert group.pairs["fewer"] == 23
+    assert group.pairs["fewer"] == 21
     assert group.scores["fewer"]["pcs_body"].value < group.scores["sound"]["pcs_body"].value - 0.03
     np.testing.assert_allclose(list(group.differences["fewer"].values()), 0, atol=1e-5)
 
@@ -140,7 +144,7 @@ def test_a_difference_over_few_pairs_is_not_marked(count, marked):
     for name, score in ("low", 0.2), ("high", 0.7):
         Path(name, "ride_horse").mkdir(parents=True)
         for k in range(count):
-            Image.new("RGB", (8, 8)).save(f"{name}/ride_horse/{k}.png")
+            Image.new("RGB", (8, 8)).save(f"{name}/ride_horse/{k}.png", pnginfo=with_seed(k))
         lines = "".join(f"ride_horse/{k}.png,140,{score}\n" for k in range(count))
         Path(name, "detections.csv").write_text(f"file_name,hoi_id,score\n{lines}")
     found = evaluate(["low", "high"], models=mini(detector="none"))
@@ -261,10 +265,31 @@ def test_a_column_that_reads_lower_is_never_marked_higher():
         Path(name, "ride_horse").mkdir(parents=True)
         lines = [f"ride_horse/{k}.png,140,{score}" for k, score in enumerate(scores)]
         for line in lines:
-            Image.new("RGB", (8, 8)).save(Path(name, line.split(",")[0]))
+            Image.new("RGB", (8, 8)).save(Path(name, line.split(",")[0]), pnginfo=with_seed(0))
         Path(name, "detections.csv").write_text("\n".join(["file_name,hoi_id,score", *lines]))
     (group,) = evaluate(["a", "b"], models=mini(detector="none")).groups
     assert group.differences["b"]["hoif"].low > 0 and verdict(group, "b", "hoif", "a") == ""
+
+
+def test_a_metric_says_how_few_categories_it_covers(sound, tmp_path):
+    mixed = shutil.copytree(sound, tmp_path / "mixed")
+    shutil.copytree(mixed / "kick_sports_ball", mixed / "inspect_sports_ball")  # a verb that mini lacks
+    table = hoifast("evaluate", mixed, "--model", "mini", "-o", "out").stdout
+    (line,) = (line for line in table.splitlines() if "categories" in line)
+    assert "HOIF, built in" in line and "on 2 of 3 categories" in line
+    assert "<small>2 of 3 categories</small>" in Path("out/report.html").read_text()
+
+
+def test_a_folder_added_to_a_run_of_samples_is_scored(sound):
+    run = shutil.copytree(Path(__file__).parents[1] / "formats/samples-1", "run")
+    shutil.copytree(sound / "kick_sports_ball", Path(run, "mine/ride_horse"))
+    Path(run, "notes").mkdir()
+    assert [each.name for each in evaluate([run], models=mini()).sets] == ["plain", "pibg-iir", "mine"]
+
+
+@pytest.mark.parametrize(("low", "shown"), [(-2e-5, "−0.002"), (3e-5, "+0.003"), (0, "0"), (-1e-3, "−0.10")])
+def test_an_interval_shows_whether_it_excludes_zero(low, shown):
+    assert METRICS["pcs_body"].interval((0.003, low, 0.0058), "+") == f"{shown} to +0.58"
 
 
 def test_the_gallery_pairs_no_images_of_different_categories(sound, tmp_path):

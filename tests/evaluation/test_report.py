@@ -75,6 +75,31 @@ def test_a_category_leads_by_keyboard_to_its_figures_and_its_worst_images(compar
     assert page.evaluate("document.activeElement.textContent").startswith("PDD body, KL")
 
 
+def test_the_view_is_in_the_address_and_follows_the_metric(sound, page, tmp_path):
+    kicks = shutil.copytree(sound, tmp_path / "kicks", ignore=shutil.ignore_patterns("hold*"))
+    export.write(evaluation := evaluate([sound, kicks], models=mini()), tmp_path)
+    page.goto((tmp_path / "report.html").as_uri())
+
+    def view():
+        return page.input_value("#category"), page.input_value("#metric"), page.inner_text("#worst")
+
+    views = [view()]
+    page.select_option("#category", "hold sports ball")
+    assert "Not measured" in page.locator("#worst > div", has_text="kicks").inner_text()
+    views.append(view())
+    page.select_option("#metric", "hoif_builtin")
+    scores = evaluation.groups[0].by_category
+    assert view()[0] == min(scores, key=lambda label: scores[label]["sound"]["hoif_builtin"].value)
+    last = view()
+    page.reload()
+    assert view() == last
+    for earlier in reversed(views):
+        page.go_back()
+        page.wait_for_function("key => document.getElementById('metric').value === key", arg=earlier[1])
+        page.wait_for_function("name => document.getElementById('category').value === name", arg=earlier[0])
+        assert view() == earlier
+
+
 def test_on_a_phone_every_number_is_whole_and_says_whose_it_is(compared, page, tmp_path):
     export.write(compared, tmp_path)
     page.set_viewport_size({"width": 390, "height": 800})

@@ -68,6 +68,16 @@ class Painted:
         return {}
 
 
+VERSION_1 = {  # the settings that continue a data set of that version
+    "with_no_interaction": True,
+    "max_per_source": 0,
+    "borrow_below": 0,
+    "vary_layout": False,
+    "verb_score": 0,
+    "inpainting": {"prompt_syntax": "plain"},
+}
+
+
 class Painter:
     """It paints the person red and the object blue, a pixel inside their boxes. It cannot paint umbrellas.
 

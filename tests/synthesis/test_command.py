@@ -175,7 +175,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(scenes, out, monkeypatch):
     assert (plan["images"], plan["most_per_photo"]) == (1000, 50)
     table = hoifast(scenes, "--dry-run", "--images", out).stdout.splitlines()
     assert table[1].split()[:5] == ["494", "hold", "sports", "ball", "1"]
-    assert "16 images in 10 categories rest on" in table[-2] and "66 of the 66 photos" in table[-1]
+    assert "16 images in 10 categories will rest on" in table[-2] and "66 of the 66 photos" in table[-1]
     assert not out.exists()
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from hoifast import HoifastError, InputError
 from hoifast.perception import DEFAULT_CLIP
-from tests.synthesis.stand_ins import content, ledger, publish, run
+from tests.synthesis.stand_ins import VERSION_1, content, ledger, publish, run
 
 FORMATS = Path(__file__).parents[1] / "formats"
 LEDGER = "candidates.jsonl"
@@ -77,10 +77,10 @@ def test_a_version_1_ledger_is_trusted_only_as_far_as_a_kill_explains(source, ou
     (out / LEDGER).write_text("".join((out / LEDGER).read_text().splitlines(keepends=True)[keep]))
     before = everything(out)
     if keep == slice(-1):
-        assert run(source, out, 2).accepted == 2
+        assert run(source, out, 2, **VERSION_1).accepted == 2
     else:
         with pytest.raises(InputError, match=r"no line for 2 of the images|lacks lines"):
-            run(source, out, 4)
+            run(source, out, 4, **VERSION_1)
         assert everything(out) == before
 
 
@@ -90,12 +90,16 @@ def test_the_images_of_another_data_set_are_left_alone(source, out):
     assert run(source, out, 4).accepted == 4 and other.read_text() == "merged in"
 
 
-def test_a_version_1_data_set_keeps_its_own_behaviour_over_several_runs(source, tmp_path, out):
-    shutil.copytree(FORMATS / "synthesis-1", out)
+def test_a_version_1_data_set_says_which_settings_continue_it(source, tmp_path, out):
+    before = everything(shutil.copytree(FORMATS / "synthesis-1", out))
+    with pytest.raises(
+        InputError, match=r"max-per-source was 0, .*vary-layout was False, .*prompt-syntax was"
+    ):
+        run(source, out, 4)
+    assert everything(out) == before
     for count in 4, 80:
-        tally = run(source, out, count)
-    old = {"max_per_source": 0, "borrow_below": 0, "vary_layout": False, "with_no_interaction": True}
-    run(source, tmp_path / "whole", 80, **old)
+        tally = run(source, out, count, **VERSION_1)
+    run(source, tmp_path / "whole", 80, **VERSION_1)
     ours, theirs = (
         [
             {key: line.get(key) for key in ("source", "seed", "boxes", "verdict", "made")}
@@ -104,15 +108,19 @@ def test_a_version_1_data_set_keeps_its_own_behaviour_over_several_runs(source, 
         for each in (out, tmp_path / "whole")
     )
     assert ours == theirs and max(tally.images_of.values()) > 30
-    with pytest.raises(InputError, match="max-per-source was 0, and is now 50"):
-        run(source, out, 81, max_per_source=50)
 
 
 def test_a_version_2_data_set_is_continued_with_the_draws_that_it_would_have_had(source, tmp_path, out):
     shutil.copytree(FORMATS / "synthesis-2", out)
     for folder in out, tmp_path / "whole":
         run(source, folder, 6)
-    assert ledger(out) == ledger(tmp_path / "whole")
+    ours, theirs = (
+        [
+            line | {"cause": None, "checksum": None} for line in ledger(each)
+        ]  # it gave no cause for a rejection
+        for each in (out, tmp_path / "whole")
+    )
+    assert ours == theirs
 
 
 def test_a_newer_version_is_refused(source, out):
@@ -145,7 +153,7 @@ def test_a_version_1_data_set_loads_no_scorer_unless_one_is_named(source, out):
     shutil.copytree(FORMATS / "synthesis-1", out)
     specs = []
     for count in 3, 4:
-        assert run(source, out, count, loaded=specs.append).accepted == count
+        assert run(source, out, count, loaded=specs.append, **VERSION_1).accepted == count
     assert [spec.scorer for spec in specs] == [None, None]
 
 

@@ -68,11 +68,18 @@ def test_pycocotools_gives_full_marks_to_the_boxes_that_were_painted(source, out
 def test_an_image_that_the_user_deletes_leaves_the_annotations_and_the_summary(source, out):
     run(source, out, 3)
     (out / "images/train2015/synth_0_00000002.png").unlink()
-    run(source, out, 3)
+    tally = run(source, out, 3)
     entries = json.loads((out / "annotations/trainval_hico.json").read_text())
     assert [entry["file_name"] for entry in entries] == ["synth_0_00000001.png", "synth_0_00000003.png"]
     summary = (out / "summary.html").read_text()
     assert "<b>2</b>images, of 3 asked for; 1 deleted" in summary and "<b>2</b>new pairs" in summary
+    assert (tally.deleted, tally.photos_used) == (1, {entry["synthesis"]["source"] for entry in entries})
+
+
+def test_a_rejection_gives_the_threshold_that_it_missed(source, out):
+    run(source, out, 6, object_score=0.35, verb_score=0.6)
+    summary = (out / "summary.html").read_text()
+    assert "The least object score is 0.35." in summary and "The least verb score is 0.6." in summary
 
 
 def test_the_summary_in_a_browser(source, out, page):  # noqa: F811
