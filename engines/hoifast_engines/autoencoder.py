@@ -2,17 +2,18 @@
 
 import copy
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+import math
 from itertools import product
 
-import psutil
 import torch
 from torch import Tensor
 
+from hoifast_engines.backends.pytorch import Backend
 from hoifast_engines.backends.runners import Network, Outputs, Runner
+from hoifast_engines.memory import fits, is_out_of_memory
 from hoifast_engines.networks.vae import Half
 from hoifast_engines.placement import on_device
+from hoifast_kernels.operations import REFERENCE
 
 log = logging.getLogger(__name__)
 
@@ -35,25 +36,32 @@ def is_finite(outputs: Outputs) -> bool:
     return all(output.isfinite().all() for output in outputs)
 
 
-def run(runner: Runner, half: Network, x: Tensor) -> Outputs:
-    """`x` is [1, h, w, C]. The engine's `runner` is tried first, and PyTorch's form `half` stands in."""
+def run(backend: Backend, runner: Runner, half: Network, x: Tensor) -> Outputs:
+    """`x` is [1, h, w, C]. The back end's `runner` is tried first, and PyTorch's form `half` stands in."""
     if not isinstance(half, Half):  # diffusers' own module has its own tiling and precision
         return runner(x)
-    outputs = _whole_or_tiled(runner, lambda: on_device(half, x.device), half, x)
+    outputs = _whole(runner, half, x, fused=backend.ops is not REFERENCE) or tiled(
+        on_device(half, x.device) if backend.compiles else runner, x, *half.scales
+    )
     if half.dtype != torch.float16 or is_finite(outputs):
         return outputs
     log.info("The VAE overflowed fp16 on this picture, so it runs again with a wider range.")
     wide = widened(on_device(half, x.device), wide_dtype(x.device))
-    return _whole_or_tiled(wide, lambda: wide, wide, x)
+    return _whole(wide, wide, x, fused=False) or tiled(wide, x, *half.scales)
 
 
-def _whole_or_tiled(whole: Network, for_tiles: Callable[[], Network], half: Half, x: Tensor) -> Outputs:
-    # A GPU refuses what does not fit. A host would swap or kill the process, so there it is estimated.
-    if x.is_cuda or half.peak_bytes(x) < psutil.virtual_memory().total / 2:
-        with suppress(torch.OutOfMemoryError):
-            return whole(x)
+def _whole(network: Network, half: Half, x: Tensor, *, fused: bool) -> Outputs | None:
+    """None if it does not fit. It peaks at eight maps of the picture's size: in fp32, unless it is fused."""
+    latent_size = [side // half.scales[0] for side in x.shape[1:3]]
+    one_map = math.prod(latent_size) * max(half.scales) ** 2 * half.channels
+    try:
+        if max(latent_size) <= TILE or fits(8 * one_map * (half.dtype.itemsize if fused else 4), x.device):
+            return network(x)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
     log.info("The VAE does not fit in memory at this size, so it runs in tiles.")
-    return tiled(for_tiles(), x, *half.scales)
+    return None
 
 
 def tiled(network: Network, x: Tensor, before: int, after: int) -> Outputs:

@@ -1,5 +1,6 @@
 """How threads share a device."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
 
 _GPU_LOCKS: dict[torch.device, Any] = {}
 
@@ -19,6 +22,8 @@ def device_lock(device: torch.device) -> Any:
 class DeviceStream:
     """A device, with the lock and the CUDA stream under which one model's work runs."""
 
+    latent_pixels_that_fit = sys.maxsize  # in one batch
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._queued: deque[torch.cuda.Event] = deque()
@@ -30,6 +35,14 @@ class DeviceStream:
         """Lets later work read the weights that this thread has made on its own stream."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def rows_that_fit(self, latent_pixels: int) -> int:
+        """How many images of that size the memory can take in one step. One is always tried."""
+        return max(1, self.latent_pixels_that_fit // latent_pixels)
+
+    def batch_rows(self, latent_pixels: int) -> int:
+        """How many of them are worth gathering into a batch."""
+        return max(1, min(16, BATCH_LATENT_PIXELS // latent_pixels, self.rows_that_fit(latent_pixels)))
 
     def sync_previous_step(self) -> None:
         """Call it after each step. It waits for the step before, so the device always has one to work on.

@@ -18,6 +18,7 @@ import hoifast_kernels
 from hoifast_engines.storage import atomic_write, engines_dir
 
 LIBRARIES = ("hoifast", "torch", "triton", "diffusers", "onnx", "onnxscript")
+_SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def digest_of(cache_key: Any) -> str:
@@ -41,8 +42,9 @@ def file_digest(path: Path) -> str:
         return _hash(path)
     stamp = _stamp(path)
     memo = engines_dir() / ".digests" / digest_of(stamp)
-    with suppress(OSError):
-        return memo.read_text()
+    with suppress(OSError, ValueError):
+        if _SHA256.fullmatch(remembered := memo.read_text()):  # a damaged one is made again
+            return remembered
     # Two writes in one tick of the file system's clock have one stamp, so let that tick end first.
     changed = stamp[-1]
     tick = 0.02 if changed % 10**9 else 2.0
@@ -57,10 +59,8 @@ def file_digest(path: Path) -> str:
 def forget_digests() -> None:
     """Deletes what `file_digest` remembered: files with a digest for both name and content."""
     for memo in engines_dir().glob(".digests/*"):
-        with suppress(OSError):
-            if memo.stat().st_size == 64 and re.fullmatch(
-                b"[0-9a-f]{128}", os.fsencode(memo.name) + memo.read_bytes()
-            ):
+        with suppress(OSError, ValueError):
+            if _SHA256.fullmatch(memo.name) and _SHA256.fullmatch(memo.read_text()):
                 memo.unlink()
 
 

@@ -181,11 +181,11 @@ class Engine(DeviceStream):
 
     def decode(self, latent: Tensor) -> Tensor:
         """[h, w, C] to a picture [H, W, 3] in about [−1, 1]."""
-        return autoencoder.run(self.decoder, self.networks.decoder, latent[None])[0][0]
+        return autoencoder.run(self.backend, self.decoder, self.networks.decoder, latent[None])[0][0]
 
     def encode(self, picture: Tensor) -> tuple[Tensor, Tensor]:
         """[H, W, 3] to the posterior's mean and deviation, each [h, w, C]."""
-        mean, deviation = autoencoder.run(self.encoder, self.networks.encoder, picture[None])
+        mean, deviation = autoencoder.run(self.backend, self.encoder, self.networks.encoder, picture[None])
         return mean[0], deviation[0]
 
     def differentiable_unet(self) -> Denoiser:

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -22,11 +23,16 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CPU_ENGINES = "openvino", "onnx"
 FULL_SIZE = 10**8  # a U-Net's weights. A smaller one has finished on `torch` before its graphs are made
-OPENVINO_ROOM = 10**10  # bytes beside the U-Net's: the other models, Winograd's weights and the graphs
+OPENVINO_ROOM = 4 * 10**9  # bytes for the libraries and the other models
 
 
 def gpu_obstacle() -> str | None:
     """Why an NVIDIA GPU that is present cannot be used. A driver that CUDA refuses still counts GPUs."""
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):  # the driver's own program
+        return (
+            "this PyTorch has no CUDA, so it cannot use the NVIDIA GPU: "
+            "install a CUDA build of torch and torchvision, as hoifast's README shows"
+        )
     if torch.cuda.is_available() or not torch.cuda.device_count():
         return None
     try:
@@ -58,10 +64,16 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device(name)
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        return torch.float32 if device.type == "cpu" else torch.float16
-    return DTYPES[name]
+def choose_dtype(name: str, device: torch.device, engine: str = "auto", parameters: int = 0) -> torch.dtype:
+    """On a CPU, `auto` depends on the model: `parameters` counts its U-Net's, once they are known."""
+    if name != "auto":
+        return DTYPES[name]
+    if device.type != "cpu":
+        return torch.float16
+    with suppress(EngineError):  # OpenVINO knows whether the processor has bf16 instructions
+        if parameters >= FULL_SIZE and engine != "onnx" and torch.bfloat16 in _openvino(device).dtypes:
+            return torch.bfloat16
+    return torch.float32
 
 
 def choose_backend(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Backend:
@@ -113,7 +125,8 @@ def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable
 def _suits_openvino(networks: Networks) -> bool:
     on_x86 = networks.device.type == "cpu" and platform.machine() in ("x86_64", "AMD64")
     weights = list(networks.unet.buffers()) if isinstance(networks.unet, torch.nn.Module) else []
-    fits = sum(weight.nbytes for weight in weights) + OPENVINO_ROOM < psutil.virtual_memory().total
+    needed = 2 * sum(weight.nbytes for weight in weights) + OPENVINO_ROOM  # with Winograd's, and the graphs
+    fits = needed < psutil.virtual_memory().total
     return on_x86 and fits and sum(weight.numel() for weight in weights) >= FULL_SIZE
 
 

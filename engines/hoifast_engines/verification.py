@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from hoifast_engines import cache
+from hoifast_engines import autoencoder, cache
 from hoifast_engines.backends.runners import Network, Outputs, Runner
 from hoifast_engines.errors import EngineError, Option, one_line
 from hoifast_engines.graph_spec import GraphSpec, Profile
@@ -67,8 +67,9 @@ def _results(engine: Engine, *, with_networks: bool) -> Iterator[tuple[str, Tens
         yield "U-Net", engine.unet(*inputs["unet"])[0]
         first, *rest = lone_prompts(inputs["unet"], 2)  # as degraded latents come, which differ
         yield "U-Net with lone prompts", engine.unet(torch.stack([first[0], first[1].flip(0)]), *rest)[0]
-        yield "VAE decoder", engine.decoder(latents)[0]
-        yield "VAE encoder", engine.encoder(*inputs["encoder"])[0]
+        side = autoencoder.TILE  # a whole picture may not fit
+        yield "VAE decoder", engine.decoder(latents[:, :side, :side])[0]
+        yield "VAE encoder", engine.encoder(inputs["encoder"][0][:, : side * factor, : side * factor])[0]
         for name in inputs.keys() & {"controlled_unet", "object_attention", "mask_embedding"}:
             for index, output in enumerate(getattr(engine, name)(*inputs[name])):
                 yield f"output {index} of the {name.replace('_', ' ')}", output
@@ -101,17 +102,17 @@ def verify(engine: Engine, reference: Engine) -> Errors:
     if verdict and engine.ops is reference.ops:
         return verdict
     with_networks = not (verdict or engine.backend.compiles)
-    with reference.exclusive():
-        expected = {part: value.cpu() for part, value in _results(reference, with_networks=with_networks)}
-    with engine.exclusive():
-        try:
+    try:
+        with reference.exclusive():
+            expected = {part: value.cpu() for part, value in _results(reference, with_networks=with_networks)}
+        with engine.exclusive():
             results = _results(engine, with_networks=with_networks)
             errors = {part: _error(value, expected[part]) for part, value in results}
-        except Exception as error:  # Triton, the C compiler that it calls, and cuDNN share no narrower base
-            cause = f"{type(error).__name__}: {one_line(error)}"
-            raise EngineError(
-                f"the {engine.name} engine failed here ({cause}). Use ", Option("engine", "torch")
-            ) from error
+    except Exception as error:  # Triton, the C compiler that it calls, and cuDNN share no narrower base
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise EngineError(
+            f"the {engine.name} engine failed here ({cause}). Use ", Option("engine", "torch")
+        ) from error
     limits = {part: TOLERANCE[networks.vae_dtype if "VAE" in part else networks.dtype] for part in errors}
     _judge(engine.name, errors, limits)
     if verdict:

@@ -22,7 +22,7 @@ from hoifast.evaluation.retrieval import accuracies, rivals
 from hoifast.imaging.masks import draw_boxes, read_mask
 from hoifast.imaging.reading import read_image
 from hoifast.perception.encoders import ClipEncoder
-from hoifast.runtime.failures import explained_memory
+from hoifast.runtime.failures import explained_failures
 from hoifast_engines.digests import digest_of
 
 Pending = dict[str, dict[str, Subject]]  # what each model has yet to see, by its key in the cache
@@ -115,7 +115,7 @@ class Analysis:
 
     def _extract(self, pending: Pending) -> None:
         for role, subjects in pending.items():
-            with explained_memory("use a smaller ", Option("batch_size")):
+            with explained_failures("use a smaller ", Option("batch_size")):
                 self._keep(subjects, self.extractors[role](list(subjects.values())), role)
 
     def _keep(self, keys: Iterable[str], vectors: Vectors, role: str) -> None:

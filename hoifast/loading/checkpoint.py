@@ -23,7 +23,7 @@ from hoifast.loading.embeddings import Triggers, add_embeddings, triggers_of
 from hoifast.loading.files import read_json
 from hoifast.loading.layout import INDEX, SCHEDULER
 from hoifast.loading.lora import merge_lora
-from hoifast.loading.pretrained import load_part, quietly
+from hoifast.loading.pretrained import load_part, quietly, stored_dtype
 from hoifast.loading.source import Lora, Part, Source
 from hoifast_engines.errors import one_line
 
@@ -76,13 +76,23 @@ def load_checkpoint(
     embeddings: Sequence[Path] = (),
     dtype: torch.dtype = torch.float32,
 ) -> Checkpoint:
-    """The networks are in fp32, but for SDXL's U-Net and text encoders, which take `dtype` to save 7 GB."""
-    dtype = dtype if source.text_encoder_2 else torch.float32
+    """`dtype` is the one that the networks will run in. They come in fp32, or in less where nothing is lost.
+
+    SDXL's U-Net and text encoders take `dtype` itself, to save 7 GB.
+    """
+    is_sd2_file = source.single_file is not None and source.single_file.version == 2
+    probed = is_sd2_file and not source.inpainting and not source.configs_chosen
+
+    def held_in(part: Part) -> torch.dtype:
+        if source.text_encoder_2 or dtype == torch.float32:
+            return dtype
+        return torch.float16 if stored_dtype(part) == torch.float16 and not probed else torch.float32
+
     channels = 9 if source.inpainting else 4
     checkpoint = Checkpoint(
-        _load(UNet2DConditionModel, source.unet, dtype, in_channels=channels),
+        _load(UNet2DConditionModel, source.unet, held_in(source.unet), in_channels=channels),
         _load(AutoencoderKL, source.vae, torch.float32),
-        _load(CLIPTextModel, source.text_encoder, dtype),
+        _load(CLIPTextModel, source.text_encoder, held_in(source.text_encoder)),
         _load_tokenizer(source.configs / "tokenizer"),
         read_json(source.configs / SCHEDULER) | (source.single_file.schedule if source.single_file else {}),
         controlnet=adapter and load_part(ControlNetModel, adapter.controlnet),
@@ -98,12 +108,7 @@ def load_checkpoint(
     for tokenizer, encoder in checkpoint.clips:  # a length that is not stated is unbounded
         tokenizer.model_max_length = min(tokenizer.model_max_length, encoder.config.max_position_embeddings)
     checkpoint = _with_corrected_configs(checkpoint)
-    if (
-        source.single_file
-        and source.single_file.version == 2
-        and not source.inpainting
-        and not source.configs_chosen
-    ):
+    if probed:
         _settle_sd2(checkpoint, source)
 
     encoders = [encoder for _, encoder in checkpoint.clips]

@@ -1,5 +1,6 @@
 """diffusers' and transformers' `from_pretrained`, made quiet and strict: no weight is ever made up."""
 
+import math
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -9,10 +10,12 @@ from typing import Any
 
 import torch
 from diffusers.utils import logging as diffusers_logging
+from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from hoifast.errors import InputError, Option
+from hoifast.loading.files import read_header
 from hoifast.loading.source import Part
 from hoifast_engines.errors import one_line
 
@@ -70,6 +73,18 @@ def check_report(missing: Any, unexpected: Any) -> None:
         raise ValueError(f"it has the unexpected weight {min(unexpected)}")
 
 
+def count_parameters(part: Part) -> int:
+    """Before it is loaded. A single file counts all of its networks."""
+    return sum(math.prod(shape) for file in part.weights for shape in read_header(file).shapes.values())
+
+
+def stored_dtype(part: Part) -> torch.dtype | None:
+    """That of most of its tensors, if it is fp16 or fp32."""
+    with safe_open(part.weights[-1], "numpy") as file:
+        names = [file.get_slice(key).get_dtype() for key in file.keys()]  # noqa: SIM118
+    return {"F16": torch.float16, "F32": torch.float32}.get(max(set(names), key=names.count, default=""))
+
+
 def load_part(
     kind: Any, part: Part, dtype: torch.dtype = torch.float32, weights: Mapping[str, Any] | None = None
 ) -> Any:
@@ -81,9 +96,10 @@ def load_part(
             # The config's own choice of attention could name a kernel to download and run.
             options |= {"config": config, "state_dict": weights, "attn_implementation": "sdpa"}
             options["ignore_mismatched_sizes"] = True  # so that the report names them
-        return load_pretrained(kind, folder if weights is None else None, dtype, **options).requires_grad_(
-            False
-        )
+        else:  # lowering frees it layer by layer, and a mapped file would stay whole to the end
+            options["disable_mmap"] = dtype == stored_dtype(part)
+        network = load_pretrained(kind, folder if weights is None else None, dtype, **options)
+    return network.requires_grad_(False)
 
 
 @contextmanager

@@ -7,12 +7,14 @@ from transformers import CLIPImageProcessor
 
 from hoifast.loading.files import read_json
 from hoifast.loading.layout import PREPROCESSOR
-from hoifast.loading.pretrained import load_part
+from hoifast.loading.pretrained import count_parameters, load_part
 from hoifast.loading.source import Part, Source
+from hoifast_engines.memory import placement
 
 
 class CheckerNetwork(StableDiffusionSafetyChecker):
     _supports_sdpa = True  # its only attention is CLIP's, which does
+    _keep_in_fp32_modules_strict = ["concept_embeds", "special_care_embeds"]  # noqa: RUF012  # and thresholds
 
 
 class SafetyChecker:
@@ -23,12 +25,12 @@ class SafetyChecker:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> list[bool]:
         """Whether each of the uint8 images [N, 3, H, W] is flagged."""
-        model = self.model
+        model, images = self.model, images.to(self.model.device)
         batch = self.preprocessor(images, input_data_format="channels_first", return_tensors="pt")
         embeds = model.visual_projection(model.vision_model(batch.pixel_values.to(model.dtype)).pooler_output)
 
         def near(concepts: Tensor, thresholds: Tensor, margin: Tensor | float) -> Tensor:
-            excess = cosine_distance(embeds, concepts).float() - thresholds.float() + margin  # [N, concepts]
+            excess = cosine_distance(embeds.float(), concepts) - thresholds + margin  # [N, concepts]
             return (excess.round(decimals=3) > 0).any(dim=1)
 
         # Nearness to a concept that needs special care lowers every other threshold by 0.01.
@@ -44,7 +46,6 @@ def load_safety_checker(
 
 
 def load_checker(part: Part, device: torch.device | str, dtype: torch.dtype) -> SafetyChecker:
-    model = load_part(CheckerNetwork, part).to(device, dtype)
-    return SafetyChecker(
-        model, CLIPImageProcessor.from_dict(read_json(part.config.parents[1] / PREPROCESSOR))
-    )
+    device, dtype = placement(count_parameters(part), torch.device(device), dtype)
+    preprocessor = CLIPImageProcessor.from_dict(read_json(part.config.parents[1] / PREPROCESSOR))
+    return SafetyChecker(load_part(CheckerNetwork, part, dtype).to(device), preprocessor)

@@ -19,12 +19,11 @@ from hoifast.loading.source import HUB_NAME, Source
 from hoifast.loading.spec import ModelSpec
 from hoifast.loading.text import TextEncoder
 from hoifast.presets import ResampleCalibration
-from hoifast.runtime.heap import trim_heap
 from hoifast.runtime.models import LoadedModel, Runtime
 from hoifast.runtime.origins import additions, identity
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipeline_model import PipelineModel
-from hoifast_engines import live, selection
+from hoifast_engines import live, memory, selection
 from hoifast_engines.autoencoder import wide_dtype
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.digests import Weights
@@ -33,6 +32,7 @@ from hoifast_engines.engine import Engine, Networks
 if TYPE_CHECKING:
     from hoifast.loading.adapter import Adapter
 
+UNET_MAPS = 32  # one evaluation's peak memory, in maps like its first. A step has two evaluations at a time
 # Their `__call__` is plain classifier-free guidance, as hoifast's own loop is.
 _PLAIN_PIPELINES = {
     f"{family}{task}Pipeline"
@@ -73,20 +73,25 @@ def _from_checkpoint(
     if adapter is not None:
         adapter.check_fits(read_json(source.unet.config) | {"in_channels": 9})
     from hoifast.loading.checkpoint import load_checkpoint  # seconds of imports, so after every refusal
+    from hoifast.loading.pretrained import count_parameters
     from hoifast.loading.safety import load_safety_checker
 
-    device, dtype, notes = runtime.device, runtime.dtype, list[str]()
+    device, notes = runtime.device, list[str]()
+    dtype = selection.choose_dtype(spec.dtype, device, spec.engine, count_parameters(source.unet))
+    runtime = replace(runtime, dtype=dtype)
     weights = _weights(spec, source, adapter)
     checkpoint = load_checkpoint(source, spec.loras, adapter, embeddings=spec.embeddings, dtype=dtype)
     tokens = checkpoint.tokenizer.model_max_length
     networks = Networks(
         checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens, consumes=True
     )
-    trim_heap()
+    memory.trim_heap()
     engine = _engine(networks, spec.engine, runtime, notes)
     with engine.exclusive():
-        text = TextEncoder(checkpoint, spec.clip_skip).to(device, dtype)
+        parameters = sum(encoder.num_parameters() for _, encoder in checkpoint.clips)
+        text = TextEncoder(checkpoint, spec.clip_skip).to(*memory.placement(parameters, device, dtype))
         safety = load_safety_checker(source, device, dtype)
+    _limit_batches(engine, checkpoint.unet.config)
     model = Model(engine, text, checkpoint.scheduler_config, ResampleCalibration.inside(source.configs))
     origin = identity(spec, source)
     if adapter is not None:
@@ -114,6 +119,12 @@ def _engine(networks: Networks, name: str, runtime: Runtime, notes: list[str]) -
     backend = selection.choose_backend(name, runtime.device, runtime.dtype)
     backend.closing = runtime.closing
     return selection.prepare(networks, backend, named=name != "auto", warn=notes.append)
+
+
+def _limit_batches(engine: Engine, unet_config: Any) -> None:
+    """To a third of the free memory. CUDA graphs keep that, and the VAE and the detector need more."""
+    per_pixel = 2 * UNET_MAPS * unet_config.block_out_channels[0] * engine.networks.dtype.itemsize
+    engine.latent_pixels_that_fit = memory.free_bytes(engine.device) // 3 // per_pixel
 
 
 def _refuse_engine(spec: ModelSpec, reason: str) -> None:
@@ -174,6 +185,7 @@ def from_pipeline(pipeline: Any, spec: ModelSpec, runtime: Runtime) -> LoadedMod
         unlowered=unlowered,
     )
     engine = _engine(networks, "torch" if "unet" in unlowered else spec.engine, runtime, notes)
+    _limit_batches(engine, pipeline.unet.config)
     text, scheduler = TextEncoder(Checkpoint.of(pipeline), spec.clip_skip), copy.deepcopy(pipeline.scheduler)
     scale = inspect.signature(pipeline.__call__).parameters["guidance_scale"].default
     defaults = {"prompt_syntax": "plain", "guidance_scale": scale}

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import torch
-
 from hoifast.methods.job import (
     DetectScenes,
     Job,
@@ -29,7 +27,7 @@ from hoifast.sampling.state import SamplingState
 from hoifast.sampling.step import advance
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.engine import Engine
-from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
+from hoifast_engines.memory import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -137,7 +135,8 @@ def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[Job
             for handle, _ in _answered(step, group):
                 handle.resume()
         for group in gathered(SampleTogether, lambda operation: operation.longest.batch_key):
-            for handle, stepped in (each for batch in _batches(group) for each in _answered(step, batch)):
+            answers = (each for batch in _batches(engine, group) for each in _answered(step, batch))
+            for handle, stepped in answers:
                 state = stepped.longest
                 handle.report(state.label, state.step, state.steps)
                 if state.step == state.steps and not handle.future.done():
@@ -148,11 +147,12 @@ def step_batch(engine: DeviceStream, perceiver: Perceiver, handles: Sequence[Job
 
 
 def _advance_in_parts(engine: Engine, states: Sequence[SamplingState]) -> None:
-    """One job's states, such as a region's candidates, in halves if memory runs out."""
+    """One job's states, such as a region's candidates, in halves if they do not fit in memory."""
     try:
-        return advance(engine, states)
-    except torch.OutOfMemoryError:
-        if len(states) == 1:
+        if len(states) <= engine.rows_that_fit(states[0].latent.shape[:2].numel()):
+            return advance(engine, states)
+    except RuntimeError as error:
+        if len(states) == 1 or not is_out_of_memory(error):
             raise
     half = len(states) // 2  # outside the handler, whose traceback holds the tensors
     _advance_in_parts(engine, states[:half])
@@ -180,10 +180,10 @@ def _run_pipeline(handle: JobHandle[Any]) -> None:
         handle.fail(error)
 
 
-def _batches(group: list[Any]) -> list[list[Any]]:
+def _batches(engine: DeviceStream, group: list[Any]) -> list[list[Any]]:
     """The scheduler counts a job as one row. Jobs that sample several are spread over several batches."""
     pixels = group[0].operation.states[0].latent.shape[:2].numel()
-    limit, rows = max(len(group), min(16, BATCH_LATENT_PIXELS // pixels)), math.inf
+    limit, rows = max(len(group), engine.batch_rows(pixels)), math.inf
     batches: list[list[Any]] = []
     for handle in group:
         rows += (own := len(handle.operation.states))

@@ -2,19 +2,19 @@
 
 import logging
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-import torch
-
 from hoifast.errors import HoifastError, InputError, Option, OutOfMemory
 from hoifast_engines.errors import EngineError, UnsupportedArchitecture
+from hoifast_engines.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+SAMPLING_REMEDY = "close other programs, or use smaller images or a smaller ", Option("batch_size")
 
 
 class GuardedFuture(Future[T]):
@@ -30,11 +30,10 @@ class GuardedFuture(Future[T]):
         super().add_done_callback(fn if self.done() else guarded)  # if it is done, the caller runs it
 
 
-def explained(error: BaseException) -> BaseException:
-    if isinstance(error, torch.OutOfMemoryError):
-        return OutOfMemory(
-            "the GPU is out of memory: use a smaller ", Option("batch_size"), ", or smaller images"
-        )
+def explained(error: BaseException, remedy: Sequence[str | Option] = ()) -> BaseException:
+    """`remedy` is for a lack of memory."""
+    if is_out_of_memory(error):
+        return OutOfMemory("the GPU is out of memory: ", *(remedy or SAMPLING_REMEDY))
     if not isinstance(error, EngineError):
         return error
     known = (InputError if isinstance(error, UnsupportedArchitecture) else HoifastError)(
@@ -53,17 +52,10 @@ def detached(error: BaseException) -> BaseException:
 
 
 @contextmanager
-def explained_failures() -> Iterator[None]:
+def explained_failures(*remedy: str | Option) -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, EngineError) as error:
-        raise explained(error) from error
-
-
-@contextmanager
-def explained_memory(*remedy: str | Option) -> Iterator[None]:
-    """For work whose options are not those of sampling."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise OutOfMemory("the GPU is out of memory: ", *remedy) from error
+    except RuntimeError as error:
+        if (known := explained(error, remedy)) is error:
+            raise
+        raise known from error

@@ -24,7 +24,6 @@ from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast_engines import selection
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.engine import Engine
-from hoifast_engines.graph_spec import BATCH_LATENT_PIXELS
 
 log = logging.getLogger(__name__)
 
@@ -111,5 +110,5 @@ class LoadedModel:
         model, chosen = self.model, self.spec.batch_size
         width, height = size or (model.native_size,) * 2
         if chosen is None:
-            return max(1, min(16, BATCH_LATENT_PIXELS * model.factor**2 // (width * height)))
+            return self.engine.batch_rows(width * height // model.factor**2)
         return max(1, min(chosen, chosen * model.native_size**2 // (width * height)))

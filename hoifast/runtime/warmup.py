@@ -80,11 +80,9 @@ def _prepare(loaded: LoadedModel, run: Callable[[JobGroup], object], size: Size,
     if not isinstance(engine, Engine):
         return
     if not loaded.model.inpaints:
-        rows = max(
-            rows,
-            Request.model_fields["candidates"].default,
-            offset_batch(size[0] * size[1] // engine.networks.factor**2),
-        )
+        pixels = size[0] * size[1] // engine.networks.factor**2
+        within_a_job = max(Request.model_fields["candidates"].default, offset_batch(pixels))
+        rows = max(rows, min(within_a_job, engine.rows_that_fit(pixels)))
 
     def job() -> Job[None]:
         with engine.backend.preparing():

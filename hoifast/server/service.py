@@ -15,12 +15,12 @@ from PIL import Image
 from hoifast.errors import HoifastError, InputError
 from hoifast.presets import PartName
 from hoifast.request import TaskName
-from hoifast.runtime.heap import trim_heap
 from hoifast.server.answers import Model, Phase
 from hoifast.server.bodies import Body
 from hoifast.server.errors import Refusal
 from hoifast.server.limits import Limits
 from hoifast.server.metrics import Metrics
+from hoifast_engines.memory import trim_heap
 
 if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 
 from hoifast.errors import HoifastError, InputError, Message, Option
 from hoifast.loading.safety import load_safety_checker
-from hoifast.runtime.failures import explained_memory
+from hoifast.runtime.failures import explained_failures
 from hoifast.training.config import RunConfig
 from hoifast.training.draws import keys_at
 from hoifast.training.events import EventLog
@@ -44,7 +44,7 @@ def train(config: RunConfig, progress: Callable[[Report], None] = lambda _: None
     """Trains or resumes, and writes the adapter. Only the main process reports, writes and returns True."""
     accelerator = _accelerator(config)
     main = accelerator.is_main_process
-    with explained_memory(_SAVE_MEMORY), ExitStack() as stack:
+    with explained_failures(_SAVE_MEMORY), ExitStack() as stack:
         if main:
             stack.enter_context(_claimed(config))
         trainer = Trainer(config, accelerator)

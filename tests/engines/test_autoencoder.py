@@ -15,6 +15,8 @@ from tests.engines.toys import CPU, Skewed, networks_of
 from tests.support.checkpoints import random_pipeline, random_xl_pipeline
 from tests.support.compare import random, relative_error
 
+MPS_MESSAGE = "MPS backend out of memory (MPS allocated: 17.02 GiB, other allocations: 1.10 GiB)"
+
 
 def decoded_by(vae, latent):
     return vae.decode(latent.permute(2, 0, 1)[None] / vae.config.scaling_factor).sample[0].permute(1, 2, 0)
@@ -58,17 +60,22 @@ def test_tiles_of_a_local_operation_make_its_whole_result(height, width):
     torch.testing.assert_close(autoencoder.tiled(halved, *doubled(x), 2, 1), (x,))
 
 
-@pytest.mark.parametrize("shortage", ["refused", "estimated"])
+@pytest.mark.parametrize("shortage", ["CUDA", "MPS", "estimated"])
 def test_a_vae_that_does_not_fit_runs_in_tiles(stock, monkeypatch, shortage):
-    def refuse(_):
-        raise torch.OutOfMemoryError
+    def refusing(runner):
+        def run(x):
+            if x.shape[2] in (100, 800):
+                raise torch.OutOfMemoryError() if shortage == "CUDA" else RuntimeError(MPS_MESSAGE)
+            return runner(x)
+
+        return run
 
     engine, latent = Engine(networks_of(stock), TorchBackend()), random(6, 100, 4, device=CPU)
     whole = decoded_by(stock.vae, latent)
     mean, _ = engine.encode(whole)
-    if shortage == "refused":
-        engine.decoder = engine.encoder = refuse
+    if shortage != "estimated":
+        engine.decoder, engine.encoder = refusing(engine.decoder), refusing(engine.encoder)
     else:
-        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10**6))
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**6))
     assert 1e-4 < relative_error(engine.decode(latent), whole) < 0.15  # each tile has its own norms
     assert 1e-4 < relative_error(engine.encode(whole)[0], mean) < 0.15

@@ -24,6 +24,15 @@ def test_an_untouched_file_is_read_once(tmp_path, monkeypatch):
     assert file_digest(path) == hashlib.sha256(b"first").hexdigest()
 
 
+@pytest.mark.parametrize("damage", [b"", b"\xff" * 64, b"0" * 32, b"\0" * 64])
+def test_a_damaged_memo_is_made_again(tmp_path, empty_cache, damage):
+    (path := tmp_path / "weights").write_bytes(b"first")
+    file_digest(path)
+    (memo,) = empty_cache.glob(".digests/*")
+    memo.write_bytes(damage)
+    assert file_digest(path) == memo.read_text() == hashlib.sha256(b"first").hexdigest()
+
+
 def test_a_change_in_place_is_seen_however_soon_it_comes(tmp_path):
     (path := tmp_path / "weights").write_bytes(b"0")
     for content in (str(digit).encode() for digit in range(10)):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -178,6 +179,19 @@ def test_auto_takes_openvino_for_large_models_only(small_folder, monkeypatch):
     assert load(small_folder).engine == "torch"
 
 
+@needs_bf16
+def test_auto_is_bf16_for_a_large_model_where_the_processor_and_the_engine_have_it(small_folder, monkeypatch):
+    def chosen(**options):
+        return load(small_folder, **options).models.primary.origin.dtype
+
+    assert chosen() == "fp32"
+    monkeypatch.setattr(selection, "FULL_SIZE", 1000)
+    assert [chosen(), chosen(engine="torch"), chosen(engine="onnx")] == ["bf16", "bf16", "fp32"]
+    assert chosen(dtype="fp32") == "fp32"
+    monkeypatch.setattr(backend.ov.Core, "get_property", lambda *_: ["FP32", "INT8"])
+    assert chosen() == "fp32"
+
+
 def test_the_default_detector_is_offered_to_the_engine(small_folder, tmp_path, monkeypatch):
     offered = []
     monkeypatch.setattr(
@@ -196,10 +210,11 @@ def test_a_wrong_graph_fails_if_named_and_gives_way_under_auto(small_folder, mon
     monkeypatch.setattr(selection, "OPENVINO_ROOM", 0)
     monkeypatch.setattr(operations, "geglu", lambda *given: operations.REFERENCE.geglu(*given) * 9)
     options = {"seed": 0, "steps": 2, "rounds": 0}
+    exact = partial(load, small_folder, dtype="fp32")
     with pytest.raises(HoifastError, match=r"differs from the torch engine.*U-Net at 16x16"):
-        load(small_folder, engine="openvino").generate(PROMPT, **options)
-    result = load(small_folder).generate(PROMPT, **options)
-    assert pixel_gap(result.image, load(small_folder, engine="torch").generate(PROMPT, **options).image) <= 1
+        exact(engine="openvino").generate(PROMPT, **options)
+    result = exact().generate(PROMPT, **options)
+    assert pixel_gap(result.image, exact(engine="torch").generate(PROMPT, **options).image) <= 1
     assert sum("U-Net at 16x16, batch 1x2 runs on torch" in note for note in result.warnings) == 1
 
 

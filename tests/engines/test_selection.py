@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hoifast import HoifastError, Pipeline
+from hoifast.cli.doctor import examine
 from hoifast.runtime.registry import find_device
 from hoifast_engines import selection
 from hoifast_engines.backends.trt import library
@@ -58,6 +59,18 @@ def test_a_driver_that_is_too_old_is_named(monkeypatch, caplog):
     assert "Running on the CPU" in caplog.text and "too old (found version 12040)" in caplog.text
     with pytest.raises(ValueError, match=r"too old.*580"):
         selection.choose_device("cuda")
+
+
+def test_a_pytorch_without_cuda_beside_an_nvidia_card_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    assert selection.choose_device("auto").type != "cuda" and not caplog.text
+    monkeypatch.setattr("shutil.which", {"nvidia-smi": "C:/Windows/System32/nvidia-smi.exe"}.get)
+    selection.choose_device("auto")
+    assert "Running on the CPU, because this PyTorch has no CUDA" in caplog.text
+    assert "has no CUDA" in examine("cpu")["machine"]["gpu"]
 
 
 def test_onnx_takes_the_cpu_even_beside_a_gpu(monkeypatch):

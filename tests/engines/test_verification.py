@@ -76,6 +76,15 @@ def test_auto_gives_way_where_triton_cannot_compile_although_a_pass_is_stored(ne
     assert "C compiler" in notes[0]
 
 
+def test_auto_gives_way_where_the_comparison_does_not_fit_in_memory(networks, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(networks.decoder, "forward", refuse)
+    assert selection.prepare(networks, Skewed(), named=False, warn=(notes := []).append).name == "torch"
+    assert "out of memory" in notes[0]
+
+
 def test_no_engine_is_blamed_for_a_network_that_overflows_on_torch_too(networks):
     networks.decoder.bias.fill_(math.inf)
     assert verified(networks, Skewed(1.001))["U-Net"] > 0

@@ -150,13 +150,14 @@ def test_running_out_of_memory_fails_only_who_cannot_run_alone(pipe, monkeypatch
         assert_alike(future.result(60), expected)
 
 
-def test_candidates_that_do_not_fit_in_memory_together_are_sampled_in_parts(pipe, monkeypatch):
+@pytest.mark.parametrize("refusal", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory")])
+def test_candidates_that_do_not_fit_in_memory_together_are_sampled_in_parts(pipe, monkeypatch, refusal):
     request = Request(PROMPT, seed=0, steps=2, rounds=1, method="resample", resample_steps=2, candidates=3)
     together, advance = pipe.generate(request), executor.advance
 
     def cramped(engine, passes):
         if len(passes) > 1:
-            raise torch.OutOfMemoryError
+            raise refusal
         advance(engine, passes)
 
     monkeypatch.setattr(executor, "advance", cramped)

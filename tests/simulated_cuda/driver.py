@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.simulated_cuda import tensors, timeline
+from tests.simulated_cuda import memory, tensors, timeline
 
 NAME, CAPABILITY = "Simulated GPU", (9, 0)
 _kept = []  # for the life of the process
@@ -69,6 +69,7 @@ def _replace_the_runtime():
         get_device_name=always(NAME),
         get_device_capability=always(CAPABILITY),
         get_device_properties=always(properties),
+        mem_get_info=memory.mem_get_info,
         Stream=timeline.Stream,
         stream=timeline.on_stream,
         current_stream=timeline.current_stream,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
-from tests.simulated_cuda import timeline
+from tests.simulated_cuda import memory, timeline
 from tests.simulated_cuda.timeline import CUDA, tensors_in
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -34,7 +34,7 @@ class OnDevice(torch.Tensor):
         self = torch.Tensor._make_wrapper_subclass(
             cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=CUDA
         )
-        self.host = host
+        self.allocation, self.host = memory.allocate(host), host
         return self
 
     @classmethod

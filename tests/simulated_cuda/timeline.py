@@ -8,6 +8,8 @@ from itertools import count
 
 import torch
 
+from tests.simulated_cuda import memory
+
 CUDA = torch.device("cuda:0")
 counts = Counter()  # of launches, captures, replays, uploads and waits
 races = []  # where each one happened
@@ -144,7 +146,7 @@ class Graph:
         self.launches, self.failed = [], False
 
     def pool(self):
-        return 0, id(self)
+        return self.memory
 
     def finish(self):
         """A capture computes nothing, so what it has allocated holds no result yet."""
@@ -170,8 +172,10 @@ def capture(graph, pool=None, stream=None, capture_error_mode="global"):
     synchronize()
     counts["captures"] += 1
     before, _thread.stream, _thread.capture = _thread.stream, stream, graph
+    graph.memory = pool or memory.Pool()
     try:
-        yield
+        with graph.memory.capturing():
+            yield
     finally:
         _thread.capture = None
         if not graph.failed:  # as in torch, a capture that CUDA has invalidated leaves its stream current

@@ -86,11 +86,6 @@ class Half(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.chain.dtype
 
-    def peak_bytes(self, x: Tensor) -> int:
-        """An estimate for the input `x`: eight maps of the picture's size."""
-        pixels = x.shape[:3].numel() * (max(self.scales) // self.scales[0]) ** 2
-        return 8 * pixels * self.channels * self.dtype.itemsize
-
 
 class Decoder(Half):
     def __init__(self, to: Lowering, vae: Any) -> None:
