@@ -2,7 +2,9 @@
 
 import io
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -11,13 +13,15 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 from hoifast import prompts
 from hoifast.errors import InputError, check_version
 from hoifast.imaging.origin import Origin, stem
-from hoifast.imaging.reading import ImageSource, decode, name_of, recipe_chunks
+from hoifast.imaging.reading import ImageSource, name_of, read_chunks
 from hoifast.imaging.recipe import with_field
+from hoifast.imaging.recipe_text import Compressed, rewritten
 from hoifast.request import InpaintRequest, Request, SamplerName
 from hoifast_engines.storage import atomic_write
 
 KEY = "hoifast"
-VERSION = 3
+VERSION = 4
+_OWN = re.compile(rf"{KEY}(-\d+)?")  # the last step, and earlier ones from `hoifast-0` on
 COMPRESSION = 3  # photos take a third of the time of zlib's usual 6, and are under a tenth larger
 
 A1111_SAMPLERS: dict[SamplerName, str] = {
@@ -41,6 +45,8 @@ class Settings(BaseModel):
     request: InstanceOf[Request] | InstanceOf[InpaintRequest]
     origin: Origin
     round: int  # 0 is the draft or the input
+    outcome: str | None = None  # of the repair, as `Result.outcome`
+    choices: tuple[int, ...] = ()  # a person's, for each region: 0 is the original, and k is candidate k
 
 
 def _parameters(settings: Settings, size: tuple[int, int]) -> str:
@@ -96,14 +102,15 @@ def _quoted(value: object) -> object:
 
 def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
     """An edited picture keeps the recipe that made it, and the edit's settings are added to that."""
-    chunks, parameters = recipe_chunks(image), _parameters(settings, image.size)
+    chunks, parameters = read_chunks(image), _parameters(settings, image.size)
     earlier = {f"{KEY}-{index}": text for index, text in enumerate(_history(chunks))}
     if not chunks:
         chunks["parameters"] = parameters
     elif "parameters" in chunks:
         name = f"HOI {settings.origin.task}" + (f" {len(earlier)}" if earlier else "")
-        chunks["parameters"] = with_field(chunks["parameters"], f"{name}: {_quoted(parameters)}")
-    others = {name: text for name, text in chunks.items() if not name.startswith(KEY)}
+        text = chunks["parameters"]
+        chunks["parameters"] = rewritten(text, with_field(text, f"{name}: {json.dumps(parameters)}"))
+    others = {name: text for name, text in chunks.items() if not _OWN.fullmatch(name)}
     return others | earlier | {KEY: settings.model_dump_json()}
 
 
@@ -113,10 +120,27 @@ def check_name(path: Path) -> None:
 
 
 def encode(image: Image.Image, settings: Settings | None = None) -> bytes:
-    text = PngInfo()
-    for name, value in _chunks(image, settings).items() if settings else ():
-        text.add_text(name, value)
-    image.save(buffer := io.BytesIO(), "PNG", pnginfo=text, compress_level=COMPRESSION)
+    return _encoded(image, _chunks(image, settings) if settings else {})
+
+
+def revised(image: Image.Image, **changes: Any) -> bytes:
+    """The file of a result that `read_photo` read, with `job_hash` or fields of its last settings changed."""
+    settings = read_settings(image)
+    origin = settings.origin.model_copy(
+        update={"job_hash": changes.pop("job_hash", settings.origin.job_hash)}
+    )
+    settings = settings.model_copy(update={"origin": origin, **changes})
+    return _encoded(image, read_chunks(image) | {KEY: settings.model_dump_json()})
+
+
+def _encoded(image: Image.Image, chunks: dict[str, str]) -> bytes:
+    info = PngInfo()
+    for name, text in chunks.items():
+        if isinstance(text, Compressed):
+            info.add(text.kind, name.encode("latin-1") + b"\0" + text.payload)
+        else:
+            info.add_text(name, text[:])  # as a plain string, whichever kind of chunk it came in
+    image.save(buffer := io.BytesIO(), "PNG", pnginfo=info, compress_level=COMPRESSION)
     return buffer.getvalue()
 
 
@@ -128,7 +152,7 @@ def write(image: Image.Image, path: Path, settings: Settings | None = None, *, r
 
 def read_settings(source: ImageSource) -> Settings:
     """Those of its last step. For a generated image, `pipeline.generate(settings.request)` makes it again."""
-    chunks, name = recipe_chunks(decode(source)), name_of(source)
+    chunks, name = read_chunks(source), name_of(source)
     if KEY not in chunks:
         raise InputError(f"{name} holds no hoifast settings")
     return _parsed(chunks[KEY], name)
@@ -136,15 +160,12 @@ def read_settings(source: ImageSource) -> Settings:
 
 def read_history(source: ImageSource) -> list[Settings]:
     """The settings of each step by which hoifast generated or edited a picture, the oldest first."""
-    return [_parsed(text, name_of(source)) for text in _history(recipe_chunks(decode(source)))]
+    return [_parsed(text, name_of(source)) for text in _history(read_chunks(source))]
 
 
 def _history(chunks: dict[str, str]) -> list[str]:
-    """The last step is the chunk `hoifast`, and earlier ones are `hoifast-0`, `hoifast-1` and so on."""
-    earlier = sorted(
-        (name for name in chunks if name.startswith(f"{KEY}-")), key=lambda name: (len(name), name)
-    )
-    return [chunks[name] for name in (*earlier, KEY) if name in chunks]
+    names = sorted(filter(_OWN.fullmatch, chunks), key=lambda name: (name == KEY, len(name), name))
+    return [chunks[name] for name in names]
 
 
 def _parsed(text: str, name: str) -> Settings:
@@ -159,6 +180,12 @@ def _parsed(text: str, name: str) -> Settings:
         kind = InpaintRequest if stored["origin"]["task"] == "inpaint" else Request
         origin = Origin.model_validate(stored["origin"])
         request = kind(**{"prompt_syntax": "plain"} | stored["request"])  # the only one before version 3
-        return Settings.model_validate(stored | {"request": request.repeating(origin), "origin": origin})
+        settings = Settings.model_validate(stored | {"request": request, "origin": origin})
     except (ValueError, LookupError, TypeError):
         raise InputError(damaged) from None
+    notes = []
+    if version < 4 and isinstance(request, Request) and request.resamples:
+        notes.append(f"hoifast {origin.release} resampled by other rules, so the repair may differ.")
+    if settings.choices:
+        notes.append("A person chose among the picture's candidates, which is not repeated.")
+    return settings.model_copy(update={"request": request.repeating(origin, notes)})

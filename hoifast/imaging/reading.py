@@ -5,7 +5,8 @@ import os
 import re
 import threading
 import warnings
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
@@ -16,16 +17,13 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, TiffImagePlugin
 from hoifast.errors import InputError
 from hoifast.files import absolute
 from hoifast.imaging.arrays import Array, from_array
+from hoifast.imaging.recipe_text import Compressed, recipe_chunks, text_chunks
 
 MAX_PIXELS = 100_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")  # Pillow's own; HEIC needs an extra
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 HEIC_HEADER = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
-# The PNG text chunks in which hoifast, A1111, ComfyUI, Fooocus and InvokeAI say how a picture was made.
-RECIPE_CHUNK = re.compile(
-    r"hoifast(-\d{1,6})?|parameters|postprocessing|extras|prompt|workflow|fooocus_scheme"
-    r"|invokeai_(metadata|graph|workflow)"
-)
+ANIMATED = "animated"  # in the `info` of a picture whose file has more frames
 UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -62,7 +60,7 @@ def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: b
     image = decode(source, max_pixels=max_pixels, may_turn=may_turn)
     photo, profile = to_rgb(image), image.info.get("icc_profile")
     photo = photo.copy() if photo is image else photo  # which is the caller's, or remembers its EXIF data
-    photo.info = dict(recipe_chunks(image).items())
+    photo.info = {**recipe_chunks(image)} | ({ANIMATED: True} if ANIMATED in image.info else {})
     if profile and profile[16:20] == b"RGB " and image.mode[0] in "RP":
         photo.info["icc_profile"] = profile
     _photos[id(photo)] = photo
@@ -115,22 +113,6 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return without_unused_alpha(colours)
 
 
-def recipe_chunks(image: Image.Image) -> dict[str, str]:
-    """The text that says how `image` was made, by the name of its PNG chunk."""
-    chunks: dict[str, str] = {}
-    with suppress(Exception):  # as in `_orientation`
-        exif = image.getexif()  # where JPEG and WebP files have it
-        for tag in ExifTags.Base.Make, ExifTags.Base.Model, ExifTags.Base.ImageDescription:  # ComfyUI
-            if found := re.fullmatch(r"(prompt|workflow):(\{.*)", str(exif.get(tag)), re.DOTALL):
-                chunks[found[1]] = found[2]
-        comment = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment, b"")  # A1111
-        text = comment[8:].decode("utf-16-be" if comment.startswith(b"UNICODE") else "utf-8")
-        if re.search(r"^Steps: \d", text, re.MULTILINE):
-            chunks["parameters"] = text
-    named = {name: text for name, text in image.info.items() if RECIPE_CHUNK.fullmatch(str(name))}
-    return chunks | {str(name): str(text) for name, text in named.items() if isinstance(text, str)}
-
-
 def name_of(source: ImageSource, role: str = "the image") -> str:
     """What messages call it."""
     return os.fspath(source) if isinstance(source, str | os.PathLike) else role
@@ -141,19 +123,14 @@ def decode(
 ) -> Image.Image:
     """Upright, in the mode that it was stored in. A PIL image that needs no change is not copied."""
     name = name_of(source, role)
-    try:
-        with ExitStack() as files:
-            image = _open(source, name, files)
-            if image.width * image.height > max_pixels:
-                raise Image.DecompressionBombError
-            was_turned = _load(image)
-    except InputError:
-        raise
-    except Image.DecompressionBombError:
-        limit = f"{max_pixels / 10**6:g} megapixels"
-        raise InputError(f"{name} is over the limit of {limit}: scale it down first") from None
-    except Exception as error:  # Pillow's decoders share no narrower base
-        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    with _opened(source, name, max_pixels) as image:
+        is_animated = image.format in FORMATS and getattr(image, "is_animated", False)
+        chunks, was_turned = _text_chunks(image), _load(image)
+    if is_animated:
+        image.info[ANIMATED] = True
+    for key, chunk in chunks.items():
+        if chunk and isinstance(image.info.get(key), str):
+            image.info[key] = Compressed.of(image.info[key], chunk)
 
     turn = UPRIGHT.get(_orientation(image))
     if (was_turned or turn is not None) and not may_turn:
@@ -165,6 +142,35 @@ def decode(
     if image.mode == "I":  # of no known depth
         image = from_array(np.asarray(image), name)
     return image if turn is None else image.transpose(turn)
+
+
+def read_chunks(source: ImageSource) -> dict[str, str]:
+    """A PNG's text, or what a photo has kept. Pixels are decoded only if some of the text follows them."""
+    with _opened(source, name_of(source), MAX_PIXELS) as image:
+        if _text_chunks(image).keys() - image.info.keys():
+            image.load()
+    return {str(name): text for name, text in image.info.items() if isinstance(text, str)}
+
+
+def _text_chunks(image: Image.Image) -> dict[str, tuple[bytes, bytes] | None]:
+    return text_chunks(image.fp) if isinstance(image, PngImagePlugin.PngImageFile) and image.fp else {}
+
+
+@contextmanager
+def _opened(source: ImageSource, name: str, max_pixels: int) -> Iterator[Image.Image]:
+    try:
+        with ExitStack() as files:
+            image = _open(source, name, files)
+            if image.width * image.height > max_pixels:
+                raise Image.DecompressionBombError
+            yield image
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        limit = f"{max_pixels / 10**6:g} megapixels"
+        raise InputError(f"{name} is over the limit of {limit}: scale it down first") from None
+    except Exception as error:  # Pillow's decoders share no narrower base
+        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _open(source: Any, name: str, files: ExitStack) -> Image.Image:

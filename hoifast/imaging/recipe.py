@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from hoifast.imaging.reading import ImageSource, decode, recipe_chunks
+from hoifast.imaging.reading import ImageSource, decode
+from hoifast.imaging.recipe_text import recipe_chunks
 from hoifast.prompts import escaped
 from hoifast.request import PromptSyntax
 

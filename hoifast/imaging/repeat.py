@@ -27,7 +27,7 @@ def read_request(source: ImageSource) -> Request:
     if history and history[0].origin.task == "generate":
         request = history[0].request
         assert isinstance(request, Request)
-        return request.repeating(history[0].origin, notes)
+        return request.repeating(history[0].origin, [*request.repeats.notes, *notes])
     if recipe is None or recipe.fields.get("Version", "").startswith("hoifast"):
         raise InputError(
             f"{name} does not say how it was generated: give a picture as hoifast or A1111 saved it"

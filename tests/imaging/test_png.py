@@ -118,3 +118,11 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(pipe, tmp_path, mon
     with pytest.raises(OSError, match="No space"):
         result.save(path)
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]
+
+
+def test_an_older_resampled_picture_says_that_its_repair_differs():
+    stored = json.loads(Image.open(STORED / "settings-3.png").text["hoifast"])
+    for version, method, says in (3, "resample", True), (3, "pibg", False), (4, "resample", False):
+        text = json.dumps(stored | {"version": version, "request": stored["request"] | {"method": method}})
+        notes = read_settings(as_png(Image.new("RGB", (1, 1)), hoifast=text)).request.repeats.notes
+        assert any("repair may differ" in note for note in notes) == says
