@@ -84,6 +84,13 @@ def test_a_photo_gets_the_same_answer_from_a_call_its_future_and_its_coroutine(t
     assert pipe.submit_analyze(photo).result().findings == pipe.analyze(photo).findings != ()
 
 
+def test_type_checkers_see_the_public_names_and_no_catch_all():
+    module = ast.parse((PACKAGE / "__init__.py").read_text())
+    blocks = {ast.unparse(each.test): each.body for each in module.body if isinstance(each, ast.If)}
+    assert {each.names[0].asname for each in blocks["TYPE_CHECKING"]} == set(hoifast.__all__)
+    assert [each.name for each in blocks["not TYPE_CHECKING"]] == ["__getattr__"]
+
+
 def test_the_library_names_no_command_line_flag():
     files = [*PACKAGE.rglob("*.py"), *Path(hoifast_engines.__file__).parent.rglob("*.py")]
     texts = [

@@ -3,16 +3,17 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
+from pydantic import BaseModel
 
 from hoifast.errors import Option
 from hoifast.loading.spec import OPTIONS
 from hoifast.presets import FAST_SAMPLING, Guidance, PresetName
 from hoifast.request import DtypeName, EngineName, PromptSyntax, Request, SamplerName, Sampling
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
 MODEL_OPTIONS = tuple(name for name in OPTIONS if name not in ("task", "batch_size"))
 
 
@@ -37,8 +38,8 @@ def flag(option: Option) -> str:
     return spelling if option.value is None else f"{spelling} {option.value}"
 
 
-def together(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
+def together(*options: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
         for option in reversed(options):
             command = option(command)
         return command
@@ -46,16 +47,26 @@ def together(*options: Callable[[F], F]) -> Callable[[F], F]:
     return decorate
 
 
-def choice(name: str, names: Any, help: str) -> Callable[[F], F]:
+def choice(name: str, names: Any, help: str) -> Decorator:
     """The first of `names` is the default."""
     return click.option(
         name, type=click.Choice(get_args(names)), default=get_args(names)[0], show_default=True, help=help
     )
 
 
+def field(model: type[BaseModel], name: str, kind: Any, help: str) -> Decorator:
+    """The option for one of `model`'s fields, with that field's default. `kind` is a type or a `Literal`."""
+    spelling, default = flag(Option(name)), model.model_fields[name].default
+    if kind is bool:
+        switch = f"{spelling}/--no-{spelling[2:]}" if default else spelling
+        return click.option(switch, is_flag=True, default=default, show_default=default, help=help)
+    kind = click.Choice(get_args(kind)) if get_args(kind) else kind
+    return click.option(spelling, type=kind, default=default, show_default=True, help=help)
+
+
 def request_option(
     model: type[Sampling], name: str, kind: Any, default: object = None, **more: Any
-) -> Callable[[F], F]:
+) -> Decorator:
     """The option for a request's field, with its description. If it is not given, the field stays unset."""
     field = model.model_fields[name]
     shown = model.DEFAULTS.get(name, field.default) if default is None else default
@@ -128,11 +139,11 @@ def take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name in names if (value := options.pop(name, None)) is not None}
 
 
-def _model_option(default: str) -> Callable[[F], F]:
+def _model_option(default: str) -> Decorator:
     return click.option("--model", metavar="ID|DIR|FILE|mini", help=f"The checkpoint.  [default: {default}]")
 
 
-_loading_options: Callable[[Any], Any] = together(
+_loading_options = together(
     click.option("--revision", metavar="COMMIT", help="Pin a hub model to a commit, a tag or a branch."),
     click.option("--model-config", metavar="ID|DIR", help="The configs and tokenizer for a single file."),
     click.option(
@@ -156,7 +167,7 @@ _loading_options: Callable[[Any], Any] = together(
     ),
 )
 
-model_options: Callable[[Any], Any] = together(
+model_options = together(
     _model_option("Stable Diffusion 1.5"),
     _loading_options,
     click.option("--detector", metavar="FILE", help="Mask R-CNN weights, or an ONNX segmenter."),
@@ -165,7 +176,7 @@ model_options: Callable[[Any], Any] = together(
     click.option("--animal-model", metavar="FILE", help="The same for --parts animal."),
 )
 
-adapter_options: Callable[[Any], Any] = together(
+adapter_options = together(
     click.option(
         "--adapter",
         metavar="DIR|none",
@@ -176,25 +187,25 @@ adapter_options: Callable[[Any], Any] = together(
     ),
 )
 
-inpaint_model_options: Callable[[Any], Any] = together(
+inpaint_model_options = together(
     _model_option("Stable Diffusion 2 inpainting"), adapter_options, _loading_options
 )
 
-size_option: Callable[[Any], Any] = click.option(
+size_option = click.option(
     "--size", metavar="WxH", callback=parse_size, help="Multiples of 8.  [default: the model's]"
 )
 
-batch_size_option: Callable[[Any], Any] = click.option(
+batch_size_option = click.option(
     "--batch-size", type=click.IntRange(1), help="Images sampled together.  [default: 8 at 512x512]"
 )
 
-control_scale_option: Callable[[Any], Any] = click.option(
+control_scale_option = click.option(
     "--control-scale", type=float, help="The ControlNet's strength.  [default: 0.9]"
 )
 
-fast_option: Callable[[Any], Any] = request_option(Request, "fast", bool)
+fast_option = request_option(Request, "fast", bool)
 
-ray_option: Callable[[Any], Any] = together(
+ray_option = together(
     click.option(
         "--ray",
         metavar="[ADDRESS]",
@@ -206,7 +217,7 @@ ray_option: Callable[[Any], Any] = together(
 )
 
 
-def sampling_options(steps: int) -> Callable[[Any], Any]:
+def sampling_options(steps: int) -> Decorator:
     return together(
         request_option(Request, "negative_prompt", str),
         request_option(Request, "steps", int, f"{steps}; {FAST_SAMPLING['steps']} with --fast"),
@@ -214,13 +225,13 @@ def sampling_options(steps: int) -> Callable[[Any], Any]:
     )
 
 
-def sampler_choice(default: str) -> Callable[[Any], Any]:
+def sampler_choice(default: str) -> Decorator:
     return request_option(
         Request, "sampler", SamplerName, f"{default}; {FAST_SAMPLING['sampler']} with --fast"
     )
 
 
-guidance_options: Callable[[Any], Any] = together(
+guidance_options = together(
     sampling_options(50),
     request_option(Request, "rounds", int, "3; 1 for --preset released"),
     request_option(Request, "min_gain", float),
@@ -236,7 +247,7 @@ guidance_options: Callable[[Any], Any] = together(
     ),
 )
 
-resampling_options: Callable[[Any], Any] = together(
+resampling_options = together(
     request_option(Request, "strength", float),
     request_option(Request, "candidates", int),
     request_option(Request, "resample_steps", int),
@@ -245,7 +256,7 @@ resampling_options: Callable[[Any], Any] = together(
     request_option(Request, "faces", bool),
 )
 
-prompt_options: Callable[[Any], Any] = together(
+prompt_options = together(
     request_option(Request, "prompt_syntax", PromptSyntax),
     click.option(
         "--lora-dir",
@@ -257,11 +268,9 @@ prompt_options: Callable[[Any], Any] = together(
 
 sampler_option = sampler_choice("ddim")
 
-keep_all_option: Callable[[Any], Any] = click.option(
-    "--keep-all", is_flag=True, help="Also write every round, as NAME.roundK.png."
-)
+keep_all_option = click.option("--keep-all", is_flag=True, help="Also write every round, as NAME.roundK.png.")
 
-output_options: Callable[[Any], Any] = together(
+output_options = together(
     click.option(
         "-o", "--output", metavar="FILE|DIR", default=".", help="A .png file or a folder.  [default: .]"
     ),

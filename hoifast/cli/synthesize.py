@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hoifast.cli import options as shared
-from hoifast.cli.fields import field
+from hoifast.cli.options import field
 from hoifast.errors import HoifastError, InputError, counted
 from hoifast.request import InpaintRequest, PromptSyntax
 from hoifast.synthesis.settings import SHARED_FIELDS, ImageFormat, PlacementName, SamplingName, Settings

@@ -12,7 +12,7 @@ import click
 from pydantic import BaseModel
 
 from hoifast.cli import options as shared
-from hoifast.cli.fields import Decorator, field
+from hoifast.cli.options import Decorator, field
 from hoifast.errors import needs_extra
 from hoifast.request import DtypeName
 from hoifast.training.settings import (
