@@ -27,12 +27,10 @@ class GraphSpec:
     latent_pixels: float = 1  # to a pixel of that input
     upcast_attention: bool = False  # its logits may overflow fp16
 
-    def at_size_of(self, examples: Sequence[Tensor]) -> Self:
+    def at_size_of(self, examples: Sequence[Tensor], most_pixels: int = BATCH_LATENT_PIXELS) -> Self:
         """Without the batches that are too large there. Two rows stay: an image's degraded latents."""
         area = 1 if self.pixels is None else examples[0].shape[:2].numel() * self.latent_pixels
-        return replace(
-            self, buckets=tuple(n for n in self.buckets if n <= 2 or n * area <= BATCH_LATENT_PIXELS)
-        )
+        return replace(self, buckets=tuple(n for n in self.buckets if n <= 2 or n * area <= most_pixels))
 
     def shapes(self, examples: Sequence[Tensor], rows: int, prompts: int) -> Profile:
         """`examples` has one row of each input."""

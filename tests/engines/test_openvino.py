@@ -18,7 +18,7 @@ from hoifast_engines.engine import Engine
 from hoifast_engines.probes import probes, repeated
 from tests.benchmarks.files import write_detector
 from tests.engines.toys import CPU, networks_of
-from tests.support.checkpoints import random_xl_pipeline
+from tests.support.checkpoints import random_pipeline, random_xl_pipeline
 from tests.support.compare import pixel_gap, random, relative_error
 from tests.support.pipelines import PROMPT, load
 
@@ -47,9 +47,9 @@ def graphs(monkeypatch):
     """The shape of the first input of each graph that is made."""
     shapes = []
 
-    def counted(network, inputs):
+    def counted(network, inputs, changing):
         shapes.append(tuple(inputs[0].shape))
-        return Graph(network, inputs)
+        return Graph(network, inputs, changing)
 
     monkeypatch.setattr(backend, "Graph", counted)
     return shapes
@@ -106,6 +106,32 @@ def test_graphs_read_large_weights_in_place_and_share_the_transformed_ones():
         for rows, side in [(1, 16), (2, 24)]
     )
     assert [weight.data_ptr() for weight in first] == [weight.data_ptr() for weight in second] != []
+
+
+def test_a_winograd_convolution_follows_its_weight():
+    own, x = OpenVinoBackend(), random(1, 16, 16, 128, device=CPU)
+    kernel = random(128, 128, 3, 3, device=CPU).to(memory_format=torch.channels_last)
+    own.expect_changes([kernel])
+    program = Program(own.core, lambda x: (own.graph_ops.convolution(x, kernel, 1, 1),), [x], own.changing)
+    (before,) = program(x)
+    kernel.neg_()
+    own.weights_changed()
+    assert relative_error(program(x)[0], -before) < 1e-6
+
+
+@pytest.mark.parametrize("family", [random_pipeline, random_xl_pipeline])
+def test_weights_that_were_announced_change_with_no_new_graph(family, graphs):
+    networks, own = networks_of(family()), OpenVinoBackend()
+    own.expect_changes(networks.unet.buffers())
+    engine = Engine(networks, own)
+    inputs = probes(engine)["unet"]
+    (before,) = engine.unet(*inputs)
+    for weight in networks.unet.buffers():
+        weight.mul_(1 + 0.2 * random(*weight.shape, device=CPU))
+    own.weights_changed()
+    (expected,) = networks.unet(*inputs)
+    assert relative_error(engine.unet(*inputs)[0], expected) < 2e-5 < 0.1 < relative_error(before, expected)
+    assert len(graphs) == 1
 
 
 def assert_runners_equal_torchs(networks, size, limit, names):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -14,19 +14,20 @@ from torch.utils._pytree import tree_leaves
 from hoifast_engines import cache
 from hoifast_engines.autoencoder import is_finite
 from hoifast_engines.backends.openvino.converted import Converted
-from hoifast_engines.backends.openvino.graph import Graph, shared
+from hoifast_engines.backends.openvino.graph import Graph, shared, storage_of
 from hoifast_engines.backends.openvino.library import ov
-from hoifast_engines.backends.openvino.operations import operations
+from hoifast_engines.backends.openvino.operations import Convolution, operations
 from hoifast_engines.backends.pytorch import Backend
 from hoifast_engines.backends.runners import Network, Outputs, Rows, Runner
 from hoifast_engines.errors import EngineError, Message, Option, one_line
 from hoifast_engines.graph_spec import GraphSpec, Profile, cache_key
+from hoifast_engines.memory import trim_heap
 from hoifast_engines.verification import compare
 from hoifast_kernels.operations import REFERENCE
 
 log = logging.getLogger(__name__)
 
-ROWS = 2  # at a time: a CPU gains little from more, and each count is another graph
+LATENT_PIXELS = 2 * 64 * 64  # at a time, or two rows: a CPU gains little from more
 GRAPHS = 16  # of each network. A warmed pipeline keeps all that it has
 SCRATCHES = 4  # graphs of each network that keep their working memory between calls
 
@@ -37,12 +38,20 @@ class OpenVinoBackend(Backend):
 
     def __init__(self, warn: Callable[[str], None] | None = None) -> None:
         """With `warn`, a graph that fails gives way to `torch`. Without, it is an error."""
-        self.core, self.graph_ops, self.warn = ov.Core(), operations(), warn
+        self.core, self.warn, self.changing = ov.Core(), warn, set[int]()
+        self._convolution = Convolution(self.changing)
+        self.graph_ops = operations(self._convolution)
         native = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.dtypes = (torch.float32, torch.bfloat16) if native else (torch.float32,)
 
     def runner(self, network: nn.Module, spec: GraphSpec) -> Runner:
         return Graphs(self, network, spec)
+
+    def expect_changes(self, tensors: Iterable[Tensor]) -> None:
+        self.changing.update(map(storage_of, tensors))
+
+    def weights_changed(self) -> None:
+        self._convolution.follow_changes()
 
     @torch.no_grad()
     def convert(self, name: str, network: nn.Module, example: Any) -> nn.Module:
@@ -77,8 +86,10 @@ def _options() -> dict[str, Any]:
 class Program:
     """A compiled graph, for inputs of one shape."""
 
-    def __init__(self, core: ov.Core, network: Network, inputs: Sequence[Tensor]) -> None:
-        graph = Graph(network, inputs)
+    def __init__(
+        self, core: ov.Core, network: Network, inputs: Sequence[Tensor], changing: Container[int] = ()
+    ) -> None:
+        graph = Graph(network, inputs, changing)
         self.compiled = core.compile_model(graph.model, "CPU", _options())
         self.request = self.compiled.create_infer_request()
         self.outputs = [(output.shape, output.dtype) for output in graph.outputs]
@@ -98,16 +109,17 @@ class Graphs:
 
     def __init__(self, backend: OpenVinoBackend, network: nn.Module, spec: GraphSpec) -> None:
         self.backend, self.network, self.spec = backend, network, spec
-        self.rows = min(ROWS, max(spec.buckets))
-        self.scratches = SCRATCHES if self.rows > 1 else 0  # the VAE's is large, and used once an image
+        self.scratches = SCRATCHES if max(spec.buckets) > 1 else 0  # the VAE's is large, and seldom used
         self.programs: OrderedDict[Profile, Program] = OrderedDict()
         self.failed: set[Profile] = set()
 
     def __call__(self, *inputs: Rows) -> Outputs:
-        parts = [
-            self._run([torch.stack(list(rows[start : start + self.rows])) for rows in inputs])
-            for start in range(0, len(inputs[0]), self.rows)
-        ]
+        buckets = self.spec.at_size_of([rows[0] for rows in inputs], LATENT_PIXELS).buckets
+        parts, start = [], 0
+        while left := len(inputs[0]) - start:
+            end = start + max(size for size in buckets if size <= left)
+            parts.append(self._run([torch.stack(list(rows[start:end])) for rows in inputs]))
+            start = end
         return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def _run(self, batch: list[Tensor]) -> Outputs:
@@ -136,7 +148,8 @@ class Graphs:
     def _first_run(self, batch: list[Tensor], shapes: Profile, title: str) -> Outputs:
         """Makes the graph. Unless it has passed before, its result is compared with torch's."""
         backend, spec = self.backend, self.spec
-        about = {"library": backend.library, "network": title, "profiles": [shapes]}
+        about: dict[str, Any] = {"library": backend.library, "network": title, "profiles": [shapes]}
+        about["changing"] = sum(storage_of(each) in backend.changing for each in self.network.buffers())
         key = cache_key(backend.name, spec.weights, spec.dtype, batch[0].device, **about)
         expected = None
         if not ((entry := cache.find(key)) and entry.recall("verdict")):
@@ -145,7 +158,9 @@ class Graphs:
             if not is_finite(expected):
                 return expected  # the fault is in the inputs or the model, so a later batch has to tell
 
-        program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch)
+        trim_heap()
+        program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch, backend.changing)
+        trim_heap()
         outputs = program(*batch)
         if expected is not None:
             errors = compare(backend.name, {f"{title},": (outputs, expected)}, spec.dtype)

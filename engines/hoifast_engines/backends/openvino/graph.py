@@ -4,7 +4,7 @@ Each ATen operation on such a tensor adds a node. Operations on weights alone si
 copied: it becomes an input of the graph, bound to PyTorch's own memory, so every graph shares it.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,19 @@ def shared(tensor: Tensor) -> Any:
     return ov.Tensor(array, ov.Shape(list(tensor.shape)), TYPES[tensor.dtype])
 
 
-class Graph:
-    """`model` takes the inputs and then `weights`, and gives tensors like `outputs`."""
+def storage_of(tensor: Tensor) -> int:
+    """An address that all views of a tensor have in common."""
+    return tensor.untyped_storage().data_ptr()
 
-    def __init__(self, network: Network, inputs: Sequence[Tensor]) -> None:
+
+class Graph:
+    """`model` takes the inputs and then `weights`, and gives tensors like `outputs`.
+
+    `changing` has the `storage_of` each weight that is bound whatever its size, since it may change in place.
+    """
+
+    def __init__(self, network: Network, inputs: Sequence[Tensor], changing: Container[int] = ()) -> None:
+        self._changing = changing
         self.weights: list[Tensor] = []
         self._parameters: list[Node] = []
         self._bound: dict[Hashable, tuple[Node, Tensor]] = {}
@@ -46,13 +55,14 @@ class Graph:
             return value.node
         if not isinstance(value, Tensor):
             return value
-        if value.numel() < BOUND_ELEMENTS or value.ndim == 4:
+        changes = storage_of(value) in self._changing
+        if not changes and (value.numel() < BOUND_ELEMENTS or value.ndim == 4):
             return ov.op.Constant(shared(value.contiguous()), shared_memory=False).output(0)
         if not value.is_contiguous() and value.mT.is_contiguous():
             return _transpose(self.node(value.mT), -1, -2).output(0)
         place = value.data_ptr(), value.shape, value.stride()
         if place not in self._bound:
-            self.weights.append(value.contiguous())
+            self.weights.append(value if changes else value.contiguous())  # a copy would go stale
             # One length is left open, or OpenVINO would also fill a buffer of its own for the input.
             bound = opset.reshape(
                 self._parameter([-1, *value.shape[1:]], value.dtype), _ints(value.shape), False

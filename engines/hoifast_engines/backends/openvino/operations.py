@@ -4,6 +4,7 @@ Those kernels run near the processor's peak, so only fewer multiplications are f
 Winograd's algorithm (Lavin and Gray, 2016). These functions are for `Graph` to record, not for PyTorch.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import cache
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hoifast_engines.backends.openvino.graph import storage_of
 from hoifast_kernels.operations import REFERENCE, Operations
 
 POINTS = 0, 1, -1, 0.5, -2  # at which the polynomials are evaluated, besides infinity
@@ -19,21 +21,37 @@ MAX_BANDS = 24  # each adds nodes to the graph
 COPIED_ELEMENTS = 2**20  # OpenVINO's own convolution copies its weight, so it takes only smaller ones
 
 
-def operations() -> Operations:
-    """The graphs that are made with one such set share its transformed weights."""
+def operations(convolution: "Convolution") -> Operations:
     return replace(
-        REFERENCE, convolution=Convolution(), group_norm=group_norm, geglu=geglu, add_linear=add_linear
+        REFERENCE, convolution=convolution, group_norm=group_norm, geglu=geglu, add_linear=add_linear
     )
 
 
 class Convolution:
-    def __init__(self) -> None:
-        self._transformed = cache(_transformed)  # tensors hash by identity
+    """The graphs that are made with one of these share its transformed weights."""
+
+    def __init__(self, changing: Container[int]) -> None:
+        self._changing = changing  # as for a `Graph`
+        self._transformed: dict[tuple[Tensor, int], Tensor] = {}  # by the weight's identity, and the tile
+        self._versions: dict[tuple[Tensor, int], int] = {}
+
+    @torch.inference_mode()
+    def follow_changes(self) -> None:
+        """Transforms again, in place, each weight that has been written since."""
+        for (weight, tile), version in self._versions.items():
+            if weight._version != version:
+                self._transformed[weight, tile].copy_(_transformed(weight, tile))
+                self._versions[weight, tile] = weight._version
 
     def __call__(self, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+        changes = storage_of(weight) in self._changing
         if stride == 1 and (tile := _tile_side(x, weight)):
-            return _winograd(x, self._transformed(weight, tile), weight.shape[-1], padding)
-        if weight.numel() < COPIED_ELEMENTS:
+            if (weight, tile) not in self._transformed:
+                self._transformed[weight, tile] = _transformed(weight, tile)
+                if changes:
+                    self._versions[weight, tile] = weight._version
+            return _winograd(x, self._transformed[weight, tile], weight.shape[-1], padding)
+        if weight.numel() < COPIED_ELEMENTS and not changes:
             return REFERENCE.convolution(x, weight, stride, padding)
         windows = _windows(x, weight.shape[-1], stride, padding, 0)
         patches = _gather(x, windows).view(*windows.shape[:3], -1)
@@ -68,9 +86,9 @@ def _transforms(tile: int, kernel: int) -> tuple[Tensor, ...]:
 
 
 def _transformed(weight: Tensor, tile: int) -> Tensor:
-    """[out, in, k, k] to [tile², out, in]."""
-    taps = weight.permute(2, 3, 0, 1).flatten(0, 1).flatten(1).float()
-    return (_transforms(tile, weight.shape[-1])[1] @ taps).to(weight.dtype).view(-1, *weight.shape[:2])
+    """[out, in, k, k] to [tile², out, in]. In bf16 the tile is 4, whose G holds only 0 and ±1."""
+    taps = weight.permute(2, 3, 0, 1).flatten(0, 1).flatten(1)
+    return (_transforms(tile, weight.shape[-1])[1].to(weight.dtype) @ taps).view(-1, *weight.shape[:2])
 
 
 def _winograd(x: Tensor, weight: Tensor, kernel: int, padding: int) -> Tensor:
