@@ -10,10 +10,13 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
-from hoifast.perception.pose import PoseModel
+from hoifast.perception.parts import PARTS, hand_boxes
+from hoifast.perception.pose import PoseModel, fetch_model
 from tools.photos import repair
-from tools.photos.cases import SOUND, SPOILERS, cases, clear_limbs, read_photos
+from tools.photos.cases import SOUND, SPOILERS, cases, clear_hands, clear_limbs, read_photos
 from tools.photos.edits import DAMAGES
+from tools.photos.mediapipe import MediaPipeHand
+from tools.photos.movenet import MoveNet
 
 KINDS = [SOUND, *DAMAGES, *SPOILERS]
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -42,39 +45,44 @@ def sample_command(stanford40: Path, folder: Path, count: int, seed: int) -> Non
 @main.command("repair")
 @click.argument("folder", type=_FOLDER)
 @click.option("--pose-model", type=_FILE, help="A SimCC export, or MoveNet's .json.  [default: RTMPose-m]")
+@click.option("--hand-model", type=_FILE, help="Study hands instead: SimCC, or MediaPipe's .tflite.")
 @click.option("--shift", "shifts", multiple=True, default=[0.0, 0.2], help="Is added to the confidences.")
 @click.option("--kind", "kinds", multiple=True, type=click.Choice(KINDS), help="[default: all]")
 @click.option("--count", type=click.IntRange(1), help="Only so many photos.")
 @click.option("--out", type=_NEW_FOLDER, default="runs/photos", help="Also keeps the pose model's answers.")
-def repair_command(folder, pose_model, shifts, kinds, count, out) -> None:
+def repair_command(folder, pose_model, hand_model, shifts, kinds, count, out) -> None:
     """Repairs the photos of FOLDER/instances.json, in COCO's format, with painters whose answer is known.
 
     Prints a table, and writes each case to OUT/trials.jsonl and the worst twenty to OUT/worst.jpg.
     """
     out.mkdir(parents=True, exist_ok=True)
-    poses = repair.Memoised(*_pose_model(pose_model), out / "poses.sqlite")
-    trials = []
+    files = {"body": pose_model or fetch_model(PARTS["body"])} | ({"hands": hand_model} if hand_model else {})
+    models = {
+        PARTS[part].option: repair.Memoised(_load(path, part), path, out / "poses.sqlite")
+        for part, path in files.items()
+    }
+    kinds, trials = kinds or [kind for kind in KINDS if not (hand_model and kind in SPOILERS)], []
     for photo in tqdm(islice(read_photos(folder), count), unit=" photos", disable=None):
-        (joints,) = poses([photo.pixels], np.array([photo.person.box]))
+        (joints,) = models["pose_model"]([photo.pixels], np.array([photo.person.box]))
+        bones = clear_limbs(joints)
+        if hand_model:
+            boxes = hand_boxes(joints)
+            bones = clear_hands(models["hand_model"]([photo.pixels] * len(boxes), boxes).reshape(-1, 21, 3))
         for shift in shifts:
-            for case in cases(photo, joints, clear_limbs(joints), kinds or KINDS):
-                trials.append(repair.run(case, shift, {"pose_model": poses}, ["body"]))
+            trials += [repair.run(case, shift, models) for case in cases(photo, joints, bones, kinds)]
     if not trials:
         raise click.ClickException(f"No photo in {folder} suits the study.")
     rows = ({name: value for name, value in vars(each).items() if name != "strip"} for each in trials)
     (out / "trials.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     repair.worst_sheet(trials).save(out / "worst.jpg", quality=90)
     click.echo(repair.report(trials))
-    click.echo(f"{len(trials)} repairs, {poses.asked} poses, {time.process_time():.0f} CPU seconds", err=True)
+    poses = sum(model.asked for model in models.values())
+    click.echo(f"{len(trials)} repairs, {poses} poses, {time.process_time():.0f} CPU seconds", err=True)
 
 
-def _pose_model(path: Path | None) -> tuple[repair.PoseModel, Path]:
-    from hoifast.perception.parts import PARTS
-    from hoifast.perception.pose import fetch_model
-    from tools.photos.movenet import MoveNet
-
-    path = path or fetch_model(PARTS["body"])
-    return MoveNet(path) if path.suffix == ".json" else PoseModel.load(path), path
+def _load(path: Path, part: str) -> repair.PoseModel:
+    stand_in = {".json": MoveNet, ".tflite": MediaPipeHand}.get(path.suffix)
+    return stand_in(path) if stand_in else PoseModel.load(path, part=PARTS[part])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from tools.photos import edits
 MAX_PEOPLE, MIN_HEIGHT = 4, 200  # pixels, of the largest person
 LIMBS = [7, 9], [8, 10], [13, 15], [14, 16]  # forearms and shins
 CLEAR, MIN_LENGTH = 0.4, 30  # the confidence and the pixels of a limb that is worth damaging
+MIN_HAND_LENGTH = 20
 WOBBLE = 0.012  # of the crop's height
 VISIBLE = 30  # levels, summed over the channels
 
@@ -130,6 +131,12 @@ def clear_limbs(joints: np.ndarray) -> list[np.ndarray]:
     return [
         each[:, :2] for each in limbs if each[:, 2].min() > CLEAR and edits.length(each[:, :2]) > MIN_LENGTH
     ]
+
+
+def clear_hands(hands: np.ndarray) -> list[np.ndarray]:
+    """Of [n, 21, 3]: the bones from the wrist to the middle finger's middle joint."""
+    bones = hands[hands[..., 2].mean(1) > CLEAR][:, [0, 10], :2]
+    return [bone for bone in bones if edits.length(bone) > MIN_HAND_LENGTH]
 
 
 def cases(

@@ -93,15 +93,18 @@ def _apply(op: str, attr: dict, a: list):
     }[op]()
 
 
+def compiled(model: ov.Model) -> ov.CompiledModel:
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    return ov.Core().compile_model(model, "CPU", options | {"ENABLE_CPU_PINNING": False})
+
+
 class MoveNet:
-    """`path` is movenet-thunder.json. OpenVINO runs it, in fp32."""
+    """`path` is movenet-thunder.json."""
 
     def __init__(self, path: Path) -> None:
         with warnings.catch_warnings(action="ignore"):  # the tracer's, about constants
             traced = torch.jit.trace(Graph(path).eval(), torch.zeros(1, SIDE, SIDE, 3), check_trace=False)
-        model = ov.convert_model(traced, input=[1, SIDE, SIDE, 3])
-        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        self.network = ov.Core().compile_model(model, "CPU", options | {"ENABLE_CPU_PINNING": False})
+        self.network = compiled(ov.convert_model(traced, input=[1, SIDE, SIDE, 3]))
 
     def __call__(self, images: Sequence[np.ndarray], boxes: np.ndarray) -> np.ndarray:
         """Joints [N, 17, 3]: x, y and confidence, in COCO's order."""

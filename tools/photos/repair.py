@@ -74,7 +74,9 @@ class Trial:
         return self.hit is (self.kind not in DAMAGES)
 
 
-def run(case: Case, shift: float, models: dict[str, PoseModel], parts: Sequence[str]) -> Trial:
+def run(case: Case, shift: float, models: dict[str, PoseModel]) -> Trial:
+    """`models` has the `pose_model`, and the `hand_model` if only hands are to be tried."""
+    parts = ["hands" if "hand_model" in models else "body"]
     options = {name: raised(model, shift) for name, model in models.items()} | {"parts": parts}
     given, truth = Image.fromarray(case.given), case.photo.pixels
     repair = hoifast.repair(given, case.paint, hoifast.PoseCritic(case.detect, **options), seed=1)
@@ -136,8 +138,8 @@ def _pooled(trials: Sequence[Trial], hit: Callable[[Trial], bool]) -> str:
     for trial in trials:
         by_photo[trial.photo].append(hit(trial))
     hits, counts = [sum(each) for each in by_photo.values()], [len(each) for each in by_photo.values()]
-    if len(hits) < 2:
-        return "too few"
+    if len({own / count for own, count in zip(hits, counts, strict=True)}) < 2:  # nothing to resample
+        return share_interval(list(map(hit, trials)))
     share = lambda hits, counts, axis: hits.sum(axis) / counts.sum(axis)  # noqa: E731
     found = stats.bootstrap((hits, counts), share, paired=True, method="percentile", rng=0)
     low, high = found.confidence_interval
