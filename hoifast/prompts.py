@@ -14,11 +14,17 @@ _PIECE = re.compile(
     rf"(?P<tag>{_TAG.pattern})|\\(?P<escaped>[()\[\]\\])|:\s*(?P<weight>{_NUMBER})\s*\)|(?P<next>\bBREAK\b)|.",
     re.DOTALL,
 )
+_INNER = r"(?:[^\[\]]|\[[^\[\]]*\])"  # inside brackets: a character, or other brackets
 _UNSUPPORTED = {
-    "Prompt editing": rf"(?<!\\)\[[^\[\]]*:\s*{_NUMBER}\s*\]",
-    "Alternation": r"(?<!\\)\[[^\[\]|]*\|[^\[\]]*\]",
+    "Prompt editing": rf"(?<!\\)\[{_INNER}*:\s*{_NUMBER}\s*\]",
+    "Alternation": rf"(?<!\\)\[(?:(?!\|){_INNER})*+\|{_INNER}*+\]",
     "Composing prompts": r"\bAND\b",
     "A hypernetwork": r"<hypernet:[^<>]*>",
+    "A wildcard": r"\{[^{}|]*\|[^{}]*\}|(?<!\w)__[\w*][\w*/ -]{0,99}__|<(?:random|wildcard)\b[^<>]*>",
+    "A template": r"\$\{[^{}]*\}|\{%[^{}]*%\}",
+    "A prompt for each person": r"\[SEP\]|\[SKIP\]|\bADD(?:COL|ROW|COMM|BASE)\b|<region:[^<>]*>",
+    "NovelAI's weighting": r"(?<!\$)\{[^{}|%]+\}|\d::",
+    "ComfyUI's prefix for an embedding": r"\bembedding:[^\s,:)]+",
 }
 _FACTORS = {"(": 1.1, "[": 1 / 1.1}
 MAX_WEIGHT = 100.0  # deep nesting would overflow

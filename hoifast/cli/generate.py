@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from hoifast.cli import options as shared
-from hoifast.cli.repeat import changed, with_stored_model
+from hoifast.cli.repeat import changed, compared, with_stored_model
 from hoifast.cli.run import RUN_OPTIONS, run
 from hoifast.errors import InputError
 from hoifast.request import InversionName, MethodName, Request
@@ -56,7 +57,10 @@ def generate(
         from hoifast.imaging.repeat import read_request
 
         stored = read_request(Path(picture).expanduser())
-        prompt = stored.prompt if prompt is None and prompts_file is None else prompt
+        if prompt is None and prompts_file is None:
+            prompt = stored.prompt
+            if not prompt and not stored.repeats.origin.is_own:
+                raise InputError(f"no prompt could be read from {picture}: give it as PROMPT")
     if (prompt is None) == (prompts_file is None):
         raise InputError("give either a PROMPT or --prompts FILE")
     prompts = [prompt or ""] if prompts_file is None else read_prompts(prompts_file)
@@ -70,10 +74,15 @@ def generate(
         settings = with_stored_model(stored, settings, str(picture))
         first, texts = changed(stored, fields), [text for text in prompts for _ in range(n)]
         requests = [first.replace(prompt=text, seed=first.seed + k) for k, text in enumerate(texts)]
+    is_repeat = stored is not None and requests[0] == stored and stored.repeats.origin.is_own
+
+    def work(pipeline: Any, progress: Any, on_error: Any) -> Iterator[Any]:
+        for result in pipeline.stream(requests, batch_size=batch_size, progress=progress, on_error=on_error):
+            is_first = is_repeat and result.seed == requests[0].seed
+            yield compared(result, Path(str(picture)).expanduser()) if is_first else result
+
     run(
-        lambda pipeline, progress, on_error: pipeline.stream(
-            requests, batch_size=batch_size, progress=progress, on_error=on_error
-        ),
+        work,
         requests,
         other_inputs=filter(None, (prompts_file, picture)),
         task="generate",

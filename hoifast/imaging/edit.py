@@ -7,7 +7,7 @@ from PIL import Image, ImageChops
 
 from hoifast.errors import InputError, Option
 from hoifast.imaging.masks import draw_boxes, read_mask
-from hoifast.imaging.reading import ImageSource, read_photo
+from hoifast.imaging.reading import ImageSource, photo_notes, read_photo
 from hoifast.request import InpaintRequest
 
 BASELINE = "This is the paper's baseline: the base inpainting model, without ControlNet."
@@ -58,6 +58,7 @@ class Edit:
             place = read_mask(object_mask, photo, name=name, area=request.mask_area)
         if place is not None and not ImageChops.darker(place, hole).getbbox():
             raise InputError(Option(name), " has no pixel among those to repaint: put it inside them")
+        request = request.repeating(request.repeats.origin, [*request.repeats.notes, *photo_notes(photo)])
         return cls(request, photo, hole, place, note)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import zip_longest
+from pathlib import PureWindowsPath
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict
@@ -32,6 +33,11 @@ class Origin(BaseModel):
     dtype: str
     release: str = __version__
 
+    @property
+    def is_own(self) -> bool:
+        """Whether hoifast made the picture: no other program states a precision."""
+        return bool(self.dtype)
+
     def differences(self, now: Self) -> Iterator[str]:
         """A sentence for each thing that `now` has otherwise. Hashes decide where both have one."""
 
@@ -39,7 +45,7 @@ class Origin(BaseModel):
             return f"The picture was made with {then}, and this one with {instead}."
 
         models = [(each.model, each.revision or each.model_hash) for each in (self, now)]
-        if not _same(*models):
+        if not self.has_model_of(now):
             yield was(f"the model {_label(*models[0])}", _label(*models[1]))
         vaes = [(each.vae or "of the checkpoint", each.vae_hash) for each in (self, now)]
         if not _same(*vaes):
@@ -64,6 +70,15 @@ class Origin(BaseModel):
         if self.dtype and self.dtype != now.dtype:
             yield was(self.dtype, f"{now.dtype}, so details may differ")
 
+    def has_model_of(self, now: Self) -> bool:
+        """As far as is known: a recipe may name no model."""
+        mine, other = ((each.model, each.revision or each.model_hash) for each in (self, now))
+        return not any(mine) or _same(mine, other)
+
+    def loras_missing_from(self, now: Self) -> list[tuple[str, float]]:
+        loaded = [lora for lora, _ in now._scaled_loras()]
+        return [(lora[0], at) for lora, at in self._scaled_loras() if not any(_same(lora, x) for x in loaded)]
+
     def _scaled_loras(self) -> list[tuple[tuple[str, str | None], float]]:
         hashed = zip_longest(self.loras, self.lora_hashes[: len(self.loras)])
         return [((name, digest), scale) for (name, scale), digest in hashed if scale]
@@ -78,7 +93,12 @@ def _same(first: tuple[str, str | None], second: tuple[str, str | None]) -> bool
     (name, digest), (other_name, other_digest) = first, second
     if digest and other_digest:  # programs cut them at different lengths
         return digest.startswith(other_digest) or other_digest.startswith(digest)
-    return stem(name) == stem(other_name)
+    return _base(name) == _base(other_name)
+
+
+def _base(name: str) -> str:
+    """ComfyUI names a file with its subfolder."""
+    return stem(PureWindowsPath(name).name).lower()
 
 
 def _label(name: str, digest: str | None) -> str:

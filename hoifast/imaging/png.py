@@ -184,7 +184,7 @@ def _parsed(text: str, name: str) -> Settings:
     except (ValueError, LookupError, TypeError):
         raise InputError(damaged) from None
     notes = []
-    if version < 4 and isinstance(request, Request) and request.resamples:
+    if settings.version < 4 and isinstance(request, Request) and request.resolved().resamples:
         notes.append(f"hoifast {origin.release} resampled by other rules, so the repair may differ.")
     if settings.choices:
         notes.append("A person chose among the picture's candidates, which is not repeated.")

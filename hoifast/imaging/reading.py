@@ -67,6 +67,11 @@ def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: b
     return photo
 
 
+def photo_notes(photo: Image.Image) -> list[str]:
+    """What `read_photo` left behind that a user would miss."""
+    return ["The picture has several frames, and the result has only one."] if ANIMATED in photo.info else []
+
+
 def read_image(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: bool = True) -> Image.Image:
     """`read_photo` as a network sees it: always RGB.
 

@@ -1,15 +1,16 @@
-"""The request that makes a picture again, from the settings that hoifast or A1111 stored in it."""
+"""The request that makes a picture again, from the settings that hoifast or another program stored in it."""
 
 from contextlib import suppress
 from typing import Any
 
+from PIL import Image
+
 from hoifast import prompts
 from hoifast.errors import InputError
 from hoifast.imaging import png
-from hoifast.imaging.origin import Origin
-from hoifast.imaging.reading import ImageSource, decode, name_of
+from hoifast.imaging.reading import ImageSource, name_of, read_photo
 from hoifast.imaging.recipe import Recipe, read_recipe
-from hoifast.request import Request
+from hoifast.request import MAX_PROMPT, PromptSyntax, Request
 
 _NUMBERS = {"Steps": "steps", "CFG scale": "guidance_scale", "Seed": "seed"}
 _MODELS = ("Model", "Model hash", "VAE", "VAE hash", "Clip skip", "Lora hashes", "TI hashes")
@@ -18,28 +19,37 @@ _WITHOUT_EFFECT = ("Version", "Hashes", "User", "Created Date", "Civitai resourc
 
 def read_request(source: ImageSource) -> Request:
     """What first generated the picture. Its result's warnings list what could not be repeated."""
-    image, name = decode(source), name_of(source)
-    history, recipe = png.read_history(source), read_recipe(image)
-    edits = [each.origin.task for each in history if each.origin.task != "generate"]
-    notes = (
-        [f"The picture was edited afterwards ({', '.join(edits)}), which is not repeated."] if edits else []
-    )
-    if history and history[0].origin.task == "generate":
-        request = history[0].request
-        assert isinstance(request, Request)
-        return request.repeating(history[0].origin, [*request.repeats.notes, *notes])
+    photo, name = read_photo(source), name_of(source)
+    edits = [each.origin.task for each in png.read_history(source) if each.origin.task != "generate"]
+    request = first_request(photo, read_recipe(photo))
+    if request is None:
+        raise InputError(f"{name} does not say how it was generated: give a picture as its program saved it")
+    notes = [f"The picture was edited afterwards ({', '.join(edits)}), which is not repeated."] * bool(edits)
+    return request.repeating(request.repeats.origin, [*notes, *request.repeats.notes])
+
+
+def first_request(photo: Image.Image, recipe: Recipe | None) -> Request | None:
+    """None for a photo that nothing generated. The request's `repeats` has its origin."""
+    with suppress(InputError, IndexError):
+        first = png.read_history(photo)[0]
+        if isinstance(first.request, Request) and first.origin.task == "generate":
+            return first.request.replace(lora_set=None)  # a name on some server: the origin lists its LoRAs
     if recipe is None or recipe.fields.get("Version", "").startswith("hoifast"):
-        raise InputError(
-            f"{name} does not say how it was generated: give a picture as hoifast or A1111 saved it"
-        )
-    if not recipe.fields:
-        notes.append("Only the prompts are taken from a ComfyUI workflow.")
-        return Request(recipe.prompt, negative_prompt=recipe.negative_prompt, rounds=0).repeating(None, notes)
-    request, left = _a1111_request(recipe)
-    return request.repeating(_a1111_origin(recipe), [*notes, *left])
+        return None
+    request, notes = _foreign_request(recipe)
+    return request.repeating(recipe.origin, notes)
 
 
-def _a1111_request(recipe: Recipe) -> tuple[Request, list[str]]:
+def last_prompts(photo: Image.Image, syntax: PromptSyntax) -> tuple[str, str] | None:
+    """The prompts of hoifast's last step. Plain ones keep their meaning when they are read in `syntax`."""
+    with suppress(InputError):
+        if (last := png.read_settings(photo).request).prompt:
+            written = prompts.escaped if last.prompt_syntax == "plain" != syntax else str
+            return written(last.prompt)[:MAX_PROMPT], written(last.negative_prompt)[:MAX_PROMPT]
+    return None
+
+
+def _foreign_request(recipe: Recipe) -> tuple[Request, list[str]]:
     """With no rounds, so that nothing is repaired unasked, and the notes on what hoifast does otherwise."""
     fields = {
         name: value
@@ -64,31 +74,12 @@ def _a1111_request(recipe: Recipe) -> tuple[Request, list[str]]:
             request = request.replace(**wanted[name])
             del fields[name]
     notes = ["A1111 spaces its steps a little differently, so details will differ."]
-    if fields.pop("RNG", "GPU") != "CPU":
+    if not recipe.is_a1111:
+        notes = ["Another program sampled the picture in its own way, so this one will differ."]
+    elif fields.pop("RNG", "GPU") != "CPU":
         notes = ["A1111 drew its noise on the GPU, so the same seed gives another composition here."]
     if fields:
-        notes.append(f"These settings are not repeated: {', '.join(map(': '.join, fields.items()))}.")
+        notes.append(f"These settings are not repeated: {', '.join(map(': '.join, fields.items())):.2000}.")
+    if recipe.has_areas:
+        notes.append("The picture's prompts for single people or areas are not repeated.")
     return request, notes
-
-
-def _a1111_origin(recipe: Recipe) -> Origin:
-    fields, tags = recipe.fields, prompts.lora_tags(recipe.prompt)
-
-    def listed(name: str) -> dict[str, str]:
-        entries = (entry.rpartition(":") for entry in fields.get(name, "").split(",") if ":" in entry)
-        return {key.strip(): value.strip() for key, _, value in entries}
-
-    scales = {name: scale for name, text in tags.items() if (scale := prompts.tag_scale(text)) is not None}
-    skip = fields.get("Clip skip", "")
-    return Origin(
-        model=fields.get("Model", "of unknown name"),
-        model_hash=fields.get("Model hash"),
-        loras=tuple(scales.items()),
-        lora_hashes=tuple(map(listed("Lora hashes").get, scales)),
-        vae=fields.get("VAE"),
-        vae_hash=fields.get("VAE hash"),
-        clip_skip=int(skip) if skip.isdecimal() else None,
-        embeddings=tuple(listed("TI hashes").items()),
-        engine="A1111",
-        dtype="",
-    )

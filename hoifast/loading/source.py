@@ -30,6 +30,7 @@ class Lora:
 
     path: Path
     scale: float = 1.0
+    alias: str | None = None  # what a prompt's tag calls it, if not by its file's name
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", absolute(self.path))
@@ -59,7 +60,7 @@ class Lora:
     @property
     def name(self) -> str:
         """As a prompt's tag has it."""
-        return self.path.stem
+        return self.alias or self.path.stem
 
     @property
     def files(self) -> tuple[Path, ...]:

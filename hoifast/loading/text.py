@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -33,9 +34,16 @@ class TextEncoder:
     def __init__(self, checkpoint: Checkpoint, clip_skip: int | None = None) -> None:
         is_xl, self._lora_scales = checkpoint.text_encoder_2 is not None, checkpoint.lora_scales
         self._clips = [_Clip(*pair, checkpoint.triggers, clip_skip or 1, is_xl) for pair in checkpoint.clips]
-        self.tokenizer = checkpoint.tokenizer
+        self.tokenizer, self._zero_empty = checkpoint.tokenizer, checkpoint.zero_empty_negative
         # The caches do not refer back to this object, so dropping it frees the networks at once.
-        self._embed = lru_cache(16)(partial(_embed, self._clips, checkpoint.zero_empty_negative))
+        self._embed = lru_cache(16)(partial(_embed, self._clips, self._zero_empty))
+
+    def with_clip_skip(self, clip_skip: int) -> Self:
+        """It shares the networks."""
+        view = copy.copy(self)
+        view._clips = [copy.copy(clip).reading(clip_skip) for clip in self._clips]
+        view._embed = lru_cache(16)(partial(_embed, view._clips, self._zero_empty))
+        return view
 
     def to(self, device: torch.device | str, dtype: torch.dtype) -> Self:
         for clip in self._clips:
@@ -128,7 +136,11 @@ class _Clip:
 
     def __init__(self, tokenizer: Any, model: Any, triggers: Triggers, clip_skip: int, is_xl: bool) -> None:
         self.tokenizer, self.model, self._is_xl = tokenizer, model, is_xl
-        layers = model.config.num_hidden_layers
+        self.chunks = lru_cache(16)(Chunker(tokenizer, triggers).chunks)
+        self.reading(clip_skip)
+
+    def reading(self, clip_skip: int) -> Self:
+        layers, is_xl = self.model.config.num_hidden_layers, self._is_xl
         if clip_skip > layers:
             raise InputError(
                 Option("clip_skip"), f" is {clip_skip}, but the text encoder has {layers} layers"
@@ -137,7 +149,7 @@ class _Clip:
         self._layer = -(
             max(clip_skip, 2) if is_xl else max(clip_skip - 1, 1) if layers == _SD2_LAYERS else clip_skip
         )
-        self.chunks = lru_cache(16)(Chunker(tokenizer, triggers).chunks)
+        return self
 
     @torch.no_grad()
     def encode(self, chunks: Sequence[list[Token]]) -> tuple[Tensor, Tensor | None]:

@@ -71,7 +71,7 @@ def refine(
         if not has_prompt:
             prompt = prompt_for(len(scene.people), [each.label for each in scene.objects])
             state.request = state.request.replace(prompt=prompt)
-            state.notes.append(f"The picture has no prompt, so it was given {prompt!r}.")
+            state.notes.append(f"The prompt was made from what was detected: {prompt!r}.")
         yield from improve(state, Pibg(state, sizes=sizes), Resampling(state, sizes, broken))
         state.sum_up()
 

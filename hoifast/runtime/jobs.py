@@ -10,7 +10,6 @@ from hoifast.imaging.composite import Composite
 from hoifast.imaging.edit import Edit
 from hoifast.imaging.masks import broken_part
 from hoifast.imaging.reading import ImageSource, read_photo
-from hoifast.imaging.recipe import stored_prompts
 from hoifast.methods import iir
 from hoifast.methods.gecho import Canvas, Inpainting
 from hoifast.methods.iir import Drafts
@@ -20,6 +19,7 @@ from hoifast.methods.repair import RepairState, Score
 from hoifast.request import InpaintRequest, Request, TaskName
 from hoifast.result import Analysis, Result
 from hoifast.runtime.models import LoadedModel
+from hoifast.runtime.recipes import following_recipe
 from hoifast.runtime.registry import ModelRegistry
 from hoifast.sampling.base import R
 from hoifast.sampling.model import Model
@@ -88,10 +88,8 @@ def refine(
     broken = broken_part(photo, request, mask)
     loaded = models.for_task("generate")
     loaded.check_warmed(loaded.photo_sizes[0])
+    loaded, request, has_prompt = following_recipe(loaded, photo, request, has_prompt)
     model, (request,) = _for_call(loaded, [request], tensors)
-    if not has_prompt and (stored := stored_prompts(photo, request.prompt_syntax)):
-        request = request.replace(prompt=stored[0], negative_prompt=request.negative_prompt or stored[1])
-        has_prompt = True
     state = RepairState(model, request, loaded.photo_safety(), score)
     models.load_perception(request.guidance.parts if request.rounds else ())
     steps = iir.refine(state, Composite(photo), loaded.photo_sizes, broken, has_prompt=has_prompt)

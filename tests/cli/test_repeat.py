@@ -9,13 +9,15 @@ from click.testing import CliRunner
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from hoifast import Pipeline, read_settings
+from hoifast import Pipeline, Request, read_settings
 from hoifast.cli import main
+from hoifast.cli.repeat import loras_for
 from hoifast.imaging.recipe import read_recipe
 from hoifast.imaging.repeat import read_request
 from tests.loading.helpers import save
 from tests.loading.ldm import ldm_vae, ldm_weights
 from tests.support.checkpoints import random_pipeline
+from tests.support.recipes import GRAPH, node
 
 QUICK = "--steps", 2, "--rounds", 0, "--seed", 5
 A1111 = """a (red:1.2) horse <lora:ink:0.5> <lora:lost:1>
@@ -128,6 +130,34 @@ def test_a1111s_settings_are_taken_or_listed(fields, sampler, left):
     request = read_request(with_text(parameters=f"a\nSteps: 3, RNG: CPU, {fields}"))
     assert request.resolved().sampler == sampler
     assert request.repeats.notes[1:] == ((f"These settings are not repeated: {left}.",) if left else ())
+
+
+def test_a_picture_that_is_not_made_again_says_so():
+    generate("a horse", "--model", "mini", *QUICK, "-o", "a.png")
+    assert "a.png" not in generate("--from", "a.png", "-o", "b.png")
+    with Pipeline.load("mini", device="cpu", engine="torch", dtype="bf16") as pipe:
+        request, used = read_settings("a.png").request, torch.Generator()
+        torch.rand(1, generator=used)
+        pipe.generate(request).save("narrow.png")
+        pipe.generate(request, generator=used).save("used.png")
+    assert "narrow.png" not in generate("--from", "narrow.png", "-o", "c.png") and same("narrow.png", "c.png")
+    assert "The result differs from used.png" in generate("--from", "used.png", "-o", "d.png")
+
+
+def test_stored_loras_are_found_as_a1111_and_comfyui_find_them():
+    save(
+        Path("loras/v2.safetensors"), {"lora_unet_conv_out.diff_b": torch.ones(4)}, {"ss_output_name": "wax"}
+    )
+    graph = GRAPH | {"7": node("LoraLoader", lora_name="styles\\ink.safetensors", strength_model=0.5)}
+    for chunks, typed, expected in [
+        ({"parameters": "a <lora:OIL:0.8> <lora:wax> <lora:lost>\nSteps: 2"}, None, {"oil": 0.8, "v2": 1}),
+        ({"parameters": "a <lora:oil:0.8>\nSteps: 2"}, "b <lora:oil:0> <lora:ink>", {"ink": 1}),
+        ({"prompt": json.dumps(graph)}, None, {"ink": 0.5}),
+        ({}, None, {}),
+    ]:
+        loras = loras_for(Path(with_text(**chunks)), typed, Request(""), [], "loras")
+        assert {lora.path.stem: lora.scale for lora in loras} == expected
+    assert "LoRA" not in generate("a <lora:wax>", "--model", "mini", "--lora-dir", "loras", *QUICK)
 
 
 def test_a_picture_without_a_recipe_is_refused():

@@ -64,3 +64,26 @@ def test_every_character_knows_its_place_in_the_prompt(prompt):
 @given(TEXTS.filter(lambda text: text and "<lora" not in text))
 def test_an_escaped_text_reads_as_it_was_written(text):
     assert weights(prompts.escaped(text)) == [[(text.replace("BREAK", "break"), 1)]]
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "[cat:[dog]:0.5]",
+        "[cat|[dog]]",
+        "{cat|dog}",
+        "__animals/cat__",
+        "${cat}",
+        "[SEP]",
+        "ADDCOL",
+        "embedding:x.pt",
+    ],
+)
+def test_other_programs_syntax_is_named(place):
+    assert [found for _, found in prompts.unsupported(f"a person, {place}, by a lake")] == [place]
+
+
+def test_ordinary_prompts_use_nothing_unsupported():
+    assert not prompts.unsupported(
+        r"a (person:1.2), [hat], >_<, @_@, snake_case__name, 3:4, \[a|b\], rating:safe"
+    )
