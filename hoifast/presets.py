@@ -1,5 +1,7 @@
 """The constants of the two repairs: PIBG's named sets, and what a model says of how to resample with it."""
 
+import math
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,6 +15,8 @@ Band = tuple[float, float]
 
 WEAK_BAND = (0.4, 0.7)  # RTMPose's. It also puts cropped and hidden joints in the frame, with less
 DETECTION_CONSTANTS = {"box_score", "parts", "objects"}  # resampling reads these too; the rest are PIBG's
+
+EXACT: dict[str, Any] = {"merge_degraded": False, "skipped_share": 0.0, "guided_steps": 200}
 
 
 class Guidance(BaseModel):
@@ -70,9 +74,32 @@ class Guidance(BaseModel):
     )
     sag_scale: float = Field(default=0.75, ge=0, description="The strength of the SAG baseline.")
 
-    # Approximations.
-    merge_degraded: bool = Field(default=False, description="Evaluate the two blurred latents as one.")
-    guided_share: float = Field(default=1.0, gt=0, le=1, description="The share of steps that are guided.")
+    # The schedule. A request decides what is None: `EXACT`, or `cheap_schedule`.
+    merge_degraded: bool | None = Field(default=None, description="Evaluate the two blurred latents as one.")
+    skipped_share: float | None = Field(
+        default=None, ge=0, lt=1, description="The share of steps that pass before guidance starts."
+    )
+    guided_share: float = Field(default=1.0, gt=0, le=1, description="The share after which it ends.")
+    guided_steps: int | None = Field(
+        default=None, ge=1, description="The most steps that are guided. Each also stands for its neighbours."
+    )
+
+    def cheap_schedule(self, *, ancestral: bool) -> dict[str, Any]:
+        """Fewer evaluations, for nearly the same image. Noise in each step, or more strength, needs more."""
+        if self.degraded_prompt == "conditional":  # its term weakens the prompt, which matters in every step
+            return EXACT | {"merge_degraded": True}
+        steps = (25 if ancestral else 15) * max(1, (self.pose_scale + self.interaction_scale) / 2)
+        return {"merge_degraded": True, "skipped_share": 0.1, "guided_steps": round(min(steps, 200))}
+
+    def step_weights(self, steps: int) -> list[int]:
+        """What each step's term is multiplied by. The middle step of a run of steps stands for all of it."""
+        end = math.ceil(self.guided_share * steps)
+        length = max(1, end - int((self.skipped_share or 0) * steps))
+        runs, weights = min(self.guided_steps or length, length), [0] * steps
+        # The last run is among the shortest, since the term changes fastest there.
+        for after, first in pairwise(end - length * k // runs for k in range(runs + 1)):
+            weights[(first + after - 1) // 2] = after - first
+        return weights
 
     @field_validator("blur_size")
     @classmethod
@@ -141,4 +168,3 @@ class ResampleCalibration(Calibration):
 
 # The defaults under `fast`.
 FAST_SAMPLING: dict[str, Any] = {"sampler": "dpm++2m-karras", "steps": 12}
-FAST_GUIDANCE: dict[str, Any] = {"merge_degraded": True}

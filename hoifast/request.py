@@ -15,14 +15,13 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    TypeAdapter,
     ValidationError,
     model_validator,
 )
 
 from hoifast.boxes import Box
 from hoifast.errors import InputError, Option
-from hoifast.presets import DETECTION_CONSTANTS, FAST_GUIDANCE, FAST_SAMPLING, PRESETS, Guidance, PresetName
+from hoifast.presets import DETECTION_CONSTANTS, EXACT, FAST_SAMPLING, PRESETS, Guidance, PresetName
 
 EngineName = Literal["auto", "torch", "triton", "trt", "openvino", "onnx"]
 DtypeName = Literal["auto", "fp16", "bf16", "fp32"]
@@ -45,6 +44,7 @@ PromptSyntax = Literal["a1111", "plain"]
 PlacementName = Literal["token", "prompt"]
 
 DISTILLED: tuple[SamplerName, ...] = "euler-trailing", "euler-a-trailing", "lcm"  # Lightning, Turbo and LCM
+ANCESTRAL: tuple[SamplerName, ...] = "ddpm", "euler-a", "euler-a-trailing", "lcm"  # they add noise each step
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
 MAX_CANDIDATES = 16
 OPEN: Any = None  # left to `resolved`. It is typed Any because the methods only see resolved requests
@@ -68,7 +68,6 @@ def _ordered(box: Box) -> Box:
 Prompt = Annotated[str, Field(min_length=0), AfterValidator(_within_limit)]
 Side = Annotated[int, Field(ge=8, le=MAX_SIDE, multiple_of=8)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
-_FLAG = TypeAdapter(bool)
 MaskArea = Literal["opaque", "transparent"]
 _MaskArea = Annotated[
     MaskArea | None,
@@ -205,6 +204,12 @@ class Sampling(Options):
         return [cls(text, **options | {"seed": first + k}) for k, text in enumerate(texts)]
 
     @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        """A request in a file. What an earlier release did not store gets the value that it worked by."""
+        schedule = {"guidance": EXACT | fields["guidance"]} if "guidance" in fields else {}
+        return cls(**{"prompt_syntax": "plain", **fields, **schedule})
+
+    @classmethod
     def of(cls, prompt: str | Self, options: Mapping[str, Any]) -> Self:
         if isinstance(prompt, cls):
             return prompt.replace(**options) if options else prompt
@@ -212,7 +217,7 @@ class Sampling(Options):
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. A field that holds its default follows a change of `fast` or of the preset."""
-        options = self._arguments()
+        options = self._kept(changes)
         if "box" in changes:
             options.pop("boxes", None)
         if changes.get("fast", self.fast) != self.fast:
@@ -233,7 +238,8 @@ class Sampling(Options):
     def _defaults(self) -> dict[str, Any]:
         return {**self.DEFAULTS, **(FAST_SAMPLING if self.fast else {})}
 
-    def _arguments(self) -> dict[str, Any]:
+    def _kept(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments that `replace` adds `changes` to."""
         return dict(self)
 
     @model_validator(mode="before")
@@ -373,13 +379,30 @@ class Request(Sampling):
     @property
     def _asks_for_pibg(self) -> bool:
         """Whether it has an option that only PIBG reads. Resampling does not know an animal's joints."""
-        constants = self._arguments()["guidance"].keys() - DETECTION_CONSTANTS
+        constants = self._kept({})["guidance"].keys() - DETECTION_CONSTANTS
         return bool(self.preset or self.inversion or constants) or "animal" in self.guidance.parts
 
-    def _arguments(self) -> dict[str, Any]:
-        """With only those constants that differ from the preset's."""
-        usual = _constants(self.preset, self.fast)
-        return dict(self) | {"guidance": {name: each for name, each in self.guidance if each != usual[name]}}
+    def resolved(self) -> Self:
+        request = super().resolved()
+        guidance = request.guidance
+        schedule = {name: each for name, each in request._schedule.items() if getattr(guidance, name) is None}
+        return request.model_copy(update={"guidance": guidance.model_copy(update=schedule)})
+
+    @property
+    def _schedule(self) -> dict[str, Any]:
+        """PIBG's by default. A diffusers pipeline's own scheduler may add noise."""
+        cheap = self.guidance.cheap_schedule(ancestral=self.sampler in (*ANCESTRAL, "pipeline"))
+        return cheap if self.fast or self.method == "pibg+resample" else EXACT
+
+    def _kept(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """With only the constants that differ from the preset's. A default schedule follows its causes."""
+        usual = _constants(self.preset)
+        constants = {name: each for name, each in self.guidance if each != usual[name]}
+        causes = changes.keys() & {"method", "fast", "preset", "sampler"}
+        decided = self.method and self.sampler and self._schedule.items() <= constants.items()
+        if decided and any(changes[name] != getattr(self, name) for name in causes):
+            constants = {name: each for name, each in constants.items() if name not in EXACT}
+        return dict(self) | {"guidance": constants}
 
     @classmethod
     def _with_implied(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -389,7 +412,7 @@ class Request(Sampling):
         if isinstance(changes, Guidance):
             changes = changes.model_dump(exclude_unset=True)
         if isinstance(changes, dict):
-            options["guidance"] = _constants(options.get("preset"), _is_fast(options)) | changes
+            options["guidance"] = _constants(options.get("preset")) | changes
             if changes.keys() - DETECTION_CONSTANTS and changes.keys() != Guidance.model_fields.keys():
                 options.setdefault("preset", "standard")  # to single out a constant is to ask for PIBG
         return options
@@ -471,16 +494,8 @@ def checked_sizes(sizes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return listed
 
 
-def _is_fast(options: Mapping[str, Any]) -> bool:
-    try:
-        return _FLAG.validate_python(options.get("fast", False))
-    except ValidationError:
-        return False  # the field itself refuses it
-
-
-def _constants(preset: object, fast: bool) -> dict[str, Any]:
-    named = next((each for name, each in PRESETS.items() if name == preset), Guidance())
-    return named.model_dump() | (FAST_GUIDANCE if fast else {})
+def _constants(preset: object) -> dict[str, Any]:
+    return next((each for name, each in PRESETS.items() if name == preset), Guidance()).model_dump()
 
 
 def refusal(error: ValidationError) -> InputError:

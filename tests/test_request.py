@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hoifast import Guidance, InpaintRequest, InputError, Request
+from hoifast.presets import EXACT
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,24 @@ def test_fast_keeps_to_ddim_where_there_is_an_inversion():
         Request("", fast=True, method="pibg").for_refining(),
         Request("", fast=True, inversion="direct"),
     ):
-        assert (request.sampler, request.guidance.merge_degraded) == ("ddim", True)
+        assert (request.sampler, request.resolved().guidance.merge_degraded) == ("ddim", True)
+
+
+def test_only_the_default_method_and_fast_guide_cheaply():
+    def schedule(request):
+        return request.resolved().guidance.model_dump(include=set(EXACT))
+
+    cheap = schedule(Request(""))
+    assert cheap == schedule(Request("", method="pibg", fast=True)) != EXACT
+    assert schedule(Request("", method="pibg")) == schedule(Request("", guidance=EXACT)) == EXACT
+    assert schedule(Request("").resolved().replace(method="pibg")) == EXACT
+    assert schedule(Request("", method="pibg").resolved().replace(fast=True)) == cheap
+    assert (
+        schedule(Request("", guidance={"guided_steps": 9}).resolved().replace(sampler="ddpm"))["guided_steps"]
+        == 9
+    )
+    for more in {"sampler": "euler-a"}, {"preset": "released"}, {"guidance": {"pose_scale": 3}}:
+        assert schedule(Request("", **more))["guided_steps"] > cheap["guided_steps"]
 
 
 def test_image_k_of_a_batch_uses_seed_plus_k():

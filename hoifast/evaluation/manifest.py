@@ -44,7 +44,7 @@ class Manifest(BaseModel):
         try:
             stored = _from_version_1(stored) if stored["version"] == 1 else stored
             kind = InpaintRequest if stored["protocol"] == "gecho" else Request
-            return cls.model_validate(stored | {"request": kind(**stored["request"])})
+            return cls.model_validate(stored | {"request": kind.from_stored(stored["request"])})
         except (KeyError, TypeError, ValueError, AttributeError):
             raise run.refusal(f"{folder / MANIFEST} is damaged: restore it, or ", run.elsewhere) from None
 
@@ -85,7 +85,6 @@ def _from_version_1(stored: Json) -> Json:
     return stored | {
         "protocol": "sa-hoi",
         "allows_bare_images": True,
-        "request": {"prompt_syntax": "plain"} | stored["request"],
         "networks": renamed(stored["networks"]),
         "references": renamed(stored.get("references", {})),
     }

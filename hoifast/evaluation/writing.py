@@ -155,7 +155,7 @@ class SampleWriter:
         """Only a loaded model knows its defaults, so the manifest learns them from the first image."""
         self._knows_model = True
         actual = stored_request(io.BytesIO(content)) or {}
-        request = self._manifest.request.model_copy(update={name: actual[name] for name in _ADOPTED})
+        request = self._manifest.request.replace(**{name: actual[name] for name in _ADOPTED}).resolved()
         self.run.write(self._manifest.model_copy(update={"request": request}).model_dump(mode="json"))
 
     def _has(self, method: str, stem: str, prompt: str, seed: int) -> bool:

@@ -179,7 +179,7 @@ def _parsed(text: str, name: str) -> Settings:
     try:
         kind = InpaintRequest if stored["origin"]["task"] == "inpaint" else Request
         origin = Origin.model_validate(stored["origin"])
-        request = kind(**{"prompt_syntax": "plain"} | stored["request"])  # the only one before version 3
+        request = kind.from_stored(stored["request"])
         settings = Settings.model_validate(stored | {"request": request, "origin": origin})
     except (ValueError, LookupError, TypeError):
         raise InputError(damaged) from None

@@ -16,7 +16,7 @@ from hoifast.perception.naming import prompt_for
 from hoifast.request import Sampling
 from hoifast.rounds import Round
 from hoifast.sampling.pipeline_model import PipelineModel
-from hoifast.sampling.state import SamplingPlan, SamplingState
+from hoifast.sampling.state import SamplingState
 
 Drafts = dict[Hashable, Any]  # what one request has made that another can start from
 DRAFTED_BY = *Sampling.model_fields.keys() - {"fast"}, "width", "height"
@@ -45,13 +45,13 @@ def generate(state: RepairState, size: Size, sizes: Sequence[Size], drafts: Draf
     if key not in drafts:
         with state.timed("draft"):
             drafts[key] = yield from _draft(state, size)
-    plan, image = drafts[key]
+    draft, image = drafts[key]
     if (analysed := (key, request.rounds > 0 and request.guidance, request.resamples)) in drafts:
         state.record(drafts[analysed])
     elif (yield from _start_from(state, image)):
         drafts[analysed] = state.best
     if not state.best.flagged:
-        pibg = Pibg(state, plan=plan if request.inversion == "replay" else None)
+        pibg = Pibg(state, last=draft if request.inversion == "replay" else None)
         yield from improve(state, pibg, Resampling(state, sizes))
         state.sum_up()
 
@@ -76,15 +76,15 @@ def refine(
         state.sum_up()
 
 
-def _draft(state: RepairState, size: Size) -> Job[tuple[SamplingPlan | None, Image.Image]]:
-    """The first image, after the plan that makes it again."""
+def _draft(state: RepairState, size: Size) -> Job[tuple[SamplingState | None, Image.Image]]:
+    """The finished sampling pass, if hoifast took its steps, and the draft."""
     model, request = state.model, state.request
     if isinstance(model, PipelineModel):
         return None, (yield RunPipeline(partial(model.draft, request, size), "draft"))
     plan = model.plan_from_noise(request, size)
     guide = sag_guide(plan, request.guidance) if request.method == "sag" else None
     yield (draft := SamplingState(plan, guide, label="draft"))
-    return plan, model.decode(draft.latent)
+    return draft, model.decode(draft.latent)
 
 
 def _start_from(state: RepairState, image: Image.Image | Composite) -> Job[bool]:

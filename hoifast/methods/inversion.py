@@ -45,7 +45,7 @@ def _direct(plan: SamplingPlan, path: list[Tensor]) -> Job[SamplingPlan]:
     whole, trials = SamplingState(plan), []
     for step, latent in enumerate(path[:-1]):
         trials.append(trial := copy.copy(whole))
-        trial.step, trial.latents, trial.terms = step, [latent], []
+        trial.step, trial.latents, trial.cleans, trial.terms = step, [latent], [], []
     size = offset_batch(plan.start.shape[:2].numel())
     for first in range(0, len(trials), size):
         yield StepOnce(trials[first : first + size])

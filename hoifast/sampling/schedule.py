@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoifast.errors import InputError
-from hoifast.request import DISTILLED, SamplerName
+from hoifast.request import ANCESTRAL, DISTILLED, SamplerName
 
 # What a scheduler config says about the model. The rest belongs to whichever sampler it was saved with.
 MODEL_KEYS = {
@@ -143,7 +143,7 @@ def make_schedule(config: Mapping[str, Any], sampler: SamplerName, steps: int) -
         sigmas,
         targets,
         predicts_velocity=velocity,
-        ancestral=sampler in ("ddpm", "euler-a", "euler-a-trailing", "lcm"),
+        ancestral=sampler in ANCESTRAL,
         multistep=sampler.startswith("dpm"),
         start_scale=float(scheduler.init_noise_sigma) / np.hypot(1, sigmas[0]) if euler else 1.0,
         consistency=scheduler.config.timestep_scaling if sampler == "lcm" else None,

@@ -20,10 +20,12 @@ class Solver:
         stochastic = "generator" in inspect.signature(scheduler.step).parameters
         self.options = {"generator": generator} if stochastic else {}
         self.timesteps = list(self.scheduler.timesteps)
+        self.outputs: list[Tensor] = []  # those that it has stepped by
         self._move_to(noise.permute(2, 0, 1)[None].contiguous() * self.scheduler.init_noise_sigma)
 
     def step(self, output: Tensor) -> Tensor:
         """From the guided output [h, w, C] at `latent` to the next `latent`."""
+        self.outputs.append(output)
         output = output.permute(2, 0, 1)[None].to(self.sample)
         self._move_to(self.scheduler.step(output, self.timesteps.pop(0), self.sample, **self.options)[0])
         return self.latent

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hoifast.sampling.control import Control
@@ -36,8 +37,8 @@ class Guide:
     """Blur guidance under two masks."""
 
     masks: Tensor | None  # [steps, 2, h, w]; None takes the first from the U-Net's self-attention
-    evaluated: Sequence[Sequence[bool]]  # [steps][2], on the host: whether a mask's term needs the U-Net
-    weights: tuple[float, float]
+    evaluated: NDArray[np.bool_]  # [steps, 2], on the host: whether a mask's term needs the U-Net
+    weights: NDArray[np.float64]  # [steps, 2]
     blur_sigma: float
     blur_radius: int
     prompt: int  # which of a step's contexts the degraded latents get
@@ -46,7 +47,7 @@ class Guide:
 
 def coefficient_table(plan: SamplingPlan, guide: Guide | None) -> Tensor:
     """[steps, fields] of `Coefficients`."""
-    first, second = guide.weights if guide else (0.0, 0.0)
+    first, second = guide.weights.T if guide else (0.0, 0.0)
     row = Coefficients(
         **plan.schedule.coefficients(),
         guidance=plan.guidance_scale,
@@ -76,8 +77,8 @@ class SamplingState:
         self.solver = plan.solver() if plan.solver else None
         self.step = 0
         self.latents = [plan.start]
-        self.clean: Tensor | None = None  # the last step's x̂₀
-        self.terms: list[Tensor] = []
+        self.cleans: list[Tensor] = []  # each step's x̂₀
+        self.terms: list[Tensor] = []  # and what it added to classifier-free guidance
 
     @property
     def steps(self) -> int:
@@ -101,3 +102,13 @@ class SamplingState:
     def replayed(self) -> SamplingPlan:
         """The plan that gives the same image with no guide."""
         return replace(self.plan, replay_terms=self.terms)
+
+    def skip_unguided_steps(self, earlier: "SamplingState") -> None:
+        """Takes the steps before the guide's first from `earlier`, the pass that this plan replays."""
+        assert self.guide is not None
+        self.step = step = int(self.guide.weights.any(1).argmax())
+        self.latents = earlier.latents[: step + 1]
+        self.cleans, self.terms = earlier.cleans[:step], earlier.terms[:step]
+        if self.solver and earlier.solver:
+            for output in earlier.solver.outputs[:step]:
+                self.solver.step(output)

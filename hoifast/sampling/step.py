@@ -62,7 +62,7 @@ def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
                 for state in states
             ]
         ),
-        previous=_stack([state.clean if state.plan.schedule.multistep else None for state in states]),
+        previous=_stack([s.cleans[-1] if s.cleans and s.plan.schedule.multistep else None for s in states]),
         step_noise=_stack(
             [None if state.plan.step_noise is None else state.plan.step_noise[state.step] for state in states]
         ),
@@ -79,7 +79,7 @@ def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
             held[row] = state.solver.step(output + terms[row] / Coefficients(*table[row]).from_output)
         state.latents.append(held[row])
         state.terms.append(terms[row])
-        state.clean = clean[row]
+        state.cleans.append(clean[row])
         state.step += 1
 
 
@@ -98,7 +98,8 @@ def _predict_degraded(
             (k,): degraded[row, k] for k in (0, 1) if guide.evaluated[state.step][k]
         }
         if guide.merged and len(wanted) == 2:  # Σ wₖ·ε(x̌ₖ) is (Σ wₖ)·ε(their mean), to first order
-            wanted = {(0, 1): degraded[row, 0].lerp(degraded[row, 1], guide.weights[1] / sum(guide.weights))}
+            first, second = guide.weights[state.step]
+            wanted = {(0, 1): degraded[row, 0].lerp(degraded[row, 1], second / (first + second))}
         for terms, latent in wanted.items():
             served.append((row, terms))
             inputs.append((latent, state.plan.times[state.step], context))
@@ -111,7 +112,7 @@ def _predict_degraded(
 
 def _masks(state: SamplingState, saliency: Tensor | None) -> Tensor | None:
     """[2, h, w] for this step. SAG masks the latent pixels that get more than their share of attention."""
-    if state.guide is None:
+    if state.guide is None or not state.guide.weights[state.step].any():
         return None
     if state.guide.masks is not None:
         return state.guide.masks[state.step]

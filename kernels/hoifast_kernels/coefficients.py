@@ -20,7 +20,7 @@ class Coefficients(NamedTuple):
     # ε = from_output·(the U-Net's output) + from_latent·x_t, which covers ε- and v-prediction
     from_output: Any
     from_latent: Any
-    # x_next = of_clean·x̂₀ + of_epsilon·ε + of_previous·(the previous step's x̂₀) + of_fresh·(fresh noise)
+    # x_next = of_clean·x̂₀ + of_epsilon·ε + of_previous·(the previous step's x̂₀) + of_step_noise·(fresh noise)
     of_clean: Any
     of_epsilon: Any
     of_previous: Any

@@ -51,9 +51,14 @@ def test_every_version_opens_whole(name):
     assert part_of(read_settings(STORED / name).model_dump(mode="json"), stored) == stored
 
 
-def test_version_1_asks_for_no_approximation():
-    request = read_settings(STORED / "settings-1.png").request
-    assert (request.fast, request.guidance.merge_degraded, request.guidance.guided_share) == (False, False, 1)
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_picture_from_before_the_cheap_schedule_repeats_its_own_round(version):
+    stored = json.loads(Image.open(STORED / f"settings-{version}.png").text["hoifast"])
+    stored["request"]["method"] = "pibg+resample"
+    stored["request"]["guidance"].pop("guided_share", None)
+    request = read_settings(as_png(Image.new("RGB", (1, 1)), hoifast=json.dumps(stored))).request.resolved()
+    assert request.guidance.step_weights(50) == [1] * 50
+    assert request.guidance.merge_degraded == stored["request"]["guidance"].get("merge_degraded", False)
 
 
 def test_pictures_with_no_settings_or_newer_or_damaged_ones_say_so():

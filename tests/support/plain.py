@@ -62,7 +62,7 @@ def sample(
     scales=(1, 1),
     released=False,
     kept=None,
-    until=None,
+    weights=None,
 ):
     """One pass. Returns the last latent, NCHW, and each step's guidance term."""
     config = pipe.scheduler.config
@@ -89,8 +89,7 @@ def sample(
         threshold = 0.6 * (1 + 0.6 * math.cos(math.pi * float(t) / 2000))
         term = 0 if kept is None else kept[step]
         for attention, scale in zip(maps, scales, strict=False):
-            if until is not None and step >= until:
-                continue
+            scale *= 1 if weights is None else weights[step]
             # Several maps in one term are merged: their masks' mean degrades the latent.
             masks = torch.from_numpy(attention > threshold)[..., ::8, ::8].float()
             mask = masks.mean(0) if masks.ndim == 3 else masks

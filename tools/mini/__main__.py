@@ -16,6 +16,7 @@ from tools.mini.render.datasets import write_dataset
 from tools.mini.render.scene import SIZE, render
 from tools.mini.repair import repair, weak_limbs
 from tools.mini.rounds import report_rounds
+from tools.mini.schedule import schedule
 from tools.mini.shortcuts import shortcuts
 from tools.mini.study import load_pipeline, measure, report
 from tools.mini.train.export import export
@@ -118,6 +119,7 @@ _study(
 )
 _study("repair", 200, repair, "Measures what refine repairs, and what it leaves alone.")
 _study("weak-limbs", 200, weak_limbs, "Counts the generated images with a weak limb, by method.")
+_study("schedule", 200, schedule, "Measures how near the cheap guided round stays to the exact one.")
 _study("shortcuts", 96, shortcuts, "Measures what each candidate for --fast saves and costs.")
 _study("verbs", 120, verbs, "Measures how often the interaction scorer passes right and wrong verbs.")
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hoifast.result import Result
 from tools.mini.probe import WIDE_MASKS
 from tools.mini.rounds import psnr
+from tools.mini.schedule import evaluations
 from tools.mini.study import Reading, load_pipeline, mean_interval, plan, table
 
 CANDIDATES = {
@@ -21,15 +21,6 @@ CANDIDATES = {
     },
     "`--fast`": {"fast": True},
 }
-
-
-def evaluations(result: Result) -> int:
-    """Of the U-Net, a latent and a prompt each."""
-    request, masks = result.request, result.rounds[-1].masks
-    if masks is None:
-        return 2 * request.steps
-    terms = masks.any((2, 3))
-    return 4 * request.steps + (terms.any(1) if request.guidance.merge_degraded else terms).sum()
 
 
 def shortcuts(model: Path, seeds: range, device: str) -> str:

@@ -70,10 +70,15 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def load_pipeline(model: Path, device: str) -> Pipeline:
+def load_pipeline(model: Path, device: str, **options: object) -> Pipeline:
     detector, pose_model = model / "segmenter.onnx", model / "pose.onnx"
     return Pipeline.load(
-        model / "generate", device=device, detector=detector, pose_model=pose_model, safety_checker=False
+        model / "generate",
+        device=device,
+        detector=detector,
+        pose_model=pose_model,
+        safety_checker=False,
+        **options,
     )
 
 
