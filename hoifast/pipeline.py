@@ -85,6 +85,7 @@ class Pipeline:
         )
         self.native_size, self.batch_size = primary.model.native_size, primary.max_batch_size()
         self.tasks, self.has_adapter = models.tasks, models.adapter is not None
+        self.lora_sets = tuple(models.lora_sets.loaded)
 
     @classmethod
     def load(
@@ -97,6 +98,7 @@ class Pipeline:
         device: str | torch.device = "auto",
         dtype: DtypeName = "auto",
         loras: Iterable[Lora | str | Path] = (),
+        lora_sets: Mapping[str, Iterable[Lora | str | Path]] | None = None,
         model_config: str | Path | None = None,
         vae: str | Path | None = None,
         clip_skip: int | None = None,
@@ -115,6 +117,7 @@ class Pipeline:
 
         `task` picks its default, and refuses the other kind of checkpoint. A LoRA is a `Lora` or
         "PATH[:SCALE]". The detector, the pose models and `inpaint_model` load when first needed.
+        A request chooses one of `lora_sets` by its `lora_set`, and gets those LoRAs beside `loras`.
         `revision` pins a hub model. `clip_skip` counts as in A1111: 2 is the last layer but one.
         """
         options = {name: value for name, value in locals().items() if name != "cls"}
@@ -270,7 +273,7 @@ class Pipeline:
 
     def submit_job(self, job: Job[T]) -> Future[T]:
         """Runs a method of your own in the batch, on the primary model: see `hoifast.methods.job`."""
-        return self._submit(JobGroup(self.models.primary.engine, [job], self.batch_size), {})[0]
+        return self._submit(JobGroup([self.models.primary.engine], [job], self.batch_size), {})[0]
 
     # Coroutines. `progress` runs on the event loop, and cancelling the task cancels the job.
 
@@ -391,9 +394,7 @@ class Pipeline:
             options.get("progress"),
             options.get("timeout"),
         )
-        yield from self._scheduler.stream(
-            group.engine, group.jobs, group.count, size, progress, timeout, on_error
-        )
+        yield from self._scheduler.stream(group.engines, group.jobs, size, progress, timeout, on_error)
 
     def _wait(self, group: JobGroup, options: Mapping[str, Any]) -> Result:
         (result,) = self._stream(group, options)
@@ -402,7 +403,7 @@ class Pipeline:
     def _submit(self, group: JobGroup, options: Mapping[str, Any]) -> list[Future[Any]]:
         progress, timeout = options.get("progress"), options.get("timeout")
         return [
-            self._scheduler.submit(group.engine, job, group.batch_size, progress, timeout, index)
+            self._scheduler.submit(group.engines[index], job, group.batch_size, progress, timeout, index)
             for index, job in enumerate(map(self._keeping_alive, group.jobs))
         ]
 

@@ -117,7 +117,7 @@ def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable
             if networks.dtype in (faster := _openvino(networks.device, warn)).dtypes:
                 backend = faster
     engine = _verified(networks.with_finite_vae(), backend, named=named, warn=warn)
-    if named or networks.device.type != "cuda":
+    if named or networks.switch or networks.device.type != "cuda":  # TensorRT's weights cannot be switched
         return engine
     return timed_faster(engine) or engine
 

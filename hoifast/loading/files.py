@@ -28,7 +28,8 @@ class Header:
 
     @property
     def is_lora(self) -> bool:
-        return self.mentions("lora_", "lora.", "lycoris_", ".hada_", ".lokr_")
+        differences = any(key.endswith((".diff", ".diff_b")) for key in self.shapes)
+        return differences or self.mentions("lora_", "lora.", "lycoris_", ".hada_", ".lokr_")
 
 
 def read_header(path: Path) -> Header:

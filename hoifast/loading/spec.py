@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
@@ -21,6 +22,7 @@ from hoifast.request import DtypeName, EngineName
 if TYPE_CHECKING:
     import torch
 
+SET_NAME = re.compile(r"[\w.-]{1,100}")
 PERCEPTION_OPTIONS = "detector", "pose_model", "hand_model", "animal_model"
 
 
@@ -35,6 +37,8 @@ class ModelSpec:
     device: str | torch.device = "auto"
     dtype: DtypeName = "auto"
     loras: tuple[Lora, ...] = ()
+    # As they were given: their files are opened as each set loads, so that a bad one harms no other set.
+    lora_sets: Mapping[str, tuple[Lora | str | Path, ...]] = field(default_factory=dict, hash=False)
     model_config: str | Path | None = None
     vae: str | Path | None = None
     clip_skip: int | None = None
@@ -67,8 +71,9 @@ class ModelSpec:
             raise InputError(
                 Option("clip_skip"), f" should be at least 1, which is the last layer, not {skip}"
             )
-        files = options.get("embeddings") or ()
-        options["embeddings"] = tuple(map(_embedding, [files] if isinstance(files, str | Path) else files))
+        options["embeddings"] = tuple(map(_embedding, _listed(options.get("embeddings") or ())))
+        sets = options.get("lora_sets") or {}
+        options["lora_sets"] = {_set_name(name): _listed(each) for name, each in sets.items()}
         for name in ("model", "model_config", "vae", "inpaint_model", "adapter", *PERCEPTION_OPTIONS):
             given = options.get(name)
             if (
@@ -83,9 +88,8 @@ class ModelSpec:
             options["model"], _, options["revision"] = model.partition("@")
         if options.get("revision") is not None and (model in BUILT_IN or isinstance(model, Path)):
             raise InputError(Option("revision"), f" goes with a hub name, and {model} is a local model")
-        listed = [loras] if isinstance(loras, Lora | str | Path) else loras
         given_options = {name: value for name, value in options.items() if value is not None}
-        return cls(loras=tuple(map(Lora.of, listed)), **given_options)
+        return cls(loras=tuple(map(Lora.of, _listed(loras))), **given_options)
 
     def resolved(self) -> Self:
         """With the defaults filled in, and with a bundle as the files that it names."""
@@ -137,6 +141,7 @@ class ModelSpec:
             revision=None,
             task="inpaint",
             loras=(),
+            lora_sets={},
             model_config=None,
             vae=None,
             clip_skip=None,
@@ -158,7 +163,7 @@ class ModelSpec:
     def locate_pipeline(self, half: bool = False) -> PipelineFolder | None:
         """The folder of a family that diffusers runs, such as FLUX. None for those that `locate` finds."""
         folder = locate_pipeline(self._place(self.revision), half)
-        for name in "model_config", "vae", "clip_skip", "embeddings":
+        for name in "model_config", "vae", "clip_skip", "embeddings", "lora_sets":
             if folder and getattr(self, name):
                 raise InputError(Option(name), " is for Stable Diffusion 1.x, 2.x and XL: leave it out")
         return folder
@@ -205,6 +210,19 @@ OPTIONS = tuple(each.name for each in fields(ModelSpec) if each.repr)
 def check_batch_size(batch_size: int | None) -> None:
     if batch_size is not None and batch_size < 1:
         raise InputError(Option("batch_size"), f" should be at least 1, not {batch_size}")
+
+
+def _listed(given: Any) -> tuple[Any, ...]:
+    return (given,) if isinstance(given, Lora | str | Path) else tuple(given)
+
+
+def _set_name(name: str) -> str:
+    if not (isinstance(name, str) and SET_NAME.fullmatch(name)):
+        raise InputError(
+            f"a LoRA set's name should be up to 100 letters, digits, dots, dashes or _, not {name!r}",
+            field="lora_sets",
+        )
+    return name
 
 
 def _embedding(file: str | Path) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from hoifast.loading.adapter import Adapter
 
 UNET_MAPS = 32  # one evaluation's peak memory, in maps like its first. A step has two evaluations at a time
+LoraTargets = Callable[[Any], Collection[str]]  # the weights of a `Checkpoint`'s U-Net that sets will change
+
 # Their `__call__` is plain classifier-free guidance, as hoifast's own loop is.
 _PLAIN_PIPELINES = {
     f"{family}{task}Pipeline"
@@ -41,7 +44,9 @@ _PLAIN_PIPELINES = {
 }
 
 
-def from_files(spec: ModelSpec, runtime: Runtime, adapter: Adapter | None) -> LoadedModel:
+def from_files(
+    spec: ModelSpec, runtime: Runtime, adapter: Adapter | None, lora_targets: LoraTargets = lambda _: ()
+) -> LoadedModel:
     """`adapter` is merged into an inpainting checkpoint, and left to the second checkpoint by any other."""
     folder = spec.locate_pipeline(runtime.half)
     source = None if folder else spec.locate(runtime.half)
@@ -54,7 +59,7 @@ def from_files(spec: ModelSpec, runtime: Runtime, adapter: Adapter | None) -> Lo
             field="model",
         )
     if source is not None:
-        return _from_checkpoint(spec, source, runtime, adapter if inpaints else None)
+        return _from_checkpoint(spec, source, runtime, adapter if inpaints else None, lora_targets)
     assert folder is not None
     _refuse_engine(spec, "its family runs in diffusers")
     if spec.dtype == "auto" and wide_dtype(runtime.device) == torch.bfloat16:
@@ -68,7 +73,7 @@ def from_files(spec: ModelSpec, runtime: Runtime, adapter: Adapter | None) -> Lo
 
 
 def _from_checkpoint(
-    spec: ModelSpec, source: Source, runtime: Runtime, adapter: Adapter | None
+    spec: ModelSpec, source: Source, runtime: Runtime, adapter: Adapter | None, lora_targets: LoraTargets
 ) -> LoadedModel:
     if adapter is not None:
         adapter.check_fits(read_json(source.unet.config) | {"in_channels": 9})
@@ -83,7 +88,15 @@ def _from_checkpoint(
     checkpoint = load_checkpoint(source, spec.loras, adapter, embeddings=spec.embeddings, dtype=dtype)
     tokens = checkpoint.tokenizer.model_max_length
     networks = Networks(
-        checkpoint.unet, checkpoint.vae, device, dtype, weights, checkpoint.controlnet, tokens, consumes=True
+        checkpoint.unet,
+        checkpoint.vae,
+        device,
+        dtype,
+        weights,
+        checkpoint.controlnet,
+        tokens,
+        consumes=True,
+        lora_targets=lora_targets(checkpoint),
     )
     memory.trim_heap()
     engine = _engine(networks, spec.engine, runtime, notes)

@@ -30,10 +30,9 @@ from hoifast_engines.device import DeviceStream
 
 @dataclass(frozen=True)
 class JobGroup:
-    engine: DeviceStream
+    engines: Sequence[DeviceStream]  # one for each job: a LoRA set has its own
     jobs: Iterable[Job[Any]]
     batch_size: int  # how many such jobs make a batch
-    count: int = 1
 
 
 def generate(
@@ -45,24 +44,29 @@ def generate(
 ) -> JobGroup:
     if any(request.boxes for request in requests):
         raise InputError(Option("boxes"), " says what is broken in a photo: leave it out, or refine one")
-    loaded = models.for_task("generate")
-    model, requests = _for_call(loaded, requests, tensors)
-    sized = [loaded.resolve_size(request) for request in requests]
+    plain = models.for_task("generate")
+    requests = _for_call(plain, requests, tensors)[1]
+    sets = {name: models.for_task("generate", name) for name in {request.lora_set for request in requests}}
+    sized = [plain.resolve_size(request) for request in requests]
     models.load_perception(part for request in requests if request.rounds for part in request.guidance.parts)
 
     def job(request: Request, width: int, height: int) -> Job[Any]:
-        state = RepairState(model, request, loaded.safety, score)
+        loaded = sets[request.lora_set]
+        state = RepairState(loaded.model.with_tensors(tensors), request, loaded.safety, score)
         steps = iir.generate(state, (width, height), loaded.photo_sizes, {} if drafts is None else drafts)
         return (yield from _with_result(loaded, "generate", state, steps))
 
-    batch_size = min((loaded.max_batch_size(size) for _, size in sized), default=1)
-    return JobGroup(loaded.engine, (job(request, *size) for request, size in sized), batch_size, len(sized))
+    batch_size = min((plain.max_batch_size(size) for _, size in sized), default=1)
+    engines = [sets[request.lora_set].engine for request in requests]
+    return JobGroup(engines, (job(request, *size) for request, size in sized), batch_size)
 
 
 def variants(
     models: ModelRegistry, requests: Sequence[Request], score: Score | None, tensors: TensorOptions
 ) -> JobGroup:
     """One job, which takes the requests one after another so that they can share their drafts."""
+    if len({request.lora_set for request in requests}) > 1:
+        raise InputError(Option("lora_set"), " should be the same in variants, which share a draft")
     group = generate(models, requests, score, tensors, drafts={})
 
     def all_of_them() -> Job[list[Result]]:
@@ -71,7 +75,7 @@ def variants(
             results.append((yield from job))
         return results
 
-    return JobGroup(group.engine, [all_of_them()], group.batch_size)
+    return JobGroup(group.engines[:1] or [models.primary.engine], [all_of_them()], group.batch_size)
 
 
 def refine(
@@ -86,14 +90,14 @@ def refine(
 ) -> JobGroup:
     request, photo = request.for_refining(), read_photo(image)
     broken = broken_part(photo, request, mask)
-    loaded = models.for_task("generate")
+    loaded = models.for_task("generate", request.lora_set)
     loaded.check_warmed(loaded.photo_sizes[0])
     loaded, request, has_prompt = following_recipe(loaded, photo, request, has_prompt)
     model, (request,) = _for_call(loaded, [request], tensors)
     state = RepairState(model, request, loaded.photo_safety(), score)
     models.load_perception(request.guidance.parts if request.rounds else ())
     steps = iir.refine(state, Composite(photo), loaded.photo_sizes, broken, has_prompt=has_prompt)
-    return JobGroup(loaded.engine, [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
+    return JobGroup([loaded.engine], [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
 
 
 def analyze(models: ModelRegistry, image: ImageSource, request: Request) -> JobGroup:
@@ -106,7 +110,7 @@ def analyze(models: ModelRegistry, image: ImageSource, request: Request) -> JobG
         assert seen.scene is not None and seen.score is not None
         return Analysis(seen.score, seen.scene, tuple(state.findings(seen.scene)))
 
-    return JobGroup(loaded.engine, [job()], loaded.max_batch_size())
+    return JobGroup([loaded.engine], [job()], loaded.max_batch_size())
 
 
 def inpaint(
@@ -121,7 +125,7 @@ def inpaint(
     """A job for each of `seeds`, or for the request's own. They share one copy of the photo."""
     edit = Edit.of(image, request, mask, object_mask, has_adapter=models.adapter is not None)
     requests = [edit.request] if seeds is None else [edit.request.replace(seed=seed) for seed in seeds]
-    loaded = models.for_task("inpaint")
+    loaded = models.for_task("inpaint", request.lora_set)
     model, requests = _for_call(loaded, requests, tensors)
     canvas, safety = Canvas(model, edit, loaded.photo_sizes), loaded.photo_safety()
 
@@ -129,7 +133,7 @@ def inpaint(
         state = Inpainting(model, request, safety)
         return (yield from _with_result(loaded, "inpaint", state, state.paint(canvas)))
 
-    return JobGroup(loaded.engine, map(job, requests), loaded.max_batch_size(), len(requests))
+    return JobGroup([loaded.engine] * len(requests), map(job, requests), loaded.max_batch_size())
 
 
 def _for_call(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hoifast.errors import InputError, PipelineClosed
+from hoifast.errors import InputError, Option, PipelineClosed
 from hoifast.loading.source import ModelTask, place_of
 from hoifast.loading.spec import ModelSpec
 from hoifast.perception.perceiver import Perceiver
@@ -14,8 +14,10 @@ from hoifast.presets import PartName
 from hoifast.request import TaskName
 from hoifast.runtime import assembly
 from hoifast.runtime.failures import explained_failures
+from hoifast.runtime.lora_sets import LoraSets
 from hoifast.runtime.models import LoadedModel, Runtime
 from hoifast_engines import selection
+from hoifast_engines.backends.compiled import CompiledBackend
 from hoifast_engines.engine import Engine
 
 
@@ -32,14 +34,19 @@ class ModelRegistry:
         self._parts: set[PartName] = set()  # whose pose models are loaded
         self._loading = threading.Lock()
         with explained_failures():
-            selection.choose_backend(spec.engine, device, runtime.dtype)  # before any download
+            backend = selection.choose_backend(spec.engine, device, runtime.dtype)  # before any download
             if spec.inpaint_model is not None:
                 place_of(spec.inpaint_model)  # it loads later, but a mistyped path is refused now
             self.adapter = spec.open_adapter()
+            self.lora_sets = sets = LoraSets(spec)
             if pipeline is not None:
                 primary = assembly.from_pipeline(pipeline, spec, runtime)
-            else:
+            elif isinstance(backend, CompiledBackend):
                 primary = assembly.from_files(spec, runtime, self.adapter)
+                sets.load_apart(lambda merged: assembly.from_files(merged, runtime, self.adapter))
+            else:
+                primary = assembly.from_files(spec, runtime, self.adapter, sets.read)
+                sets.share(primary)
 
         inpaints = primary.model.inpaints
         if inpaints and given.inpaint_model is not None:
@@ -60,13 +67,16 @@ class ModelRegistry:
             return loaded
         raise PipelineClosed
 
-    def for_task(self, task: ModelTask) -> LoadedModel:
+    def for_task(self, task: ModelTask, lora_set: str | None = None) -> LoadedModel:
         """The primary model inpaints too, unless a second one was named or an adapter needs one."""
         primary = self.primary
         if task == "generate" and primary.model.inpaints:
             raise InputError(f"{primary.origin.model} is an inpainting checkpoint: give a text-to-image one")
         if task == "generate" or self.spec.inpaint_model is None:
-            return primary
+            return primary if lora_set is None else self.lora_sets.choose(lora_set, primary)
+        if lora_set is not None:
+            cause = f" is for {self.spec.name}, and edits run on another checkpoint: leave it out"
+            raise InputError(Option("lora_set"), cause)
         with self._loading:
             if not self._loaded:
                 raise PipelineClosed
@@ -94,6 +104,7 @@ class ModelRegistry:
     def close(self) -> None:
         with self._loading:
             self._loaded, self.perceiver = {}, Perceiver(self.runtime.device)
+            self.lora_sets.loaded.clear()
 
 
 def _enable_tuning(loaded: LoadedModel) -> None:

@@ -4,8 +4,8 @@ import logging
 import math
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -17,11 +17,14 @@ from hoifast.perception.perceiver import Perceiver
 from hoifast.runtime import openmp
 from hoifast.runtime.executor import JobHandle, OnProgress, Progress, step_batch
 from hoifast_engines.device import DeviceStream
+from hoifast_engines.engine import Engine
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 OnError = Callable[[NotFinite], object]
+TURN_STEPS = 64  # the most that one LoRA set takes while others wait: a usual draft ends in one turn
+FULL = 1 + 1e-9  # a batch, as the sum of its jobs' shares
 
 
 @dataclass(frozen=True)
@@ -31,21 +34,20 @@ class Activity:
 
 
 class RequestGroup(Generic[T]):
-    """One call's jobs. Each takes 1/`size` of the batch."""
+    """One call's jobs, and the engine of each. Each takes 1/`size` of its engine's batch."""
 
     def __init__(
         self,
-        engine: DeviceStream,
+        engines: Iterable[DeviceStream],
         handles: Iterable[JobHandle[T]],
-        count: int,
         size: int,
         timeout: float | None,
     ) -> None:
         if timeout is not None and not timeout >= 0:
             raise InputError(Option("timeout"), f" should be a number of seconds, not {timeout!r}")
-        self.engine, self.handles, self.waiting, self.size = engine, iter(handles), count, size
+        self.waiting, self.handles, self.size = deque(engines), iter(handles), size
         self.timeout, self.deadline = timeout, math.inf if timeout is None else time.monotonic() + timeout
-        self.running: list[JobHandle[T]] = []
+        self.running: dict[JobHandle[T], DeviceStream] = {}
         self.next = next(self.handles, None)
         self.held = False  # until its caller has taken the results that are ready
 
@@ -58,8 +60,8 @@ class RequestGroup(Generic[T]):
         assert self.next is not None
         deadline = self.deadline
         self.next.overdue = lambda: closing.is_set() or time.monotonic() >= deadline
-        self.running.append(self.next)
-        self.next, self.waiting = next(self.handles, None), self.waiting - 1
+        self.running[self.next] = self.waiting.popleft()
+        self.next = next(self.handles, None)
 
     def unfinished(self) -> list[JobHandle[T]]:
         """Those under way and the first that waits. A failure of that one ends the call."""
@@ -67,9 +69,9 @@ class RequestGroup(Generic[T]):
 
     def tidy(self) -> bool:
         """Drops the jobs that have ended. Returns whether any is left."""
-        self.running = [handle for handle in self.running if handle.needs_batch]
+        self.running = {handle: engine for handle, engine in self.running.items() if handle.needs_batch}
         if self.next is not None and self.next.future.done():
-            self.next, self.waiting = None, 0
+            self.next = None
         return bool(self.running or self.next)
 
 
@@ -79,6 +81,7 @@ class Scheduler:
     def __init__(self, perceiver: Perceiver, closing: threading.Event) -> None:
         self._perceiver, self._closing = perceiver, closing
         self._groups: list[RequestGroup[Any]] = []
+        self._turns: dict[DeviceStream, int] = {}  # LoRA sets in line, with the steps of the first one's turn
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._fault: str | None = None
@@ -98,20 +101,19 @@ class Scheduler:
         index: int = 0,
     ) -> Future[T]:
         handle = JobHandle(job, progress, index)
-        self._add(RequestGroup(engine, [handle], 1, size, timeout))
+        self._add(RequestGroup([engine], [handle], size, timeout))
         return handle.future
 
     def stream(
         self,
-        engine: DeviceStream,
+        engines: Sequence[DeviceStream],
         jobs: Iterable[Job[T]],
-        count: int,
         size: int,
         progress: OnProgress | None = None,
         timeout: float | None = None,
         on_error: OnError | None = None,
     ) -> Iterator[T]:
-        """Yields what the `count` jobs return, in their order. The callbacks run in the caller's thread."""
+        """Yields what the jobs return, in their order. The callbacks run in the caller's thread."""
         if threading.current_thread() is self._thread:
             raise HoifastError("a score, detector or progress function cannot wait for its own pipeline")
         events: SimpleQueue[Progress | None] = SimpleQueue()
@@ -131,10 +133,10 @@ class Scheduler:
             made.future.add_done_callback(lambda _: events.put(None))
             return made
 
-        group = RequestGroup(engine, (handle(*each) for each in enumerate(jobs)), count, size, timeout)
+        group = RequestGroup(engines, (handle(*each) for each in enumerate(jobs)), size, timeout)
         self._add(group)
         try:
-            for index in range(count):
+            for index in range(len(engines)):
                 # A job's reports are all queued before its future is done.
                 while not (index in futures and futures[index].done() and events.empty()):
                     if (event := events.get()) is not None and progress is not None:
@@ -158,7 +160,7 @@ class Scheduler:
         with self._changed:
             running = sum(not handle.future.done() for group in self._groups for handle in group.running)
             waiting = sum(
-                group.waiting for group in self._groups if group.next and not group.next.future.done()
+                len(group.waiting) for group in self._groups if group.next and not group.next.future.done()
             )
         return Activity(running, waiting)
 
@@ -171,7 +173,11 @@ class Scheduler:
             self._thread.join()
 
     def _add(self, group: RequestGroup[Any]) -> None:
-        if group.engine.device.type == "cpu" and threading.current_thread() is not self._thread:
+        if (
+            group.waiting
+            and group.waiting[0].device.type == "cpu"
+            and threading.current_thread() is not self._thread
+        ):
             openmp.release_thread_team()
         with self._changed:
             if self._closing.is_set():
@@ -215,6 +221,8 @@ class Scheduler:
             )
         for engine, handles in batches.items():
             try:
+                if isinstance(engine, Engine):
+                    engine.activate()
                 step_batch(engine, self._perceiver, handles)
             except BaseException as error:  # such as a fault of the device: no caller may be left waiting
                 for handle in handles:
@@ -232,21 +240,40 @@ class Scheduler:
             self._changed.notify_all()
 
     def _admit(self) -> dict[DeviceStream, list[JobHandle[Any]]]:
-        """Fills the batch, from the call with the fewest jobs in it that has waited longest."""
+        """Fills each engine's batch, from the call with the fewest jobs in it that has waited longest."""
         groups = [group for group in self._groups if not group.held]
-        load = sum(len(group.running) / group.size for group in groups)
+        loads: dict[DeviceStream, float] = defaultdict(float)
+        for group in groups:
+            for engine in group.running.values():
+                loads[engine] += 1 / group.size
         groups = [group for group in groups if not group.paused]  # they keep their places
-        while group := min(
-            (each for each in groups if each.next), key=lambda each: len(each.running), default=None
-        ):
-            if (load := load + 1 / group.size) > 1 + 1e-9:
-                break  # and no later one goes first, or a large image might wait for ever
-            group.admit(self._closing)
+
+        def may_join(group: RequestGroup[Any]) -> bool:
+            return bool(group.next) and len(group.running) < group.size and loads[group.waiting[0]] <= FULL
+
+        while first := min(filter(may_join, groups), key=lambda each: len(each.running), default=None):
+            loads[first.waiting[0]] += 1 / first.size
+            if loads[first.waiting[0]] > FULL:
+                continue  # and no later one goes first, or a large image might wait for ever
+            first.admit(self._closing)
             for order in groups, self._groups:  # to the back, so that the calls take turns
-                order.remove(group)
-                order.append(group)
+                order.remove(first)
+                order.append(first)
         batches: dict[DeviceStream, list[JobHandle[Any]]] = defaultdict(list)
         for group in groups:
-            if group.running:
-                batches[group.engine] += group.running
+            for handle, engine in group.running.items():
+                batches[engine].append(handle)
+        self._take_turns(
+            [each for each in loads if isinstance(each, Engine) and each.networks.switch], batches
+        )
         return batches
+
+    def _take_turns(self, sharing: list[DeviceStream], batches: dict[DeviceStream, Any]) -> None:
+        """Of the engines that share their weights, leaves in `batches` the one whose turn it is."""
+        line = [engine for engine in dict.fromkeys([*self._turns, *sharing]) if engine in sharing]
+        steps = self._turns.get(line[0], 0) if line else 0
+        if steps >= TURN_STEPS:
+            line, steps = [*line[1:], line[0]], 0
+        self._turns = dict.fromkeys(line, 0) | {engine: steps + (engine in batches) for engine in line[:1]}
+        for engine in line[1:]:
+            batches.pop(engine, None)

@@ -7,6 +7,7 @@ from PIL import Image
 
 from hoifast.errors import InputError
 from hoifast.imaging.crop import Size
+from hoifast.loading.source import ModelTask
 from hoifast.methods.inversion import offset_batch
 from hoifast.methods.job import Job
 from hoifast.presets import PartName
@@ -42,14 +43,16 @@ def warm_up(
             trial = trial.replace(method="resample")
         own = _photo_sizes(loaded, sizes)
         for width, height in dict.fromkeys([*own, *sizes]):
-            _prepare(loaded, run, (width, height), sag="sag" in wanted)
+            for each in _with_own_graphs(registry, "generate"):
+                _prepare(each, run, (width, height), sag="sag" in wanted)
             run(jobs.generate(registry, [trial.replace(width=width, height=height)]))
         if "refine" in wanted:
             run(jobs.refine(registry, Image.new("RGB", own[0]), trial))
     if "inpaint" in wanted:
         loaded = registry.for_task("inpaint")
         for size in _photo_sizes(loaded, sizes):
-            _prepare(loaded, run, size, sag=False)
+            for each in _with_own_graphs(registry, "inpaint"):
+                _prepare(each, run, size, sag=False)
             for placement in ("token", "prompt") if registry.adapter else (None,):
                 options: dict[str, Any] = {
                     "box": (0, 0, *size),
@@ -60,6 +63,13 @@ def warm_up(
                 run(
                     jobs.inpaint(registry, Image.new("RGB", size), InpaintRequest("a", object="a", **options))
                 )
+
+
+def _with_own_graphs(registry: ModelRegistry, task: ModelTask) -> Iterable[LoadedModel]:
+    """The task's model, and each of its LoRA sets that does not share its back end."""
+    plain = registry.for_task(task)
+    sets = registry.lora_sets.loaded.values() if plain is registry.primary else ()
+    return {getattr(each.engine, "backend", None): each for each in (*sets, plain)}.values()
 
 
 def _photo_sizes(loaded: LoadedModel, sizes: list[Size]) -> list[Size]:
@@ -89,6 +99,6 @@ def _prepare(loaded: LoadedModel, run: Callable[[JobGroup], object], size: Size,
             probes.warm(engine, size, rows, sag=sag and engine.salient_unet is not None)
         yield from ()
 
-    run(JobGroup(engine, [job()], 1))
+    run(JobGroup([engine], [job()], 1))
     engine.backend.warmed = True
     loaded.warmed[size] = sag or loaded.warmed.get(size, False)

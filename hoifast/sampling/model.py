@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -61,6 +62,12 @@ class Model(ImageModel):
         self.schedule = lru_cache(8)(partial(_schedule, scheduler_config, scheduler))
         self._times = lru_cache(8)(partial(_times, engine.conditioning))
         self._contexts = lru_cache(4)(partial(_contexts, engine.conditioning))
+
+    def with_lora_set(self, engine: Engine, text: TextEncoder) -> Model:
+        """The large cache of contexts stays shared: its keys are the embeddings of one text encoder."""
+        view = copy.copy(self)
+        view.engine, view.text, view._times = engine, text, lru_cache(2)(partial(_times, engine.conditioning))
+        return view
 
     # Requests.
 

@@ -1,0 +1,134 @@
+"""Named sets of LoRAs, which requests choose from. They share one checkpoint's networks and graphs."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from hoifast.errors import HoifastError, InputError, Option
+from hoifast.loading.embeddings import add_embeddings
+from hoifast.loading.lora import Change, read_changes
+from hoifast.loading.source import Lora
+from hoifast.loading.spec import ModelSpec
+from hoifast.loading.text import TextEncoder
+from hoifast.runtime.failures import explained_failures
+from hoifast.runtime.models import LoadedModel
+from hoifast.runtime.origins import additions
+from hoifast.sampling.model import Model
+
+if TYPE_CHECKING:
+    from hoifast.loading.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+Changes = dict[nn.Module, dict[str, list[Change]]]  # by network, and by the name of a parameter
+
+
+class LoraSets:
+    """A set that cannot be loaded is logged, and fails only the requests that name it."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.loaded: dict[str, LoadedModel] = {}
+        self._failures: dict[str, str] = {}
+        self._specs: dict[str, ModelSpec] = {}  # of the model with a set merged into it
+        self._read: dict[str, tuple[Checkpoint, Changes]] = {}
+        for name, given in spec.lora_sets.items():
+            with self._loading(name):
+                self._specs[name] = replace(spec, loras=(*spec.loras, *map(Lora.of, given)), lora_sets={})
+        self._merged = len(spec.loras)
+
+    def choose(self, name: str, plain: LoadedModel) -> LoadedModel:
+        """`plain` as it is now, with the sizes that it was warmed for and its safety checkers."""
+        if name in self._failures:
+            raise InputError(Option("lora_set", name), f" could not be loaded: {self._failures[name]}")
+        if name not in self.loaded:
+            known = f"use one of {', '.join(self.loaded)}" if self.loaded else "none was loaded"
+            raise InputError(f"there is no LoRA set {name!r}: {known}", field="lora_set")
+        view, own = copy.copy(plain), self.loaded[name]
+        view.engine, view.model, view.origin = own.engine, own.model, own.origin
+        view.photo_safety = plain.photo_safety  # type: ignore[method-assign]
+        return view
+
+    def read(self, checkpoint: Checkpoint) -> set[str]:
+        """Before the U-Net is lowered. Returns the names of its weights that any set changes."""
+        encoders = [encoder for _, encoder in checkpoint.clips]
+        for name, spec in self._specs.items():
+            loras, changes = spec.loras[self._merged :], defaultdict[Any, Any](lambda: defaultdict(list))
+            with self._loading(name):
+                for lora in loras:
+                    for network, weight, change in read_changes(lora, checkpoint.unet, *encoders):
+                        change.to("meta")(network.get_parameter(weight).to("meta", torch.float32))  # it fits
+                        changes[network][weight].append(change)
+                triggers = {**checkpoint.triggers, **add_embeddings(encoders, (), loras)}
+                scales = {lora.name: lora.scale for lora in spec.loras}
+                self._read[name] = replace(checkpoint, triggers=triggers, lora_scales=scales), changes
+        return {weight for _, changes in self._read.values() for weight in changes[checkpoint.unet]}
+
+    def share(self, plain: LoadedModel) -> None:
+        """Makes the sets that were `read` of the networks of `plain`."""
+        for name in list(self._read):
+            assert isinstance(plain.model, Model)
+            (checkpoint, changes), spec = self._read.pop(name), self._specs[name]
+            with self._loading(name), plain.engine.exclusive():
+                unet, first, second = (
+                    {weight: _Merged(each, plain.engine.device) for weight, each in changes[network].items()}
+                    for network in (checkpoint.unet, checkpoint.text_encoder, checkpoint.text_encoder_2)
+                )
+                checkpoint = replace(
+                    checkpoint,
+                    text_encoder=_merging(checkpoint.text_encoder, first),
+                    text_encoder_2=_merging(checkpoint.text_encoder_2, second),
+                )
+                own = self.loaded[name] = copy.copy(plain)
+                own.engine = plain.model.engine.with_changes(unet) if unet else plain.model.engine
+                own.model = plain.model.with_lora_set(own.engine, TextEncoder(checkpoint, spec.clip_skip))
+                own.origin = plain.origin.model_copy(update=additions(spec))
+
+    def load_apart(self, load: Callable[[ModelSpec], LoadedModel]) -> None:
+        """For an engine whose graphs hold the weights: each set is a model of its own."""
+        for name, spec in self._specs.items():
+            with self._loading(name):
+                self.loaded[name] = load(replace(spec, safety_checker=False))
+
+    @contextmanager
+    def _loading(self, name: str) -> Iterator[None]:
+        try:
+            with explained_failures():
+                yield
+        except HoifastError as error:
+            log.warning("The LoRA set %s is left out, because %s.", name, error)
+            self._failures[name] = error.message
+
+
+class _Merged(nn.Module):
+    """Gives a weight with `changes` made to it."""
+
+    def __init__(self, changes: Sequence[Change], device: torch.device) -> None:
+        super().__init__()
+        self.changes = [change.to(device) for change in changes]
+
+    def forward(self, weight: Tensor) -> Tensor:
+        merged = weight.float()
+        for change in self.changes:
+            merged = change(merged)
+        return merged.to(weight.dtype)
+
+
+def _merging(encoder: Any, merges: dict[str, _Merged]) -> Any:
+    """A view that shares the weights, and merges each as it is read: once a prompt, which costs little."""
+    if not merges:
+        return encoder
+    view = copy.deepcopy(encoder, {id(each): each for each in (*encoder.parameters(), *encoder.buffers())})
+    for name, merge in merges.items():
+        layer, _, kind = name.rpartition(".")
+        parametrize.register_parametrization(view.get_submodule(layer), kind, merge, unsafe=True)
+    return view
