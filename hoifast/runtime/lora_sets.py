@@ -79,14 +79,11 @@ class LoraSets:
             assert isinstance(plain.model, Model)
             (checkpoint, changes), spec = self._read.pop(name), self._specs[name]
             with self._loading(name), plain.engine.exclusive():
-                unet, first, second = (
-                    {weight: _Merged(each, plain.engine.device) for weight, each in changes[network].items()}
-                    for network in (checkpoint.unet, checkpoint.text_encoder, checkpoint.text_encoder_2)
-                )
+                unet = _merges(changes[checkpoint.unet], plain.engine.device)
                 checkpoint = replace(
                     checkpoint,
-                    text_encoder=_merging(checkpoint.text_encoder, first),
-                    text_encoder_2=_merging(checkpoint.text_encoder_2, second),
+                    text_encoder=_merging(checkpoint.text_encoder, changes),
+                    text_encoder_2=_merging(checkpoint.text_encoder_2, changes),
                 )
                 own = self.loaded[name] = copy.copy(plain)
                 own.engine = plain.model.engine.with_changes(unet) if unet else plain.model.engine
@@ -123,12 +120,16 @@ class _Merged(nn.Module):
         return merged.to(weight.dtype)
 
 
-def _merging(encoder: Any, merges: dict[str, _Merged]) -> Any:
+def _merges(changes: dict[str, list[Change]], device: torch.device) -> dict[str, _Merged]:
+    return {name: _Merged(each, device) for name, each in changes.items()}
+
+
+def _merging(encoder: Any, changes: Changes) -> Any:
     """A view that shares the weights, and merges each as it is read: once a prompt, which costs little."""
-    if not merges:
+    if not changes[encoder]:
         return encoder
     view = copy.deepcopy(encoder, {id(each): each for each in (*encoder.parameters(), *encoder.buffers())})
-    for name, merge in merges.items():
+    for name, merge in _merges(changes[encoder], encoder.device).items():
         layer, _, kind = name.rpartition(".")
         parametrize.register_parametrization(view.get_submodule(layer), kind, merge, unsafe=True)
     return view

@@ -11,12 +11,17 @@ from PIL import Image
 from hoifast import Pipeline, Request
 from hoifast.cli import main
 from hoifast_engines import cache, live
+from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.backends.pytorch import TritonBackend
+from hoifast_engines.engine import Engine
 from hoifast_engines.networks.lowering import Lowering
 from hoifast_engines.networks.unet import UNet
+from hoifast_engines.tuning import Tuner
+from tests.cuda.conftest import sync_debug_mode
 from tests.support.checkpoints import random_xl_pipeline
 from tests.support.compare import DEVICE, psnr, random, relative_error
 from tests.support.families import random_flux
+from tests.support.loras import USUAL, random_lora
 from tests.support.pipelines import PROMPT, load, load_stock
 from tests.support.scenes import FixedDetector
 from tests.training.conftest import base, command, scenes, train  # noqa: F401
@@ -110,6 +115,24 @@ def test_mixed_batches_match_the_cpu_through_padded_and_evicted_graphs(tiny_fold
         ):
             assert_close(result, expected, 50)
         assert len(pipeline.models.primary.engine.unet.plans) == 2
+
+
+def test_lora_sets_are_switched_with_no_wait_and_no_new_graph(tiny_folder, stock, tmp_path, monkeypatch):
+    sets = {
+        kind: random_lora(tmp_path / f"{kind}.safetensors", stock, 0, layers, kind=kind)
+        for kind, layers in (("lora", USUAL), ("dora", "."))
+    }
+    request = Request(PROMPT, **QUICK, rounds=0)
+    with load(tiny_folder, device=DEVICE, dtype="fp32", lora_sets=sets) as pipeline:
+        plain = pipeline.generate(request).image
+        monkeypatch.setattr(Engine, "activate", sync_debug_mode("error")(Engine.activate))
+        for owner, name in (GraphCapturer, "__call__"), (Tuner, "_tune"):
+            monkeypatch.setattr(owner, name, lambda *_: pytest.fail("a switch should need nothing new"))
+        for name, path in sets.items():
+            result = pipeline.generate(request, lora_set=name)
+            assert_close(result, load(tiny_folder, loras=[path]).generate(request), 50)
+            assert psnr(result.image, plain) < 40
+        assert pipeline.engine == "triton" and pipeline.generate(request).image.tobytes() == plain.tobytes()
 
 
 def test_null_text_inversion_runs_on_the_device(on_gpu, races):

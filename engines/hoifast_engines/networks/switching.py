@@ -76,7 +76,7 @@ class _Rewriting(Lowering):
 
     def read(self, parameter: Tensor) -> Tensor:
         if parameter.is_meta or parameter in self.unchanged:
-            return parameter.to("meta")
+            return torch.empty(parameter.shape, device="meta")
         weight = super().read(parameter)
         return self.changes[parameter](weight) if parameter in self.changes else weight
 
