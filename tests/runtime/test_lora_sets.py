@@ -189,7 +189,8 @@ def test_a_switch_that_fails_halfway_is_made_good(shared, monkeypatch):
 
 def test_a_file_that_is_replaced_later_changes_nothing(tiny_folder, stock, expected, tmp_path):
     path = random_lora(tmp_path / "ink.safetensors", stock, sum(b"ink"))
-    pipeline = load(tiny_folder, lora_sets={"ink": path})
+    with torch.inference_mode():  # a caller's mode must not reach the buffers
+        pipeline = load(tiny_folder, lora_sets={"ink": path})
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert pixel_gap(pipeline.generate(QUICK, lora_set="ink").image, expected["ink"]) <= 1

@@ -22,6 +22,7 @@ NO_CHANGES: Changes = {}
 class Switch:
     """Lowers `source` to `unet`, which can then take any `Changes` to the weights named in `targets`."""
 
+    @torch.inference_mode(False)  # or its buffers could be written only in that mode
     def __init__(self, to: Lowering, source: Any, targets: Collection[str]) -> None:
         # Spatial kernels are most of a U-Net, and each reaches only its own buffers. Few LoRAs change them.
         kernels = {name for name, weight in source.named_parameters() if weight.shape[2:].numel() > 1}
