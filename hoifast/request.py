@@ -85,6 +85,7 @@ class SamplingOptions(TypedDict, total=False):
     steps: int | None
     sampler: SamplerName | None
     guidance_scale: float | None
+    guidance_rescale: float | None
     fast: bool | None
     lora_set: str | None
 
@@ -156,6 +157,7 @@ class Sampling(Options):
         "steps": 50,
         "sampler": "ddim",
         "guidance_scale": 7.5,
+        "guidance_rescale": 0.0,
     }
 
     prompt: Prompt = Field(description="What the picture shows.")
@@ -174,6 +176,9 @@ class Sampling(Options):
     sampler: SamplerName = Field(default=OPEN, description="The solver that takes the steps.")
     guidance_scale: float = Field(
         default=OPEN, ge=0, le=100, description="Classifier-free guidance. At 1 or less there is none."
+    )
+    guidance_rescale: float = Field(
+        default=OPEN, ge=0, le=1, description="How far to undo the contrast that guidance adds."
     )
     # It changes the defaults of other fields, and nothing else.
     fast: bool = Field(default=False, description="Trade exactness for speed: fewer steps and evaluations.")
@@ -207,7 +212,7 @@ class Sampling(Options):
     def from_stored(cls, fields: Mapping[str, Any]) -> Self:
         """A request in a file. What an earlier release did not store gets the value that it worked by."""
         schedule = {"guidance": EXACT | fields["guidance"]} if "guidance" in fields else {}
-        return cls(**{"prompt_syntax": "plain", **fields, **schedule})
+        return cls(**{"prompt_syntax": "plain", "guidance_rescale": 0, **fields, **schedule})
 
     @classmethod
     def of(cls, prompt: str | Self, options: Mapping[str, Any]) -> Self:

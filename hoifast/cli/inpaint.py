@@ -33,6 +33,7 @@ from hoifast.request import InpaintRequest, MaskArea, PlacementName
 @click.option("--seed", type=int, help="Image k uses seed + k.  [default: random]")
 @shared.sampler_choice("ddpm")
 @shared.sampling_options(45)
+@shared.rescale_option
 @shared.prompt_options
 @shared.fast_option
 @shared.inpaint_model_options

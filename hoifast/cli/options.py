@@ -231,8 +231,10 @@ def sampler_choice(default: str) -> Decorator:
     )
 
 
+rescale_option = request_option(Request, "guidance_rescale", float, "0; 0.7 for a zero-SNR model")
 guidance_options = together(
     sampling_options(50),
+    rescale_option,
     request_option(Request, "rounds", int, "3; 1 for --preset released"),
     request_option(Request, "min_gain", float),
     request_option(Request, "preset", PresetName),

@@ -34,7 +34,7 @@ R = TypeVar("R", bound=Sampling)
 MAX_IMAGES = 200_000  # in one run. All methods on SA-HOI's whole benchmark are 77,550
 MAX_FAILURES = 10  # after more, a run in which most images fail gives up
 _MODELS_OWN = "steps", "sampler", "guidance_scale"  # a distilled model has its own defaults for these
-_ADOPTED = *_MODELS_OWN, "prompt_syntax"  # the last is plain for FLUX, and in a folder of version 1
+_ADOPTED = *_MODELS_OWN, "guidance_rescale", "prompt_syntax"  # the last is plain for FLUX and in version 1
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 

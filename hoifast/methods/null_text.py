@@ -78,6 +78,9 @@ def _optimised(unet: Denoiser, states: Sequence[NullTextState]) -> list[Tensor]:
             contexts = [states[row].condition(each) for row, each in zip(rows, embeddings, strict=True)]
             (outputs,) = unet(latents[rows], times[rows], torch.stack(contexts)[:, None])
             pairs = torch.cat([outputs, conditional_outputs[rows]], 1)
+            pairs = torch.stack(
+                [states[row].plan.rescaled(pair) for row, pair in zip(rows, pairs, strict=True)]
+            )
             following, _, _ = guided_update.reference(latents[rows], pairs, table[rows])
             losses = (following - targets[rows]).square().mean((1, 2, 3))
             (slopes,) = torch.autograd.grad(losses.sum(), outputs)

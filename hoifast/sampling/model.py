@@ -21,6 +21,7 @@ from hoifast.sampling.base import ImageModel, R
 from hoifast.sampling.schedule import (
     Schedule,
     distilled_sampler,
+    has_zero_snr,
     make_schedule,
     most_steps,
     schedule_of,
@@ -35,6 +36,7 @@ from hoifast_engines.networks.denoiser import Conditioner
 Size = tuple[int, int]
 Draw = Callable[[], Tensor]  # gives the next noise, [h, w, C]
 DISTILLED_STEPS = 4
+ZERO_SNR_RESCALE = 0.7  # Lin et al., 2024. Without it, such a model's pictures are overexposed
 FEW_STEPS = 10  # with more, a trailing sampler is taken to serve an ordinary model
 
 
@@ -83,6 +85,8 @@ class Model(ImageModel):
         few_steps = request.sampler == "lcm" or (request.sampler in DISTILLED and request.steps <= FEW_STEPS)
         if few_steps and not self.networks.embeds_guidance:
             request = request.with_defaults(guidance_scale=0.0)
+        if has_zero_snr(self.scheduler_config) and request.sampler != "pipeline":
+            request = request.with_defaults(guidance_rescale=ZERO_SNR_RESCALE)
         request = request.with_defaults(**self._defaults)
         if isinstance(request, InpaintRequest) and self.inpaints and self.networks.pooled_width:
             request = request.with_defaults(strength=0.99)  # as in diffusers, not from pure noise
@@ -91,6 +95,13 @@ class Model(ImageModel):
 
     def notes(self, request: Sampling) -> Iterator[str]:
         yield from super().notes(request)
+        origin = request.repeats.origin
+        if (
+            origin
+            and origin.release.startswith(("0.1.", "0.2.", "0.3."))
+            and has_zero_snr(self.scheduler_config)
+        ):
+            yield f"hoifast {origin.release} took other timesteps for this model, so the picture may differ."
         if 1 not in self._given:
             yield from self.text.notes(request)
         if request.negative_prompt and not self._has_negative(request):
@@ -150,7 +161,7 @@ class Model(ImageModel):
         schedule, scale = self.schedule(request.sampler, request.steps), request.guidance_scale
         times = self._times(schedule, scale if self.networks.embeds_guidance else 1.0)
         contexts = self._contexts(self.embeddings(request), self.size_of(start))
-        return SamplingPlan(schedule, times, [contexts] * len(times), scale, start)
+        return SamplingPlan(schedule, times, [contexts] * len(times), scale, start, request.guidance_rescale)
 
     def plan_from_noise(self, request: Sampling, size: Size) -> SamplingPlan:
         generator = self.generator(request)

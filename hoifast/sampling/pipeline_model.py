@@ -51,6 +51,7 @@ class PipelineModel(ImageModel):
         defaults = {
             "sampler": "pipeline",
             "prompt_syntax": "plain",
+            "guidance_rescale": 0.0,
             "steps": None if request.fast else self._default("num_inference_steps"),
             "guidance_scale": self._default(self._scale),
         }
@@ -65,7 +66,7 @@ class PipelineModel(ImageModel):
             if request.rounds == 0 and request.method != "sag":  # a draft alone is the same by every method
                 request = request.replace(method="resample")
         request = request.with_defaults(**defaults).resolved()
-        for name in "method", "sampler", "prompt_syntax":
+        for name in "method", "sampler", "prompt_syntax", "guidance_rescale":
             if name in defaults and (value := getattr(request, name)) != defaults[name]:
                 if not request.repeats.origin:
                     raise self._refusal(name, value, defaults[name])

@@ -119,12 +119,24 @@ def most_steps(config: Mapping[str, Any], sampler: SamplerName) -> int:
     return config.get("original_inference_steps", 50) if sampler == "lcm" else 999
 
 
+def has_zero_snr(config: Mapping[str, Any]) -> bool:
+    """Whether the model's last timestep is pure noise (Lin et al., 2024), where its sampling must start."""
+    return bool(config.get("rescale_betas_zero_snr")) and config.get("prediction_type") == "v_prediction"
+
+
 def make_schedule(config: Mapping[str, Any], sampler: SamplerName, steps: int) -> Schedule:
     kind, options = SCHEDULERS[sampler]
+    options = options | _TRAILING if has_zero_snr(config) else options
     keys = MODEL_KEYS if sampler == "ddim" else MODEL_KEYS - {"set_alpha_to_one"}
     keys = keys | LCM_KEYS if sampler == "lcm" else keys
     scheduler = getattr(diffusers, kind)(**{key: config[key] for key in keys & config.keys()} | options)
     velocity = _predicts_velocity(scheduler)
+    if has_zero_snr(config) and "karras" in sampler:
+        # Spaced from a nearly infinite σ, most steps would be spent on noise. Take the usual timesteps.
+        usual = make_schedule({**config, "rescale_betas_zero_snr": False}, sampler, steps)
+        plain = _noise_levels(scheduler.from_config(scheduler.config, rescale_betas_zero_snr=False))
+        sigmas = np.interp(usual.sigmas, plain, _noise_levels(scheduler))
+        return replace(usual, sigmas=sigmas, targets=np.append(sigmas[1:], 0))
     scheduler.set_timesteps(steps)
     timesteps = scheduler.timesteps.double().numpy()
 

@@ -23,6 +23,7 @@ class SamplingPlan:
     contexts: Sequence[Tensor]  # a step: [2, tokens, D], unconditional then conditional; or the latter alone
     guidance_scale: float
     start: Tensor
+    guidance_rescale: float = 0.0
     # [steps, h, w, C]: an ancestral sampler's noise, or direct inversion's offsets
     step_noise: Tensor | None = None
     replay_terms: Sequence[Tensor] | None = None  # a step: the guidance of earlier rounds
@@ -30,6 +31,15 @@ class SamplingPlan:
     editable_mask: Tensor | None = None  # [h, w, 1], bool: if given, all other latent pixels follow `path`
     inpaint_latents: Tensor | None = None  # [h, w, 1 + C]: an inpainting U-Net's mask and masked picture
     solver: Callable[[], Solver] | None = None  # makes what takes the steps, under the `pipeline` sampler
+
+    def rescaled(self, outputs: Tensor) -> Tensor:
+        """The pair [2, h, w, C] whose guided output is nearer to the conditional one's standard deviation."""
+        if not self.guidance_rescale or self.guidance_scale <= 1:
+            return outputs
+        unconditional, conditional = outputs
+        guided = unconditional.lerp(conditional, self.guidance_scale)
+        change = self.guidance_rescale * (conditional.std() / guided.std() - 1) * guided
+        return torch.stack([unconditional, conditional + change / self.guidance_scale])
 
 
 @dataclass(frozen=True, eq=False)

@@ -49,6 +49,10 @@ def advance(engine: Engine, states: Sequence[SamplingState]) -> None:
             )
             predictions = _predict_degraded(engine, states, degraded, outputs)
     degraded_outputs = None if predictions is None else torch.stack(predictions).view(outputs.shape)
+    if any(state.plan.guidance_rescale for state in states):
+        outputs = torch.stack(
+            [state.plan.rescaled(pair) for state, pair in zip(states, outputs, strict=True)]
+        )
 
     following, clean, terms = engine.ops.guided_update(
         latents,

@@ -6,6 +6,7 @@ import pytest
 import torch
 from diffusers import StableDiffusionPipeline, StableDiffusionSAGPipeline
 
+from hoifast import Request
 from tests.support.checkpoints import SCHEDULER, random_pipeline
 from tests.support.compare import pixel_gap, relative_error
 from tests.support.pipelines import PROMPT, load, load_stock
@@ -52,13 +53,47 @@ def test_the_checkpoints_schedule_is_followed(tmp_path, decoded, config):
             assert relative_error(decoded.pop(), expected) < 2e-5, (sampler, steps)
 
 
-@every_sampler
-def test_a_schedule_that_starts_from_pure_noise_gives_an_image(tmp_path, decoded, sampler):
-    stock = random_pipeline(scheduler={"prediction_type": "v_prediction", "timestep_spacing": "trailing"})
-    stock.scheduler = SCHEDULERS["ddim"](stock.scheduler.config, rescale_betas_zero_snr=True)
-    stock.save_pretrained(tmp_path)
-    load(tmp_path).generate(PROMPT, seed=7, rounds=0, sampler=sampler, steps=5)
-    assert relative_error(decoded.pop(), from_diffusers(stock, sampler, 5, output_type="latent")) < 2e-3
+@pytest.fixture(scope="module")
+def zero_snr(tmp_path_factory):
+    """Like NoobAI's v-prediction models, whose scheduler says `leading`."""
+    stock, folder = (
+        random_pipeline(scheduler={"prediction_type": "v_prediction"}),
+        tmp_path_factory.mktemp("v"),
+    )
+    stock.scheduler = SCHEDULERS["ddim"](
+        stock.scheduler.config, rescale_betas_zero_snr=True, timestep_spacing="leading"
+    )
+    stock.save_pretrained(folder)
+    stock.scheduler = SCHEDULERS["ddim"](stock.scheduler.config, timestep_spacing="trailing")
+    return load(folder), stock
+
+
+@pytest.mark.parametrize("sampler", [each for each in SCHEDULERS if "karras" not in each])
+def test_a_zero_snr_model_starts_from_pure_noise_and_rescales_its_guidance(zero_snr, decoded, sampler):
+    pipe, stock = zero_snr
+    pipe.generate(PROMPT, seed=7, rounds=0, sampler=sampler, steps=5)
+    rescaled, plain = (
+        from_diffusers(stock, sampler, 5, output_type="latent", guidance_rescale=share) for share in (0.7, 0)
+    )
+    assert relative_error(decoded[0], rescaled) < 2e-3 < 1e-2 < relative_error(decoded[0], plain)
+
+
+def test_fast_spreads_a_zero_snr_models_steps_as_any_other_models(zero_snr, pipe, decoded):
+    zero, stock = zero_snr
+    request = zero.generate(PROMPT, seed=7, rounds=0, fast=True).request
+    own, usual = (each.models.primary.model.schedule(request.sampler, request.steps) for each in (zero, pipe))
+    assert own.timesteps.tolist() == usual.timesteps.tolist() and own.timesteps[0] == 999
+    alphas = stock.scheduler.alphas_cumprod[own.timesteps.astype(int)]
+    assert 1 / (1 + own.sigmas**2) == pytest.approx(alphas.numpy(), abs=1e-3)
+    assert decoded[0].isfinite().all()
+
+
+def test_guidance_rescale_is_each_images_own(pipe, stock, decoded):
+    shares = 0.0, 0.4
+    pipe.generate_many([Request(PROMPT, seed=7, rounds=0, steps=3, guidance_rescale=each) for each in shares])
+    for latent, share in zip(decoded, shares, strict=True):
+        expected = from_diffusers(stock, "ddim", 3, output_type="latent", guidance_rescale=share)
+        assert relative_error(latent, expected) < 2e-5
 
 
 def test_sag_is_diffusers(pipe, stock, decoded):
