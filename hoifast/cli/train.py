@@ -123,7 +123,7 @@ def _run(kind: type[ControlNetRecipe | LoraRecipe], options: dict[str, Any]) -> 
     from hoifast.files import absolute
     from hoifast.training.config import configure
 
-    needs_extra("train", "accelerate", "peft", "tensorboard")
+    needs_extra("train", "peft", "tensorboard")
     recipe = kind(**shared.take(options, tuple(kind.model_fields)))
     data = Data(**shared.take(options, tuple(Data.model_fields)))
     running = Running(**shared.take(options, tuple(Running.model_fields)))

@@ -20,6 +20,7 @@ from hoifast.imaging.arrays import Array, from_array
 from hoifast.imaging.recipe_text import Compressed, recipe_chunks, text_chunks
 
 MAX_PIXELS = 100_000_000
+LARGE_PROFILE = 100_000  # bytes
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")  # Pillow's own; HEIC needs an extra
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 HEIC_HEADER = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
@@ -107,15 +108,27 @@ def to_rgb(image: Image.Image) -> Image.Image:
     mode = "RGBA" if image.has_transparency_data else "RGB"
     colours = image if image.mode == mode else image.convert(mode)
     if profile and image.mode in ("L", "LA", "CMYK"):
-        with suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or does not fit
-            stored = image.getchannel("L") if image.mode == "LA" else image
-            shown: Any = ImageCms.profileToProfile(
-                stored, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
-            if mode == "RGBA":
-                shown.putalpha(colours.getchannel("A"))
-            colours = shown
+        colours = _in_srgb(image.getchannel("L") if image.mode == "LA" else image, profile, colours)
     return without_unused_alpha(colours)
+
+
+def _in_srgb(stored: Image.Image, profile: bytes, plain: Image.Image) -> Image.Image:
+    """`plain` is the picture without its profile, and lends its transparency."""
+    with suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or does not fit
+        srgb = ImageCms.createProfile("sRGB")
+        shown: Any = ImageCms.profileToProfile(stored, io.BytesIO(profile), srgb, outputMode="RGB")
+        if plain.mode == "RGBA":
+            shown.putalpha(plain.getchannel("A"))
+        return shown
+    return plain
+
+
+def encode_lossy(photo: Image.Image, kind: str, quality: int) -> bytes:
+    """JPEG and WebP hold a profile uncompressed, so a large one is applied and left out."""
+    if len(profile := photo.info.get("icc_profile") or b"") > LARGE_PROFILE:
+        photo, profile = _in_srgb(photo.convert("RGB"), profile, photo), b""
+    photo.save(file := io.BytesIO(), kind, quality=quality, icc_profile=profile)
+    return file.getvalue()
 
 
 def name_of(source: ImageSource, role: str = "the image") -> str:

@@ -3,15 +3,24 @@
 A name is `OWNER/NAME`, or `OWNER/NAME@REVISION` with a commit, a tag or a branch.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 
 from hoifast.errors import HoifastError, InputError, Message, Option
 from hoifast.loading import offline
-from hoifast.loading.files import Incomplete, check_whole, read_json
+from hoifast.loading.files import Incomplete, read_json
 from hoifast.loading.layout import INDEX, Needs
 from hoifast_engines.errors import one_line
 
@@ -44,6 +53,10 @@ def fetch(name: str, needs: Needs) -> Path:
     if folder is None or files is None:
         return _download(name, needs)
     pinned = f"{_split(name)[0]}@{folder.name}"
+    if offline.is_filling():  # `fetch` is also how a folder is checked
+        with _explained(name, "try again"):
+            for file in files:
+                _whole(_split(name)[0], file.relative_to(folder).as_posix(), folder.name)
     if not needs.half and any(_may_have_full_precision(pinned, folder, file) for file in files):
         with suppress(HoifastError):  # an fp16 run left these, and offline they have to do
             _download(pinned, needs)
@@ -74,7 +87,7 @@ def _download(name: str, needs: Needs) -> Path:
             _whole(repository, file, commit)
             if (full := file.replace(".fp16", "")) not in listing:
                 with suppress(errors.EntryNotFoundError):  # the cache then remembers that there is none
-                    _get(repository, full, commit)
+                    hf_hub_download(repository, full, revision=commit, cache_dir=_cache())
         return index.parent
 
 
@@ -109,19 +122,26 @@ def _index(name: str) -> tuple[Path, set[str]]:
 
 
 def _whole(repository: str, file: str, revision: str) -> Path:
-    path = _get(repository, file, revision)
-    try:
-        check_whole(path)
-    except Incomplete:  # the hub trusts its cache, even a copy of it that was cut off
-        _get(repository, file, revision, again=True)
-    return path
-
-
-def _get(repository: str, file: str, revision: str, again: bool = False) -> Path:
+    """The hub's client checks only a download's length, and trusts whatever is in its cache."""
     offline.check_may_download(repository)
-    return Path(
-        hf_hub_download(repository, file, revision=revision, cache_dir=_cache(), force_download=again)
+    for again in False, True:
+        path = Path(
+            hf_hub_download(repository, file, revision=revision, cache_dir=_cache(), force_download=again)
+        )
+        if _is_sound(path, hf_hub_url(repository, file, revision=revision)):
+            return path
+        path.resolve().unlink()
+    raise HoifastError(
+        f"{file} of {repository} came damaged twice: check your proxy or mirror, and try again"
     )
+
+
+def _is_sound(path: Path, url: str) -> bool:
+    """The cache links to a file by its hash: SHA-256 for a large one, and git's for a small one."""
+    stated = (path.readlink().name if path.is_symlink() else get_hf_file_metadata(url).etag) or ""
+    start = hashlib.sha1(b"blob %d\0" % path.stat().st_size) if len(stated) == 40 else hashlib.sha256()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: start).hexdigest() == stated or len(stated) not in (40, 64)
 
 
 def _cache() -> Path | None:

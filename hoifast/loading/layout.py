@@ -140,6 +140,10 @@ def _require(name: str, files: list[str], listing: Collection[str], remedy: str)
     for file in files:
         if file in listing:
             continue
+        if any(other.endswith(("/openvino_model.xml", "/model.onnx")) for other in listing):
+            raise InputError(
+                f"{name} is an OpenVINO or ONNX export: give the original model, which hoifast converts"
+            )
         part = file.partition("/")[0]
         pickled = any(other.startswith(f"{part}/") and other.endswith(PICKLE_SUFFIXES) for other in listing)
         if pickled and file.endswith(".safetensors"):

@@ -20,8 +20,12 @@ def models_dir() -> Path | None:
     return _filling.get() or (absolute(named) if named else None)
 
 
+def is_filling() -> bool:
+    return _filling.get() is not None
+
+
 def check_may_download(what: str) -> None:
-    if (folder := models_dir()) and not _filling.get():
+    if (folder := models_dir()) and not is_filling():
         raise HoifastError(
             f"{what} is not in {folder}: run `hoifast fetch` with the same options, or unset {VARIABLE}"
         )

@@ -61,7 +61,8 @@ def load_pipeline(folder: Path, loras: Sequence[Lora], dtype: Any) -> Any:
         with must_fit(part), quietly():
             kind = getattr(diffusers if library == "diffusers" else transformers, class_name)
             if issubclass(kind, torch.nn.Module):
-                parts[name] = load_pretrained(kind, folder / name, dtype, variant=part.variant)
+                options = {"variant": part.variant, "low_cpu_mem_usage": True}  # or FLUX takes 24 GB more
+                parts[name] = load_pretrained(kind, folder / name, dtype, **options)
             else:
                 parts[name] = kind.from_pretrained(
                     folder / name, local_files_only=True, trust_remote_code=False

@@ -52,7 +52,7 @@ def load_pretrained(
     """Reads safetensors alone and runs no code of the model's. A missing weight raises `ValueError`."""
     if is_diffusers := kind.__module__.startswith("diffusers.models."):
         # Only where diffusers insists, since meanwhile it puts every thread's new modules on the meta device.
-        options["low_cpu_mem_usage"] = kind._keep_in_fp32_modules is not None
+        options.setdefault("low_cpu_mem_usage", kind._keep_in_fp32_modules is not None)
     else:
         options["trust_remote_code"] = False
     with quietly():

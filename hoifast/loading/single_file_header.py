@@ -25,8 +25,6 @@ CONFIGS: dict[tuple[Version, int], str] = {
     ("xl", 9): "diffusers/stable-diffusion-xl-1.0-inpainting-0.1",
 }
 _OTHERS = {
-    "an SD 3 checkpoint in one file": ("joint_blocks.",),
-    "a FLUX checkpoint in one file": ("double_blocks.", "single_transformer_blocks."),
     "SDXL's refiner": ("conditioner.embedders.0.model.",),
     "a checkpoint with EDM's noise schedule": ("edm_mean", "edm_vpred."),
 }
@@ -46,6 +44,11 @@ class SingleFile:
         whole = _CONV_IN in header.shapes
         if not whole and header.is_lora:
             raise InputError(f"{path} is a LoRA, not a model; give it as ", Option("loras"))
+        if header.mentions("joint_blocks.", "double_blocks.", "single_transformer_blocks."):
+            raise InputError(
+                f"{path} is FLUX or SD 3 in one file; give its hub name or diffusers folder, "
+                "or load it with diffusers' from_single_file and use Pipeline.from_pipe"
+            )
         for kind, fragments in _OTHERS.items():
             if header.mentions(*fragments):
                 raise InputError(f"{path} is {kind}; {SUPPORTED}")

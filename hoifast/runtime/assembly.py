@@ -64,12 +64,13 @@ def from_files(
     _refuse_engine(spec, "its family runs in diffusers")
     if spec.dtype == "auto" and wide_dtype(runtime.device) == torch.bfloat16:
         runtime = replace(runtime, dtype=torch.bfloat16)  # they were trained in it, and some overflow fp16
-    pipeline = load_pipeline(folder.path, spec.loras, runtime.dtype).to(runtime.device)
+    pipeline = load_pipeline(folder.path, spec.loras, runtime.dtype)
     model = PipelineModel(pipeline, runtime.device, ResampleCalibration.inside(folder.path), spec.loras)
     origin = additions(spec) | {"revision": folder.revision}
     if folder.revision is None:
         origin["model_hash"] = spec.content()[:10]
-    return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, folder.path)
+    notes = model.move_to_device()
+    return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, folder.path, notes=notes)
 
 
 def _from_checkpoint(
@@ -151,6 +152,9 @@ def spec_of(pipeline: Any, **options: Any) -> ModelSpec:
 
     if not isinstance(pipeline, DiffusionPipeline):
         raise InputError(f"give a diffusers pipeline, not a {type(pipeline).__name__}", field="pipe")
+    for part in "unet", "transformer", "vae", "scheduler":
+        if getattr(pipeline, part, True) is None:
+            raise InputError(f"the pipeline has no {part}: load it with one", field="pipe")
     denoiser = _denoiser(pipeline)
     dtype = next((name for name, each in selection.DTYPES.items() if each == denoiser.dtype), None)
     if dtype is None:
@@ -221,8 +225,9 @@ def _left_to_diffusers(pipeline: Any) -> str | None:
     """Why hoifast's own denoising loop would not give this pipeline's pictures, if it would not."""
     if (kind := type(pipeline).__name__) not in _PLAIN_PIPELINES:
         return f"it is a {kind}"
-    if pipeline.text_encoder is None:
-        return "it lacks its first text encoder"
+    for part in "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2":
+        if getattr(pipeline, part, True) is None:
+            return f"it lacks its {part}"
     if hasattr(pipeline.unet, "_hf_hook"):
         return "it offloads its networks"
     if not hasattr(pipeline.scheduler, "alphas_cumprod") or pipeline.vae.config.get("latents_mean"):

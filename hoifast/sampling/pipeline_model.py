@@ -17,7 +17,10 @@ from hoifast.loading.source import Lora
 from hoifast.presets import ResampleCalibration
 from hoifast.request import Request, Sampling
 from hoifast.sampling.base import ImageModel, R
+from hoifast_engines.memory import free_bytes
 
+SCHNELL_STEPS = 4
+WORKING_BYTES_PER_PIXEL = 4096  # 4 GiB at 1024×1024, for the activations, the decode and the detectors
 OnStep = Callable[[int, int], None]  # is told the steps that are done, and how many there are
 
 
@@ -34,6 +37,10 @@ class PipelineModel(ImageModel):
         """`loras` are those that have been merged into it."""
         self._lora_scales = {lora.name: lora.scale for lora in loras}
         self.family, self._original = type(pipeline).__name__, pipeline
+        # SDXL does without its first text encoder, and SD 3 without its third.
+        needed = ["_2"] if "XL" in self.family else ["", "_2"]
+        parts = [f"{part}{suffix}" for suffix in needed for part in ("text_encoder", "tokenizer")]
+        self._lacks = [part for part in parts if getattr(pipeline, part, True) is None]
         self._drafting = _for_task(diffusers.AutoPipelineForText2Image, pipeline)
         self._inpainting = _for_task(diffusers.AutoPipelineForInpainting, pipeline)
         self._parameters = inspect.signature(self._drafting.__call__).parameters
@@ -45,16 +52,39 @@ class PipelineModel(ImageModel):
         unet = getattr(pipeline, "unet", None)
         side = unet.config.sample_size if unet else getattr(self._drafting, "default_sample_size", 128)
         patch, self.inpaints = 1 if unet else 2, bool(unet and unet.config.in_channels == 9)
+        self._defaults = {"steps": self._default("num_inference_steps"), "guidance_rescale": 0.0}
+        self._defaults["guidance_scale"] = self._default(self._scale)
+        is_flux = self.family.startswith("Flux")
+        self._is_schnell = is_flux and not pipeline.transformer.config.get("guidance_embeds", True)
+        if self._is_schnell:  # diffusers' defaults are FLUX.1-dev's
+            self._defaults |= {"steps": SCHNELL_STEPS, "guidance_scale": 0.0}
+            calibration = calibration.model_copy(update={"steps": min(calibration.steps, SCHNELL_STEPS)})
         super().__init__(device, calibration, side * factor, patch * factor)
 
+    def move_to_device(self) -> list[str]:
+        """Of a pipeline that hoifast loaded. What does not fit is offloaded, which the note then says."""
+        pipeline, device = self._original, self.device
+        networks = [part for part in pipeline.components.values() if isinstance(part, torch.nn.Module)]
+        sizes = [sum(weight.nbytes for weight in network.parameters()) for network in networks]
+        room = free_bytes(device) - WORKING_BYTES_PER_PIXEL * self.native_size**2
+        if device.type != "cuda" or sum(sizes) <= room:
+            pipeline.to(device)
+            return []
+        if by_network := max(sizes) <= room:
+            pipeline.enable_model_cpu_offload(device=device)
+        else:
+            pipeline.enable_sequential_cpu_offload(device=device)
+        unit = "network" if by_network else "layer"
+        return [f"The model does not fit on the GPU, so each {unit} goes there in turn, which is slower."]
+
     def completed(self, request: R) -> R:
-        defaults = {
-            "sampler": "pipeline",
-            "prompt_syntax": "plain",
-            "guidance_rescale": 0.0,
-            "steps": None if request.fast else self._default("num_inference_steps"),
-            "guidance_scale": self._default(self._scale),
-        }
+        defaults = {"sampler": "pipeline", "prompt_syntax": "plain", **self._defaults}
+        if request.fast and not self._is_schnell:
+            del defaults["steps"]
+        if self._lacks and "prompt_embeds" not in self.tensors:
+            raise InputError(
+                f"the pipeline has no {self._lacks[0]}: load one, or give ", Option("prompt_embeds")
+            )
         if isinstance(request, Request):
             if request.inversion in ("direct", "null-text"):
                 raise self._refusal("inversion", request.inversion, "replay")

@@ -1,16 +1,15 @@
 """What clients get: OpenAI's objects, with what hoifast knows of each image as further keys."""
 
 import base64
-import io
 from dataclasses import replace
 from typing import Literal
 
-from PIL import Image
 from pydantic import BaseModel, Field
 
 from hoifast.errors import Option, spelled
 from hoifast.imaging import png
 from hoifast.imaging.origin import Origin
+from hoifast.imaging.reading import encode_lossy
 from hoifast.prompts import lora_tags
 from hoifast.request import TaskName
 from hoifast.result import Result
@@ -189,7 +188,10 @@ def picture(
     told.warnings += body.warnings(image.size)
     told.size = "{}x{}".format(*image.size)
     told.background = "transparent" if image.mode == "RGBA" else "opaque"
-    encoded = _base64(result.to_png() if body.output_format == "png" else _lossy(image, body))
+    kind = body.output_format
+    encoded = _base64(
+        result.to_png() if kind == "png" else encode_lossy(image, kind, body.output_compression)
+    )
     if body.response_format == "url" and not body.stream:  # OpenAI's events have no `url`
         told.url = f"data:image/{body.output_format};base64,{encoded}"
     else:
@@ -204,12 +206,6 @@ def picture(
 def as_json(answer: BaseModel) -> str:
     """Without its own keys that are None. Those of the objects inside it stay."""
     return answer.model_dump_json(exclude={name for name, value in answer if value is None})
-
-
-def _lossy(image: Image.Image, body: Body) -> bytes:
-    file, profile = io.BytesIO(), image.info.get("icc_profile")
-    image.save(file, body.output_format, quality=body.output_compression, icc_profile=profile)
-    return file.getvalue()
 
 
 def _base64(data: bytes) -> str:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from hoifast import InputError
-from hoifast.imaging.reading import read_image, read_photo
+from hoifast.imaging.reading import encode_lossy, read_image, read_photo
 from tests.support.compare import pixel_gap
 
 GREY = np.random.default_rng(0).integers(0, 256, (12, 20), np.uint8)
@@ -225,3 +225,12 @@ def test_what_cannot_be_read_is_named(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=f"{name}.*{cause}"):
             read_image(tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "webp"])
+def test_a_lossy_file_keeps_a_small_profile_and_applies_a_large_one(kind):
+    small = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    for stored, kept in (small, small), (small.ljust(1_500_000, b"\0"), None):
+        COLOUR.save(file := io.BytesIO(), "PNG", icc_profile=stored)
+        written = Image.open(io.BytesIO(encode_lossy(read_image(file), kind, 90)))
+        assert written.info.get("icc_profile") == kept

@@ -54,6 +54,7 @@ class Hub(ThreadingHTTPServer):
         self.history = {}  # earlier commit: folder
         self.requests = []
         self.downloads = []
+        self.corrupted = []  # files, once for each download that is to arrive damaged
         self.failures = {}  # the end of a request's path: (status, the hub's error code)
 
 
@@ -84,9 +85,13 @@ class HubHandler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.downloads.append(file)
         content = (folder / file).read_bytes()
-        return self.reply(
-            200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
-        )
+        tag = hashlib.sha256(content).hexdigest()
+        if file.endswith(".json"):  # git keeps the small files
+            tag = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+        if self.command == "GET" and file in hub.corrupted:
+            hub.corrupted.remove(file)
+            content = content[:-1] + bytes([content[-1] ^ 42])
+        return self.reply(200, content, {"X-Repo-Commit": commit, "ETag": tag})
 
     do_HEAD = do_GET
 

@@ -14,7 +14,7 @@ from hoifast.loading.source import DEFAULT_MODEL, DEFAULT_MODELS
 from hoifast.perception import maskrcnn, pose
 from hoifast.perception.parts import PARTS
 from tests.loading.conftest import COMMIT
-from tests.loading.helpers import CHECKER, refused
+from tests.loading.helpers import CHECKER, UNET, refused
 from tests.support.checkpoints import random_pipeline, random_xl_pipeline
 from tests.support.families import random_sd3
 
@@ -60,6 +60,14 @@ def test_everything_starts_offline_from_a_moved_folder(hub, tmp_path, monkeypatc
         pipeline.warmup()
         assert pipeline.generate("a horse", steps=1, rounds=0).origin.revision == COMMIT
     assert not hub.requests
+
+
+def test_fetching_again_mends_a_corrupt_file(hub, tiny_folder, tmp_path):
+    fetch(tmp_path / "models", "--model", NAME, "--task", "generate")
+    (file,) = (tmp_path / "models").rglob(UNET)
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    fetch(tmp_path / "models", "--model", NAME, "--task", "generate")
+    assert file.read_bytes() == (tiny_folder / UNET).read_bytes()
 
 
 def test_what_was_not_fetched_is_named_and_not_downloaded(hub, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from hoifast.errors import HoifastError
 from hoifast.loading.checkpoint import load_checkpoint
@@ -91,6 +91,23 @@ def test_a_damaged_file_in_the_cache_is_fetched_again(hub, original):
     hub.downloads.clear()
     assert_same_networks(load_checkpoint(locate(NAME)), original)
     assert hub.downloads == [UNET]
+
+
+@pytest.mark.parametrize("links", [True, False], ids=["links", "copies, as on Windows"])
+def test_a_corrupt_download_of_the_right_length_is_never_kept(hub, original, monkeypatch, links):
+    monkeypatch.setattr(file_download, "are_symlinks_supported", lambda *_, **__: links)
+    hub.corrupted = [UNET, UNET, "vae/config.json"]
+    with refused(UNET, "damaged", kind=HoifastError):
+        locate(NAME)
+    assert_same_networks(load_checkpoint(locate(NAME)), original)
+    assert not hub.corrupted
+
+
+def test_an_export_is_named_as_one(folder):
+    (folder / UNET).rename(folder / "unet/openvino_model.xml")
+    (folder / TWINS[3]).unlink()
+    with refused("OpenVINO", "original"):
+        locate(folder)
 
 
 def test_failures_name_their_cause(hub, monkeypatch):

@@ -146,3 +146,10 @@ def test_an_engine_that_was_named_cannot_be_dropped_in_silence():
     add_lora((stock := random_pipeline()).unet)
     with pytest.raises(InputError, match=r"onnx.*unfused LoRA"):
         adopted(stock, engine="onnx")
+
+
+@pytest.mark.parametrize("part", ["text_encoder", "tokenizer", "vae", "unet", "scheduler"])
+def test_a_missing_part_is_named(part):
+    setattr(stock := random_pipeline(), part, None)
+    with pytest.raises(InputError, match=f"has no {part}:"):
+        Pipeline.from_pipe(stock).generate("a person", steps=1, rounds=0)

@@ -128,3 +128,14 @@ def test_a_local_model_that_was_changed_in_place_is_named_when_its_picture_is_re
     stock.save_pretrained(tmp_path / "model")
     with load(tmp_path / "model") as pipeline:
         assert "was made with the model" in " ".join(pipeline.generate(read_request(picture)).warnings)
+
+
+def test_schnell_takes_four_steps_for_a_draft_and_a_candidate():
+    pipe = Pipeline.from_pipe(
+        random_flux(guidance_embeds=False), detector=FixedDetector(), safety_checker=False
+    )
+    drafts = [
+        pipe.generate(PROMPT, width=16, height=16, rounds=0, fast=fast).request for fast in (False, True)
+    ]
+    assert [each.steps for each in drafts] == [4, 4]
+    assert pipe.refine(PHOTO, PROMPT, rounds=0).request.resample_steps == 4

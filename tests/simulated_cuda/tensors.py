@@ -30,7 +30,9 @@ class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, host):
+    def __new__(cls, host, requires_grad=None):
+        if requires_grad is not None:  # accelerate takes a parameter's type for `Parameter`
+            return torch.nn.Parameter(host, requires_grad)
         self = torch.Tensor._make_wrapper_subclass(
             cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=CUDA
         )

@@ -18,11 +18,16 @@ def _finished(kind, vae, **parts):
     return pipeline
 
 
-def random_flux():
+def random_flux(guidance_embeds=True, **sizes):
     """Its own size is 256×256: FLUX's pipelines take 128 latent pixels for granted."""
     torch.manual_seed(0)
     tokenizer = letter_tokenizer()
-    sizes = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
+    sizes = {
+        "num_layers": 1,
+        "num_single_layers": 1,
+        "attention_head_dim": 8,
+        "num_attention_heads": 2,
+    } | sizes
     widths = {"in_channels": 16, "joint_attention_dim": 16, "pooled_projection_dim": 16}
     return _finished(
         diffusers.FluxPipeline,
@@ -34,7 +39,7 @@ def random_flux():
         ),
         tokenizer_2=tokenizer,
         transformer=diffusers.FluxTransformer2DModel(
-            **sizes, **widths, axes_dims_rope=[2, 2, 4], guidance_embeds=True
+            **sizes, **widths, axes_dims_rope=[2, 2, 4], guidance_embeds=guidance_embeds
         ),
     )
 
