@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 from hoifast import prompts
 from hoifast.errors import InputError, check_version
 from hoifast.imaging.origin import Origin, stem
-from hoifast.imaging.reading import ImageSource, name_of, read_chunks
+from hoifast.imaging.reading import COLOURS, ImageSource, name_of, read_chunks
 from hoifast.imaging.recipe import with_field
 from hoifast.imaging.recipe_text import Compressed, rewritten
 from hoifast.request import InpaintRequest, Request, SamplerName
@@ -126,15 +126,16 @@ def encode(image: Image.Image, settings: Settings | None = None) -> bytes:
 def revised(image: Image.Image, **changes: Any) -> bytes:
     """The file of a result that `read_photo` read, with `job_hash` or fields of its last settings changed."""
     settings = read_settings(image)
-    origin = settings.origin.model_copy(
-        update={"job_hash": changes.pop("job_hash", settings.origin.job_hash)}
-    )
-    settings = settings.model_copy(update={"origin": origin, **changes})
+    if "job_hash" in changes:
+        changes["origin"] = settings.origin.model_copy(update={"job_hash": changes.pop("job_hash")})
+    settings = settings.model_copy(update=changes)
     return _encoded(image, read_chunks(image) | {KEY: settings.model_dump_json()})
 
 
 def _encoded(image: Image.Image, chunks: dict[str, str]) -> bytes:
     info = PngInfo()
+    for kind, data in image.info.get(COLOURS, {}).items():
+        info.add(kind, data)
     for name, text in chunks.items():
         if isinstance(text, Compressed):
             info.add(text.kind, name.encode("latin-1") + b"\0" + text.payload)

@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, TiffImagePlugin
 from hoifast.errors import InputError
 from hoifast.files import absolute
 from hoifast.imaging.arrays import Array, from_array
-from hoifast.imaging.recipe_text import Compressed, recipe_chunks, text_chunks
+from hoifast.imaging.recipe_text import TEXT_KINDS, Compressed, by_name, png_chunks, recipe_chunks
 
 MAX_PIXELS = 100_000_000
 LARGE_PROFILE = 100_000  # bytes
@@ -25,6 +25,8 @@ FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")  # Pillow's own;
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 HEIC_HEADER = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
 ANIMATED = "animated"  # in the `info` of a picture whose file has more frames
+COLOURS = "colour_chunks"  # in that of a PNG that states its colours without a profile
+_COLOUR_KINDS = b"cICP", b"sRGB", b"gAMA", b"cHRM"
 UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -61,7 +63,8 @@ def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: b
     image = decode(source, max_pixels=max_pixels, may_turn=may_turn)
     photo, profile = to_rgb(image), image.info.get("icc_profile")
     photo = photo.copy() if photo is image else photo  # which is the caller's, or remembers its EXIF data
-    photo.info = {**recipe_chunks(image)} | ({ANIMATED: True} if ANIMATED in image.info else {})
+    kept = (ANIMATED,) if profile and image.mode[0] not in "RP" else (ANIMATED, COLOURS)
+    photo.info = {**recipe_chunks(image), **{key: image.info[key] for key in kept if key in image.info}}
     if profile and profile[16:20] == b"RGB " and image.mode[0] in "RP":
         photo.info["icc_profile"] = profile
     _photos[id(photo)] = photo
@@ -143,12 +146,16 @@ def decode(
     name = name_of(source, role)
     with _opened(source, name, max_pixels) as image:
         is_animated = image.format in FORMATS and getattr(image, "is_animated", False)
-        chunks, was_turned = _text_chunks(image), _load(image)
+        chunks, was_turned = _png_chunks(image, TEXT_KINDS + _COLOUR_KINDS), _load(image)
     if is_animated:
         image.info[ANIMATED] = True
-    for key, chunk in chunks.items():
-        if chunk and isinstance(image.info.get(key), str):
-            image.info[key] = Compressed.of(image.info[key], chunk)
+    if colours := {kind: data[:32] for kind, data in chunks if kind in _COLOUR_KINDS}:
+        image.info[COLOURS] = colours
+    for key, (kind, payload) in by_name(chunks).items():
+        if (kind == b"zTXt" or (kind, payload[:1]) == (b"iTXt", b"\1")) and isinstance(
+            image.info.get(key), str
+        ):
+            image.info[key] = Compressed.of(image.info[key], (kind, payload))
 
     turn = UPRIGHT.get(_orientation(image))
     if (was_turned or turn is not None) and not may_turn:
@@ -165,13 +172,14 @@ def decode(
 def read_chunks(source: ImageSource) -> dict[str, str]:
     """A PNG's text, or what a photo has kept. Pixels are decoded only if some of the text follows them."""
     with _opened(source, name_of(source), MAX_PIXELS) as image:
-        if _text_chunks(image).keys() - image.info.keys():
+        if by_name(_png_chunks(image, TEXT_KINDS)).keys() - image.info.keys():
             image.load()
     return {str(name): text for name, text in image.info.items() if isinstance(text, str)}
 
 
-def _text_chunks(image: Image.Image) -> dict[str, tuple[bytes, bytes] | None]:
-    return text_chunks(image.fp) if isinstance(image, PngImagePlugin.PngImageFile) and image.fp else {}
+def _png_chunks(image: Image.Image, kinds: tuple[bytes, ...]) -> list[tuple[bytes, bytes]]:
+    is_unread = isinstance(image, PngImagePlugin.PngImageFile) and image.fp
+    return list(png_chunks(image.fp, kinds)) if is_unread else []
 
 
 @contextmanager

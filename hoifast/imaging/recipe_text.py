@@ -8,7 +8,7 @@ import html
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import IO, Self
 
@@ -20,17 +20,19 @@ RECIPE_WORDS = re.compile(
     re.IGNORECASE,
 )
 _POSITION = re.compile(  # its name, and the numbers after it
-    r"(gps.?(?:lat|lon|pos|info|coord)[a-z]{0,9}|(?:gps|geo|location|lat|lon|lng|itude)(?=\W{1,6}\d{1,3}\.\d{3}))"
+    r"(gps.?(?:lat|lon|pos|info|coord)[a-z]{0,9}"
+    r"|(?<![a-z])(?:gps|geo|location|lat|lon|lng|latitude|longitude)(?=\W{1,6}\d{1,3}\.\d{3}))"
     r"((?:deg|(?<![a-z])[NSEW](?![a-z])|[^a-z}\n]){1,200})",
     re.IGNORECASE,
 )
 # PNG's standard keywords, the copies of EXIF fields that converters make, and Pillow's note on a TIFF.
 _SHARED_NAME = re.compile(
-    r"^(title|author|artist|description|copyright|software|disclaimer|warning|source|make|(?-i:Model)|label"
-    r"|compression)$|:|comment|caption|keywords|date|time|gps|geo|location|position|place|city|country"
-    r"|address|[lt]\w+itude|camera|lens|serial|owner|exif",
+    r"^(title|author|description|disclaimer|warning|source|label|compression)$|:|comment|caption|keywords|date"
+    r"|time|gps|geo|location|position|place|city|country|address|itude|camera|lens|serial|owner|exif"
+    rf"|(?-i:^({'|'.join(ExifTags.Base.__members__)}|ISO)$)",
     re.IGNORECASE,
 )
+TEXT_KINDS = b"tEXt", b"zTXt", b"iTXt"
 _XMP, _HEX = "XML:com.adobe.xmp", "Raw profile type"
 _TAGS = ("UserComment", "ImageDescription", "Make", "Model", "MakerNote", "XPComment", "Copyright")
 _NAMED = re.compile(r"(prompt|workflow): ?(\{.*)", re.IGNORECASE | re.DOTALL)  # ComfyUI's, in EXIF
@@ -49,17 +51,20 @@ class Compressed(str):
         return made
 
 
-def text_chunks(file: IO[bytes]) -> dict[str, tuple[bytes, bytes] | None]:
-    """The names of a PNG file's text chunks, with the kind and payload of the compressed ones."""
-    chunks, place = {}, 8
+def png_chunks(file: IO[bytes], kinds: Container[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    """The kind and data of those chunks. Pillow keeps neither."""
+    place = 8
     while file.seek(place) and len(header := file.read(8)) == 8 and header[4:] != b"IEND":
         length, kind = struct.unpack(">I4s", header)
         place += length + 12
-        if kind in (b"tEXt", b"zTXt", b"iTXt"):
-            name, _, payload = file.read(min(length, 2**27)).partition(b"\0")
-            is_compressed = kind == b"zTXt" or (kind == b"iTXt" and payload[:1] != b"\0")
-            chunks[name.decode("latin-1")] = (kind, payload) if is_compressed else None
-    return chunks
+        if kind in kinds:
+            yield kind, file.read(min(length, 2**27))
+
+
+def by_name(chunks: list[tuple[bytes, bytes]]) -> dict[str, tuple[bytes, bytes]]:
+    """The kind and payload of the text chunks. Of two with one name the last counts, as in Pillow."""
+    texts = ((kind, *data.partition(b"\0")) for kind, data in chunks if kind in TEXT_KINDS)
+    return {name.decode("latin-1"): (kind, payload) for kind, name, _, payload in texts}
 
 
 def recipe_chunks(image: Image.Image) -> dict[str, str]:

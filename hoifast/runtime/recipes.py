@@ -49,10 +49,8 @@ def _with_clip_skip(loaded: LoadedModel, clip_skip: int | None) -> LoadedModel:
             text = loaded.model.text.with_clip_skip(clip_skip)
             loaded.photo_safety()  # or each copy would load a checker of its own
             loaded = copy.copy(loaded)
-            loaded.model, loaded.origin = (
-                copy.copy(loaded.model),
-                loaded.origin.model_copy(update={"clip_skip": clip_skip}),
-            )
+            loaded.origin = loaded.origin.model_copy(update={"clip_skip": clip_skip})
+            loaded.model = copy.copy(loaded.model)
             loaded.model.text = text
     return loaded
 

@@ -67,6 +67,7 @@ def some_file(rng, recipe):
         "Model": "Canonikon",
         "exif:GPSLatitude": "48.8584",
         "LensSerial": "SN20471",
+        "Make": "Canonikon",
         "note": "GPS: 48.8584 N, 2.2945 E",
         "XML:com.adobe.xmp": options["xmp"].decode(),
     }.items():
@@ -107,7 +108,7 @@ def test_a_recipe_in_any_chunk_or_encoding_stays_and_no_place_or_camera_does():
 
 
 def test_text_under_a_programs_own_name_stays_whatever_it_says():
-    chunks = {"smproj": "AAEC/w==", "dream": "a horse -s 50"}
+    chunks = {"smproj": "AAEC/w==", "dream": "a horse -s 50", "workflow": '{"epsilon": 0.001}'}
     assert text_of(result_of(as_png(PICTURE, **chunks))).items() > chunks.items()
 
 
@@ -156,3 +157,14 @@ def test_settings_are_read_without_the_pixels_and_after_them():
     assert read_settings(file[: file.index(b"IDAT") + 6]).request == SETTINGS.request
     plain, start, end = as_png(PICTURE), file.index(b"tEXt") - 4, file.index(b"IDAT") - 4
     assert read_settings(plain[:-12] + file[start:end] + plain[-12:]).request == SETTINGS.request
+
+
+def test_colours_that_a_png_states_without_a_profile_are_stated_again():
+    info, stated = (
+        PngInfo(),
+        {b"gAMA": (100_000).to_bytes(4), b"cHRM": bytes(range(32)), b"cICP": b"\x0c\x0d\0\1"},
+    )
+    for kind, data in stated.items():
+        info.add(kind, data)
+    PICTURE.save(file := io.BytesIO(), "PNG", pnginfo=info)
+    assert all(kind + data in result_of(result_of(file)) for kind, data in stated.items())
