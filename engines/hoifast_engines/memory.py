@@ -1,8 +1,5 @@
 """What fits on a device. Work is sized beforehand, because Windows' driver spills where others refuse."""
 
-import ctypes
-import platform
-
 import psutil
 import torch
 
@@ -42,9 +39,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     """MPS raises a plain `RuntimeError`, with the second message for a single tensor that is too large."""
     on_mps = str(error).startswith(("MPS backend out of memory", "Invalid buffer size"))
     return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and on_mps)
-
-
-def trim_heap() -> None:
-    """Mixed sizes leave holes in glibc's heap that it never gives back unasked."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from hoifast.distributed import AHEAD, AT_ONCE
 from hoifast.errors import InputError, Option, needs_extra
-from hoifast.runtime import openmp
+from hoifast_engines.host import release_thread_team
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,7 +65,7 @@ def _here(make_worker: Callable[[], Callable[[T], R]], chunks: Iterable[T]) -> G
         try:
             return worker(chunk)
         finally:
-            openmp.release_thread_team()  # idle, it would slow the chunks that are still running
+            release_thread_team()  # idle, it would slow the chunks that are still running
 
     try:
         futures = deque(threads.submit(work, chunk) for chunk in first)

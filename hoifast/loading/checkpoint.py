@@ -1,5 +1,6 @@
 """Reads a located checkpoint into diffusers' and transformers' networks."""
 
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -111,6 +112,7 @@ def load_checkpoint(
     if probed:
         _settle_sd2(checkpoint, source)
 
+    gc.collect()  # diffusers' loader leaves a cycle that holds the weights, and lowering could not free them
     encoders = [encoder for _, encoder in checkpoint.clips]
     for lora in [*loras, *([adapter.lora] if adapter and adapter.lora else [])]:
         merge_lora(lora, checkpoint.unet, *encoders)

@@ -143,7 +143,7 @@ def _load(path: Path) -> detection.MaskRCNN:
     model.rpn.anchor_generator = AnchorGenerator(anchors.sizes, anchors.aspect_ratios)
     try:
         if path.suffix.lower() == ".safetensors":
-            state = safetensors.torch.load_file(path)
+            state = safetensors.torch.load_file(path, backend="pread")  # so that each part can be freed
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
         model.load_state_dict(state, assign=True)

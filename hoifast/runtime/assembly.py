@@ -29,6 +29,7 @@ from hoifast_engines.autoencoder import wide_dtype
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Engine, Networks
+from hoifast_engines.host import trim_heap
 
 if TYPE_CHECKING:
     from hoifast.loading.adapter import Adapter
@@ -99,7 +100,7 @@ def _from_checkpoint(
         consumes=True,
         lora_targets=lora_targets(checkpoint),
     )
-    memory.trim_heap()
+    trim_heap()
     engine = _engine(networks, spec.engine, runtime, notes)
     with engine.exclusive():
         parameters = sum(encoder.num_parameters() for _, encoder in checkpoint.clips)

@@ -14,10 +14,10 @@ from typing import Any, Generic, TypeVar
 from hoifast.errors import DeadlineExceeded, HoifastError, InputError, NotFinite, Option, PipelineClosed
 from hoifast.methods.job import Job
 from hoifast.perception.perceiver import Perceiver
-from hoifast.runtime import openmp
 from hoifast.runtime.executor import JobHandle, OnProgress, Progress, step_batch
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.engine import Engine
+from hoifast_engines.host import release_thread_team
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ class Scheduler:
             and group.waiting[0].device.type == "cpu"
             and threading.current_thread() is not self._thread
         ):
-            openmp.release_thread_team()
+            release_thread_team()
         with self._changed:
             if self._closing.is_set():
                 raise PipelineClosed
@@ -211,7 +211,7 @@ class Scheduler:
             ended = [(handle, group.timeout) for group in late for handle in group.unfinished()]
             batches = {} if late else self._admit()
             if not (ending or late or batches):
-                openmp.release_thread_team()  # or it would slow the caller's own networks
+                release_thread_team()  # or it would slow the caller's own networks
                 first = min((group.deadline for group in self._groups), default=math.inf)
                 self._changed.wait(min(first - now, threading.TIMEOUT_MAX))
         # Futures run their callbacks, so they are settled outside the lock.

@@ -20,7 +20,7 @@ from hoifast.server.bodies import Body
 from hoifast.server.errors import Refusal
 from hoifast.server.limits import Limits
 from hoifast.server.metrics import Metrics
-from hoifast_engines.memory import trim_heap
+from hoifast_engines.host import trim_heap
 
 if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torchvision.models.detection import maskrcnn_resnet50_fpn_v2
 
 from hoifast.perception.maskrcnn import LABELS
-from hoifast_engines.memory import trim_heap
+from hoifast_engines.host import trim_heap
 from tests.support.checkpoints import (
     SD2_INPAINT,
     SD15,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from diffusers import DiffusionPipeline
 
-from hoifast_engines.memory import trim_heap
+from hoifast_engines.host import trim_heap
 from tests.benchmarks import files
 
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from hoifast_engines import cache
 from hoifast_engines.autoencoder import is_finite
-from hoifast_engines.backends.openvino.converted import Converted
+from hoifast_engines.backends.openvino.converted import Converted, Deferred
 from hoifast_engines.backends.openvino.graph import Graph, shared, storage_of
 from hoifast_engines.backends.openvino.library import ov
 from hoifast_engines.backends.openvino.operations import Convolution, operations
@@ -21,7 +21,7 @@ from hoifast_engines.backends.pytorch import Backend
 from hoifast_engines.backends.runners import Network, Outputs, Rows, Runner
 from hoifast_engines.errors import EngineError, Message, Option, one_line
 from hoifast_engines.graph_spec import GraphSpec, Profile, cache_key
-from hoifast_engines.memory import trim_heap
+from hoifast_engines.host import trim_heap
 from hoifast_engines.verification import compare
 from hoifast_kernels.operations import REFERENCE
 
@@ -53,9 +53,11 @@ class OpenVinoBackend(Backend):
     def weights_changed(self) -> None:
         self._convolution.follow_changes()
 
-    @torch.no_grad()
     def convert(self, name: str, network: nn.Module, example: Any) -> nn.Module:
-        with self.attempt(name):
+        return Deferred(partial(self._convert, name, network, example))
+
+    def _convert(self, name: str, network: nn.Module, example: Any) -> Callable[[Any], Any]:
+        with self.attempt(name), torch.inference_mode(False), torch.no_grad():
             converted = Converted(self.core, _options(), network, example)
             actual, expected = (tuple(tree_leaves(each(example))) for each in (converted, network))
             compare(self.name, {name: (actual, expected)}, torch.float32)
@@ -142,6 +144,8 @@ class Graphs:
         self.programs.move_to_end(shapes)
         if len(self.programs) > self.scratches:
             list(self.programs.values())[-1 - self.scratches].compiled.release_memory()
+        if not self.scratches:
+            trim_heap()
         if len(self.programs) > GRAPHS and not self.backend.warmed:
             self.programs.popitem(last=False)
 

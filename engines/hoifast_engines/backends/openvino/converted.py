@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
 from hoifast_engines.backends.openvino.library import ov
+from hoifast_engines.host import trim_heap
 
 
 class _Flattened(nn.Module):
@@ -20,18 +22,31 @@ class _Flattened(nn.Module):
         return tuple(tree_leaves(self.network(self.structure.unflatten(maps))))
 
 
-class Converted(nn.Module):
+class Converted:
     """`network` in fp32, for maps of any size. They may come and go in lists and dicts, as in `example`."""
 
     def __init__(self, core: ov.Core, options: dict[str, Any], network: nn.Module, example: Any) -> None:
-        super().__init__()
         self.structure = tree_flatten(network(example))[1]
         with warnings.catch_warnings(action="ignore"):
             model = ov.convert_model(_Flattened(network, example), example_input=tuple(tree_leaves(example)))
-        self.compiled, self._lock = core.compile_model(model, "CPU", options), threading.Lock()
+        self.compiled = core.compile_model(model, "CPU", options)
+
+    def __call__(self, maps: Any) -> Any:
+        outputs = self.compiled([each.contiguous().numpy() for each in tree_leaves(maps)]).to_tuple()
+        self.compiled.release_memory()
+        trim_heap()
+        return self.structure.unflatten([torch.from_numpy(each) for each in outputs])
+
+
+class Deferred(nn.Module):
+    """What `make` returns, from the first call on, so that sampling starts sooner. Threads take turns."""
+
+    def __init__(self, make: Callable[[], Callable[[Any], Any]]) -> None:
+        super().__init__()
+        self._network, self._lock = make, threading.Lock()
 
     def forward(self, maps: Any) -> Any:
         with self._lock:
-            outputs = self.compiled([each.contiguous().numpy() for each in tree_leaves(maps)]).to_tuple()
-            self.compiled.release_memory()
-        return self.structure.unflatten([torch.from_numpy(each) for each in outputs])
+            network = self._network()
+            self._network = lambda: network  # which lets go of the original
+            return network(maps)

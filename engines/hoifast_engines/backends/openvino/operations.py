@@ -133,10 +133,10 @@ def group_norm(
     silu: bool,
 ) -> Tensor:
     """From each channel's moments. OpenVINO's own would transpose the map to channels-first and back."""
-    y = (x if skip is None else torch.cat([x, skip], -1)).flatten(1, 2).float()
-    mean = y.mean([1], True)
-    deviation = y - mean
-    variance = (deviation * deviation).mean([1], True).unflatten(2, (groups, -1))
+    y = (x if skip is None else torch.cat([x, skip], -1)).flatten(1, 2)
+    mean = y.mean([1], True)  # summed in fp32, whatever the map's precision
+    deviation, mean = y - mean, mean.float()
+    variance = (deviation * deviation).mean([1], True).float().unflatten(2, (groups, -1))
     centre = (mean + shift[:, None]).unflatten(2, (groups, -1))
     offset = centre - centre.mean([3], True)
     scale = ((variance + offset * offset).mean([3], True) + eps).rsqrt() * weight.view(groups, -1)

@@ -1,6 +1,13 @@
-"""Keeps two threads' OpenMP teams from slowing each other."""
+"""Gives back what the C runtime keeps idle. torch is not imported, so a server can listen before it loads."""
 
 import ctypes
+import platform
+
+
+def trim_heap() -> None:
+    """Mixed sizes leave holes in glibc's heap that it never gives back unasked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release_thread_team() -> None:
