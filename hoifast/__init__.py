@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from hoifast.perception.scene import Scene as Scene
     from hoifast.pipeline import Pipeline as Pipeline
     from hoifast.presets import Guidance as Guidance
+    from hoifast.repairing.loop import repair as repair
+    from hoifast.repairing.pose_critic import PoseCritic as PoseCritic
+    from hoifast.repairing.records import CannotJudge as CannotJudge
+    from hoifast.repairing.records import Region as Region
+    from hoifast.repairing.records import Verdict as Verdict
     from hoifast.request import InpaintRequest as InpaintRequest
     from hoifast.request import Request as Request
     from hoifast.result import Analysis as Analysis
@@ -31,6 +36,7 @@ __version__ = "0.3.0"
 # Imported on first use, because torch takes seconds and `hoifast --help` should not.
 _HOMES = {
     "Analysis": "result",
+    "CannotJudge": "repairing.records",
     "DeadlineExceeded": "errors",
     "Detector": "perception.instances",
     "Guidance": "presets",
@@ -43,13 +49,17 @@ _HOMES = {
     "NotFinite": "errors",
     "OutOfMemory": "errors",
     "Pipeline": "pipeline",
+    "PoseCritic": "repairing.pose_critic",
     "Progress": "runtime.executor",
+    "Region": "repairing.records",
     "Request": "request",
     "Result": "result",
     "Round": "rounds",
     "Scene": "perception.scene",
+    "Verdict": "repairing.records",
     "read_history": "imaging.png",
     "read_settings": "imaging.png",
+    "repair": "repairing.loop",
 }
 __all__ = list(_HOMES)
 

@@ -18,10 +18,11 @@ from hoifast.imaging.reading import ImageSource
 from hoifast.loading.source import Lora, ModelTask
 from hoifast.loading.spec import ModelSpec, check_batch_size
 from hoifast.methods.job import Job
-from hoifast.methods.repair import Score
+from hoifast.methods.repair import Judges, Score
 from hoifast.perception.instances import Detector
 from hoifast.perception.pose import PoseModel
 from hoifast.presets import PartName
+from hoifast.repairing.records import Critic, Regions
 from hoifast.request import (
     DtypeName,
     EngineName,
@@ -45,12 +46,15 @@ from hoifast_engines.device import device_lock
 from hoifast_engines.engine import Engine
 
 T = TypeVar("T")
+JUDGES = "score", "critic", "regions"
 
 
 class CallOptions(RequestOptions, TensorOptions, total=False):
     """The fields of a `Request`, and how the call runs."""
 
     score: Score | None  # replaces the pose score: a finite number from (image, scene), higher for better
+    critic: Critic | None  # replaces `PoseCritic`, which finds the regions and ranks their candidates
+    regions: Regions | None  # what to repaint, or a function that finds it in a picture
     progress: OnProgress | None  # gets a `Progress` after each step
     timeout: float | None  # the most seconds that the call may take, waiting included
 
@@ -153,7 +157,7 @@ class Pipeline:
     # Calls that wait. `progress` runs in the caller's thread, and raising from it cancels the call.
 
     def generate(self, prompt: str | Request, **options: Unpack[CallOptions]) -> Result:
-        """Makes a picture of `prompt`, and repairs its weak joints and contacts."""
+        """Makes a picture of `prompt`, and repairs its limbs and contacts."""
         return self._wait(self._generating([prompt], options), options)
 
     def refine(
@@ -168,7 +172,7 @@ class Pipeline:
     def analyze(
         self, image: ImageSource, prompt: str | Request = "", **options: Unpack[RequestOptions]
     ) -> Analysis:
-        """Scores a picture and lists its weak parts, as `refine` would see them. It changes nothing."""
+        """Scores a picture and lists its parts of low confidence. It changes nothing."""
         (analysis,) = self._stream(jobs.analyze(self.models, image, Request.of(prompt, options)), {})
         return analysis
 
@@ -267,7 +271,7 @@ class Pipeline:
     ) -> Future[list[Result]]:
         """Requests that differ only in how they improve a draft share it, and what was found in it."""
         group = jobs.variants(
-            self.models, _requests(requests, options), options.get("score"), tensors_in(options)
+            self.models, _requests(requests, options), _judges(options), tensors_in(options)
         )
         return self._submit(group, options)[0]
 
@@ -351,17 +355,15 @@ class Pipeline:
         self.close()
 
     def _generating(self, prompts: Iterable[Request | str], options: CallOptions) -> JobGroup:
-        return jobs.generate(
-            self.models, _requests(prompts, options), options.get("score"), tensors_in(options)
-        )
+        return jobs.generate(self.models, _requests(prompts, options), _judges(options), tensors_in(options))
 
     def _refining(
         self, image: ImageSource, prompt: str | Request | None, options: RefineCallOptions
     ) -> JobGroup:
-        request = Request.of(prompt or "", _fields(options, "mask", "score"))
-        score, mask = options.get("score"), options.get("mask")
+        request = Request.of(prompt or "", _fields(options, "mask", *JUDGES))
+        judges, mask = _judges(options), options.get("mask")
         return jobs.refine(
-            self.models, image, request, score, mask, tensors_in(options), has_prompt=prompt is not None
+            self.models, image, request, judges, mask, tensors_in(options), has_prompt=prompt is not None
         )
 
     def _inpainting(
@@ -424,8 +426,12 @@ class Pipeline:
 def _requests(prompts: Iterable[Request | str], options: CallOptions) -> list[Request]:
     if isinstance(prompts, str):
         raise InputError("give a list of prompts or requests, or call generate for one prompt")
-    fields = _fields(options, "score")
+    fields = _fields(options, *JUDGES)
     return [Request.of(prompt, fields) for prompt in prompts]
+
+
+def _judges(options: Mapping[str, Any]) -> Judges:
+    return Judges(*map(options.get, JUDGES))
 
 
 def _fields(options: Mapping[str, Any], *others: str) -> dict[str, Any]:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hoifast.errors import HoifastError
+from hoifast.errors import HoifastError, InputError
 from hoifast.imaging import png
 from hoifast.imaging.composite import Composite
-from hoifast.rounds import Repaired, Round, Trace
+from hoifast.rounds import Round, Trace
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from hoifast.perception.findings import Finding
+    from hoifast.perception.findings import Finding, Repaired
     from hoifast.perception.scene import Scene
+    from hoifast.repairing.records import Outcome, Repair
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Analysis:
 
     @property
     def weak(self) -> tuple[Finding, ...]:
-        """Those that `refine` would resample."""
+        """Those that are in view. Low confidence does not show that a limb is broken."""
         return tuple(each for each in self.findings if each.state == "weak")
 
 
@@ -44,8 +44,8 @@ class Result:
     timings: dict[str, float]  # seconds of wall time, which the images of a batch share
     warnings: tuple[str, ...]
     trace: Trace | None = None
-    best_round: int = 0  # the first of the highest score, unless the user said what to repaint
-    repairs: tuple[Repaired, ...] = ()
+    best_round: int = 0  # the repair's, if it changed anything, and else the first of the highest score
+    repair: Repair | None = None  # the regions and their candidates, if the method resamples
 
     @property
     def image(self) -> Image | None:
@@ -62,20 +62,49 @@ class Result:
         return self.best_round > 0
 
     @property
+    def outcome(self) -> Outcome | None:
+        """None for an inpainting, or if `flagged`."""
+        if self.flagged or self.origin.task == "inpaint":
+            return None
+        return "repaired" if self.changed else "could not be judged" if self._unjudged else "left alone"
+
+    @property
     def summary(self) -> str:
-        """What happened, such as "repaired the left knee, 0.21 → 0.93" or "unchanged"."""
+        """What happened, such as "repaired the left leg" or "unchanged"."""
         first, best = self.rounds[0], self.rounds[self.best_round]
-        if self.flagged:
-            return "withheld by the safety checker"
-        if self.origin.task == "inpaint" or best.requested:
-            return "repainted the marked region"
+        if self.outcome is None:
+            return "withheld by the safety checker" if self.flagged else "repainted the marked region"
         if not self.changed:
-            return "unchanged"
-        if not self.repairs:
-            return f"raised the score, {first.score:.3f} → {best.score:.3f}"
-        worst = sorted(self.repairs, key=lambda each: each.before)
-        more = [f"{len(worst) - 2} more joints"] if len(worst) > 3 else []
-        return "repaired " + "; ".join([*map(str, worst[: 2 if more else 3]), *more])
+            return f"could not be judged: {self._unjudged}" if self._unjudged else "unchanged"
+        if self.repair and best.attempts:
+            return self.repair.summary
+        slight = best.gain_over(first) < 0.001
+        return "raised the score" + (
+            " by under 0.001" if slight else f", {first.score:.3f} → {best.score:.3f}"
+        )
+
+    @property
+    def repairs(self) -> tuple[Repaired, ...]:
+        """The weak joints and hands that are better in `image`."""
+        from hoifast.perception.findings import repaired
+
+        first, best = self.rounds[0].scene, self.rounds[self.best_round].scene
+        return tuple(repaired(first, best, faces=self.request.faces)) if first and best else ()
+
+    @property
+    def _unjudged(self) -> str | None:
+        if (scene := self.rounds[0].scene) is None:
+            return "no round of repair was asked for"
+        return self.repair.unjudged if self.repair else None if scene.people else "no person was found"
+
+    def choose(self, attempt: int, candidate: int | None) -> Result:
+        """With another candidate of `repair.attempts[attempt]`, or with None the original. Not scored."""
+        if self.repair is None or (start := self.rounds[-1].start) is None:
+            raise InputError("no region was resampled, so there is no candidate to choose")
+        repair, earlier = self.repair.choose(attempt, candidate), self.rounds[:-1]
+        last = Round(repair.picture, attempts=repair.attempts, start=start)
+        best = len(earlier) if repair.outcome == "repaired" else earlier.index(start)
+        return replace(self, rounds=(*earlier, last), best_round=best, repair=repair)
 
     @property
     def seed(self) -> int:
@@ -98,7 +127,6 @@ class Result:
         """One picture of what was found, what was guided, and what came of it."""
         from hoifast.explain.inpainting import explain_inpainting
         from hoifast.explain.rounds import explain
-        from hoifast.perception.findings import find
 
         picture, box = Composite.of(self._unflagged(self.best_round).picture), self.rounds[0].box
         if self.trace is not None and box is not None:
@@ -106,11 +134,7 @@ class Result:
                 self.trace, picture.view(box, self.trace.before.size), self.request, self.warnings
             )
         start = "Input" if self.origin.task == "refine" else "Draft"
-        request = self.request
-        as_asked = partial(find, faces=request.faces, min_confidence=request.min_confidence)
-        return explain(
-            self.rounds, self.best_round, request.prompt, start, resamples=request.resamples, find=as_asked
-        )
+        return explain(self.rounds, self.best_round, self.request.prompt, start)
 
     def to_json(self) -> dict[str, Any]:
         record = {
@@ -126,6 +150,7 @@ class Result:
             placed = {name: getattr(self.request, name) for name in ("object", "placement")}
             return record | placed | {"adapter": self.origin.adapter, "crop": self.rounds[0].box}
         record |= {
+            "outcome": self.outcome,
             "summary": self.summary,
             "changed": self.changed,
             "repairs": list(map(asdict, self.repairs)),
@@ -134,7 +159,7 @@ class Result:
 
     def _with_settings(self, round: int | None) -> tuple[Image, png.Settings]:
         index = self.best_round if round is None else range(len(self.rounds))[round]
-        settings = png.Settings(request=self.request, origin=self.origin, round=index)
+        settings = png.Settings(request=self.request, origin=self.origin, round=index, outcome=self.outcome)
         return self._unflagged(index).image, settings
 
     def _unflagged(self, index: int) -> Any:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from hoifast.explain.attempts import explain_attempt
+from hoifast.explain.attempts import explain_attempts
 from hoifast.explain.canvas import (
     CONTACT,
     CONTOUR,
@@ -53,43 +53,22 @@ BONES = (
 FACE_JOINTS = 5
 
 
-def explain(
-    rounds: Sequence[Round],
-    best_round: int,
-    title: str,
-    start: str = "Draft",
-    *,
-    resamples: bool = False,
-    find: Callable[[Scene], list[Finding]] = find,
-) -> Image.Image:
+def explain(rounds: Sequence[Round], best_round: int, title: str, start: str = "Draft") -> Image.Image:
     """A row for each round, or one for the draft if there was none. `start` names `rounds[0]`."""
-    rows = []
-    for index in range(1, max(len(rounds), 2)):
-        rows.append(_row(rounds, index, best_round, start, find, resamples=resamples))
-        rows += [
-            explain_attempt(attempt) for entry in rounds[index : index + 1] for attempt in entry.attempts
-        ]
+    rows = [_row(rounds, index, best_round, start) for index in range(1, max(len(rounds), 2))]
+    if rounds[-1].start is not None:
+        rows += explain_attempts(_picture(rounds[-1].start), rounds[-1].attempts)
     if rounds[0].scene is not None:
         guided = any(entry.masks is not None for entry in rounds)
         rows.append(_legend(max(row.width for row in rows), with_masks=guided))
     return page(title, rows)
 
 
-def _row(
-    rounds: Sequence[Round],
-    index: int,
-    best_round: int,
-    start: str,
-    find: Callable[[Scene], list[Finding]],
-    *,
-    resamples: bool,
-) -> Image.Image:
+def _row(rounds: Sequence[Round], index: int, best_round: int, start: str) -> Image.Image:
     """What round `index` started from, what was found in that, and what the round made of it."""
     entry = rounds[index] if index < len(rounds) else None
-    resampled = resamples if entry is None else bool(entry.attempts)
-    source = index - 1
-    if entry is not None and entry.attempts:  # resampling starts from the best image so far
-        source = max(range(index), key=lambda each: rounds[each].gain_over(rounds[0]))
+    resampled = entry is not None and bool(entry.attempts)
+    source = rounds.index(entry.start) if entry and entry.start else index - 1
     seen, scene = _picture(rounds[source]), rounds[source].scene
     # A returned image is marked once, where it first appears.
     panels = [_result_panel(rounds, source, start, returned=index == 1 and best_round == 0)]

@@ -25,6 +25,22 @@ class Patch:
     opacity: Image.Image
     fills_holes: bool = False  # it makes the photo opaque wherever it shows; otherwise transparency is kept
 
+    def trimmed(self) -> Patch:
+        """Only the part that shows, with no more pixels than the photo has there."""
+        place = np.array(self.box)
+        extent = place[2:] - place[:2]
+        shown = np.reshape(self.opacity.getbbox() or (0, 0, 1, 1), (2, 2)) * extent / self.opacity.size
+        corners = place[:2] + np.array([np.floor(shown[0]), np.ceil(shown[1])], int)
+        left, top, right, bottom = corners.ravel().tolist()
+        box = left, top, right, bottom
+
+        def part(layer: Image.Image, resampling: Image.Resampling) -> Image.Image:
+            size = np.ceil((corners[1] - corners[0]) * np.minimum(layer.size / extent, 1)).astype(int)
+            return _part(layer, place, box, resampling, tuple(size.tolist()))
+
+        picture = part(self.picture, Image.Resampling.LANCZOS)
+        return Patch(box, picture, part(self.opacity, Image.Resampling.BILINEAR), self.fills_holes)
+
 
 @dataclass(frozen=True, eq=False)
 class Composite:
@@ -46,9 +62,19 @@ class Composite:
     def is_large(self) -> bool:
         return math.prod(self.size) > self.preview_pixels
 
+    @property
+    def preview_size(self) -> Size:
+        scale = math.sqrt(min(1, self.preview_pixels / math.prod(self.size)))
+        return max(1, int(self.size[0] * scale)), max(1, int(self.size[1] * scale))
+
     def with_patch(self, patch: Patch) -> Composite:
         patched = replace(self, patches=(*self.patches, patch))
         return patched if self.is_large else Composite(patched.render(), (), self.preview_pixels)
+
+    def is_changed_by(self, patch: Patch) -> bool:
+        before = self.view(patch.box, patch.picture.size)
+        after = replace(self, patches=(*self.patches, patch)).view(patch.box, patch.picture.size)
+        return before.tobytes() != after.tobytes()
 
     def render(self) -> Image.Image:
         """At the photo's size, with its transparency, profile and recipe."""
@@ -58,11 +84,7 @@ class Composite:
 
     def preview(self) -> Image.Image:
         """All of it in RGB, reduced if it is large."""
-        if not self.is_large:
-            return flatten(self.render())
-        scale = math.sqrt(self.preview_pixels / math.prod(self.size))
-        width, height = (max(1, int(side * scale)) for side in self.size)
-        return self.view((0, 0, *self.size), (width, height))
+        return self.view((0, 0, *self.size), self.preview_size) if self.is_large else flatten(self.render())
 
     def view(self, box: PixelBox, size: Size) -> Image.Image:
         """`box` in RGB, resized to `size`."""
@@ -117,9 +139,13 @@ def _paste(image: Image.Image, patch: Patch, place: np.ndarray) -> None:
 
 
 def _part(
-    layer: Image.Image, place: np.ndarray, strip: PixelBox, resampling: Image.Resampling
+    layer: Image.Image,
+    place: np.ndarray,
+    strip: PixelBox,
+    resampling: Image.Resampling,
+    size: Size | None = None,
 ) -> Image.Image:
     """What `strip` shows of `layer`, when that is stretched over `place`."""
     limit = np.tile(layer.size, 2)
     box = ((strip - np.tile(place[:2], 2)) * limit / np.tile(place[2:] - place[:2], 2)).clip(0, limit)
-    return layer.resize((strip[2] - strip[0], strip[3] - strip[1]), resampling, tuple(box.tolist()))
+    return layer.resize(size or (strip[2] - strip[0], strip[3] - strip[1]), resampling, tuple(box.tolist()))

@@ -16,6 +16,7 @@ from hoifast.imaging.composite import Size as Size
 MARGIN = 0.15  # around the subject, as a share of its extent
 FEATHER = 1 / 64  # as a share of the working size: a latent pixel at 512 px
 SEAM = 1 / 128  # the same for a mask that the user drew, which may be tight
+MAX_TONE_SHIFT = 32  # in 8-bit levels. With more, the painter has not tried to keep what is outside its mask
 SHAPES = (8, 8), (9, 7), (10, 6), (12, 5), (16, 4)  # in eighths of the model's side
 
 
@@ -103,12 +104,20 @@ class Crop:
         width = max(1, min(SEAM * self.side / self.zoom.mean(), depth.max() / 2))
         return _opacity(depth, width).crop(np.subtract(self.box, (left, top, left, top)).tolist())
 
-    def blend(self, picture: Image.Image, opacity: NDArray[np.floating]) -> Composite:
-        """The photo with `picture` over it. `opacity` is [H, W] at the working size, from 0 to 1."""
-        return self.paste(picture, Image.fromarray((255 * opacity).round().astype(np.uint8)))
+    def feathered(self, mask: NDArray[np.bool_]) -> Image.Image:
+        """The same for a mask of the working size. Its rim stays clear, so that nothing spills over."""
+        return _opacity(_depth(mask.astype(np.uint8)) - 1, SEAM * self.side)
 
     def paste(self, picture: Image.Image, opacity: Image.Image, *, fills_holes: bool = False) -> Composite:
         return self.photo.with_patch(Patch(self.box, picture, opacity, fills_holes))
+
+
+def with_tone_of(before: Image.Image, painted: Image.Image, mask: NDArray[np.bool_]) -> Image.Image:
+    """`painted`, less the shift in colour that a VAE has given to what lies outside `mask`."""
+    pixels = np.asarray(painted, np.int16)
+    if mask.all() or np.abs(shift := np.median((pixels - before)[~mask], axis=0)).max() > MAX_TONE_SHIFT:
+        return painted
+    return Image.fromarray((pixels - shift).clip(0, 255).astype(np.uint8))
 
 
 def _depth(inside: NDArray[Any]) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hoifast.errors import InputError, Option
 from hoifast.imaging.composite import Composite
-from hoifast.imaging.crop import Crop, Size
+from hoifast.imaging.crop import Crop, Size, with_tone_of
 from hoifast.imaging.edit import Edit
 from hoifast.methods.job import Job, RunPipeline
 from hoifast.methods.job_state import JobState
@@ -77,8 +77,9 @@ class Inpainting(JobState):
         if control is not None and control.masks:
             places = torch.stack(list(control.masks.values())).cpu().numpy()
         self.trace, rounds = Trace(canvas.picture, canvas.hole, places), self.rounds
+        toned = partial(with_tone_of, canvas.picture, painted, canvas.hole)
         self.finish = lambda: rounds.append(
-            Round(crop.paste(painted, canvas.seam, fills_holes=True), box=crop.box)
+            Round(crop.paste(toned(), canvas.seam, fills_holes=True), box=crop.box)
         )
 
     def _control(self, model: Model, canvas: Canvas, hole: Tensor, schedule: Schedule) -> Control | None:

@@ -10,8 +10,8 @@ from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Size
 from hoifast.methods.job import Job, RunPipeline
 from hoifast.methods.pibg import Pibg, sag_guide
-from hoifast.methods.repair import Repair, RepairState
-from hoifast.methods.resample import Resampling, with_candidate_settings
+from hoifast.methods.repair import RepairState
+from hoifast.methods.resample import resample, with_candidate_settings
 from hoifast.perception.naming import prompt_for
 from hoifast.request import Sampling
 from hoifast.rounds import Round
@@ -22,23 +22,19 @@ Drafts = dict[Hashable, Any]  # what one request has made that another can start
 DRAFTED_BY = *Sampling.model_fields.keys() - {"fast"}, "width", "height"
 
 
-def improve(state: RepairState, pibg: Repair, resampling: Repair) -> Job[None]:
+def improve(state: RepairState, pibg: Pibg, rounds: int) -> Job[None]:
     """The paper's Algorithm 1, from the scored image in `state.rounds`. The best image is `state.best`."""
-    request, rounds = state.request, state.rounds
-    for number in range(1, request.rounds + 1):
-        opening = request.method == "pibg+resample" and number == 1  # this round never ends the loop
-        repair = resampling if request.resamples and not opening else pibg
-        start = state.best if repair is resampling else rounds[-1]
-
-        proposal = yield from repair.propose(start, number)
-        if proposal is not None:
-            state.record(proposal)
-        if not opening and (proposal is None or proposal.promise_over(start) < request.min_gain):
+    for number in range(1, rounds + 1):
+        last = state.rounds[-1]
+        if (guided := (yield from pibg.propose(last, number))) is None:
+            return
+        state.record(guided)
+        if guided.gain_over(last) < state.request.min_gain:
             return
 
 
 def generate(state: RepairState, size: Size, sizes: Sequence[Size], drafts: Drafts) -> Job[None]:
-    """Samples a draft of `size` and improves it. Weak regions are resampled at one of `sizes`."""
+    """Samples a draft of `size` and improves it. Regions are resampled at one of `sizes`."""
     request = state.request
     sag = request.guidance if request.method == "sag" else None
     key = sag, *(getattr(request, name) for name in DRAFTED_BY)
@@ -52,19 +48,11 @@ def generate(state: RepairState, size: Size, sizes: Sequence[Size], drafts: Draf
         drafts[analysed] = state.best
     if not state.best.flagged:
         pibg = Pibg(state, last=draft if request.inversion == "replay" else None)
-        yield from improve(state, pibg, Resampling(state, sizes))
-        state.sum_up()
+        yield from _by_method(state, pibg, sizes, only_doubted=True)
 
 
-def refine(
-    state: RepairState,
-    photo: Composite,
-    sizes: Sequence[Size],
-    broken: Image.Image | None,
-    *,
-    has_prompt: bool,
-) -> Job[None]:
-    """Improves a photo, in crops of `sizes`. `broken` is a mask of what to repaint, if the user gave one."""
+def refine(state: RepairState, photo: Composite, sizes: Sequence[Size], *, has_prompt: bool) -> Job[None]:
+    """Improves a photo, in crops of `sizes`."""
     if state.request.method == "resample":  # or its stored `steps` would later be read as the candidates'
         state.request = with_candidate_settings(state.request, state.model)
     if (yield from _start_from(state, photo)) and (scene := state.best.scene) is not None:
@@ -72,8 +60,16 @@ def refine(
             prompt = prompt_for(len(scene.people), [each.label for each in scene.objects])
             state.request = state.request.replace(prompt=prompt)
             state.notes.append(f"The prompt was made from what was detected: {prompt!r}.")
-        yield from improve(state, Pibg(state, sizes=sizes), Resampling(state, sizes, broken))
-        state.sum_up()
+        yield from _by_method(state, Pibg(state, sizes=sizes), sizes, only_doubted=False)
+
+
+def _by_method(state: RepairState, pibg: Pibg, sizes: Sequence[Size], *, only_doubted: bool) -> Job[None]:
+    """The method's guided rounds, and then resampling for those that are left."""
+    rounds = state.request.rounds
+    guided = min(rounds, {"resample": 0, "pibg+resample": 1}.get(state.request.method, rounds))
+    yield from improve(state, pibg, guided)
+    if rounds > guided:
+        yield from resample(state, sizes, rounds - guided, only_doubted=only_doubted)
 
 
 def _draft(state: RepairState, size: Size) -> Job[tuple[SamplingState | None, Image.Image]]:
@@ -92,6 +88,5 @@ def _start_from(state: RepairState, image: Image.Image | Composite) -> Job[bool]
     if state.flagged(Composite.of(image).preview()):
         state.record(Round(None))
         return False
-    (start,) = (yield from state.analyze([image])) if state.request.rounds else [Round(image)]
-    state.record(start)
+    state.record((yield from state.analyze(image)) if state.request.rounds else Round(image))
     return True

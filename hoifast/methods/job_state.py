@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from hoifast.repairing.records import Repair
 from hoifast.request import Sampling
-from hoifast.rounds import Repaired, Round, Trace
+from hoifast.rounds import Round, Trace
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipeline_model import PipelineModel
 
@@ -22,7 +23,7 @@ class JobState:
         self.model, self.request, self.safety = model, request, safety
         self.rounds: list[Round] = []
         self.best_round = 0
-        self.repairs: list[Repaired] = []
+        self.repair: Repair | None = None
         self.trace: Trace | None = None
         self.finish: Callable[[], None] | None = None  # what is left to do, if it needs no device
         self.timings: dict[str, float] = defaultdict(float)

@@ -23,7 +23,7 @@ from hoifast.sampling.state import Guide, SamplingPlan, SamplingState
 
 
 class Pibg:
-    """A `Repair`: samples the last image again, with guidance at its weak joints and contacts.
+    """Samples the last image again, with guidance at its weak joints and contacts.
 
     `last` is the pass that made the first image, if known. With `sizes`, the work is on a crop of a photo.
     """
@@ -76,8 +76,8 @@ class Pibg:
 
         if state.flagged(image):
             return Round(None)
-        (proposal,) = yield from state.analyze(
-            [crop.lay_back(image, self.region.cpu().numpy()) if crop else image]
+        proposal = yield from state.analyze(
+            crop.lay_back(image, self.region.cpu().numpy()) if crop else image
         )
         return replace(proposal, masks=masks.cpu().numpy(), box=crop.box if crop else None)
 

@@ -1,4 +1,4 @@
-"""Resampling: repaint each weak region several times, and keep a candidate only if it beats the picture."""
+"""Resampling: the repair of `hoifast.repairing` as a job, with the model's sampler as its painter."""
 
 import math
 from collections.abc import Sequence
@@ -8,107 +8,106 @@ from functools import partial
 import cv2
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
-from hoifast.imaging.crop import Size
+from hoifast.boxes import Box, overlap, union
+from hoifast.imaging.composite import Composite, PixelBox, Size
+from hoifast.imaging.reading import flatten
 from hoifast.methods.job import Job, RunPipeline, SampleTogether
-from hoifast.methods.region import Region, regions_of
-from hoifast.methods.region_crop import RegionCrop
 from hoifast.methods.repair import RepairState
-from hoifast.methods.verdict import judge
-from hoifast.perception.findings import same_person
+from hoifast.perception.enlarged import enlarge
+from hoifast.perception.scene import Scene
+from hoifast.repairing.loop import repairing
+from hoifast.repairing.pose_critic import PoseCritic
+from hoifast.repairing.records import MAX_REPAINTS, Region
 from hoifast.request import DISTILLED, Request, Sampling
-from hoifast.rounds import Attempt, Candidate, Round
 from hoifast.sampling.base import ImageModel
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast.sampling.schedule import most_steps, steps_at_strength
 from hoifast.sampling.state import SamplingState
 
-MAX_REGIONS = 6  # in one round
-GENTLEST = 2 / 3  # of `strength`: what the last candidate gets
+
+def resample(state: RepairState, sizes: Sequence[Size], rounds: int, *, only_doubted: bool) -> Job[None]:
+    """Repairs the best picture so far, in crops of `sizes`. All of its `rounds` are recorded as one."""
+    start, judges = state.best, state.judges
+    assert start.picture is not None and start.scene is not None
+    source, regions = Composite.of(start.picture), judges.regions
+    poses = PoseCritic.sharing(state.perceiver, state.request, only_doubted and not judges.score)
+    poses.scene(source.preview(), known=state.previewed.get(start, start.scene))
+    critic = judges.critic or (ScoreCritic(state, poses) if judges.score else poses)
+    show = (lambda each: flatten(each.render())) if judges.score else Composite.preview
+    if state.model.calibration.context == "person" and isinstance(regions, Sequence):
+        regions = [replace(each, context=_person_around(each.box, start.scene)) for each in regions]
+
+    painter, request = SamplerPainter(state, len(state.rounds) - 1), state.request.replace(rounds=rounds)
+    with state.timed("resampling"):
+        state.repair = repair = yield from repairing(source, painter, critic, regions, sizes, request, show)
+        changed = repair.outcome == "repaired"
+        after = state.scored(repair.picture, poses.scene(repair.picture.preview())) if changed else start
+    if repair.attempts:
+        state.rounds.append(replace(after, masks=None, box=None, attempts=repair.attempts, start=start))
+    if changed:
+        state.best_round = len(state.rounds) - 1
+    elif marked := [each for each in repair.attempts if each.region.marked]:
+        why = "; ".join(dict.fromkeys(each.verdict for attempt in marked for each in attempt.candidates))
+        state.notes.append(f"The marked region is unchanged, since every candidate was rejected: {why}.")
+    if repair.skipped:
+        names = ", ".join(repair.skipped)
+        state.notes.append(f"A picture gets {MAX_REPAINTS} crops at most, so these were not tried: {names}.")
 
 
-def with_candidate_settings(request: Request, model: ImageModel) -> Request:
-    """With the steps and the guidance scale that its candidates get."""
-    usual = model.calibration
-    steps = min(usual.steps, request.steps) if request.sampler in DISTILLED else usual.steps
-    scales = request.resample_guidance_scale, usual.guidance_scale, request.guidance_scale
-    return request.replace(
-        resample_steps=request.resample_steps or steps,
-        resample_guidance_scale=next(scale for scale in scales if scale is not None),
-    )
+def _person_around(box: Box, scene: Scene) -> Box:
+    """With its person and their objects, or the whole picture. A loose limb may be detected as a person."""
+    largest = max((each.area for each in scene.people), default=0)
+    people = [each for each in scene.people if each.area > largest / 4 and overlap(each.box, box)]
+    if not people:
+        return 0, 0, math.inf, math.inf
+    person = max(people, key=lambda each: overlap(each.box, box))
+    return union(box, person.box, *(each.box for each in scene.objects if overlap(each.box, person.box)))
 
 
-class Resampling:
-    """A `Repair`. `broken` is a mask of the photo's size, where the user has said what to repaint."""
+class ScoreCritic:
+    """Tries the limbs in view, and lets a caller's `score` alone decide. That gets pictures at full size."""
 
-    def __init__(self, state: RepairState, sizes: Sequence[Size], broken: Image.Image | None = None) -> None:
-        self.state, self.sizes, self.broken = state, sizes, broken
-        self.whole_person = state.model.calibration.context == "person"
+    def __init__(self, state: RepairState, poses: PoseCritic) -> None:
+        self.state, self.poses = state, poses
 
-    def propose(self, start: Round, number: int) -> Job[Round | None]:
-        scene = start.scene
-        assert scene is not None
-        targets: Sequence[Region | Image.Image]
-        if self.broken is not None:
-            targets = [] if start.requested else [self.broken]
-        else:
-            weak = [finding for finding in self.state.findings(scene) if finding.state == "weak"]
-            targets = regions_of(scene, weak, whole_person=self.whole_person)
-        current, attempts = start, []
-        for index, target in enumerate(targets[:MAX_REGIONS]):
-            entropy = np.random.SeedSequence([self.state.request.seed, number, index])
-            seeds = entropy.generate_state(self.state.request.candidates).tolist()
-            current, attempt = yield from self._attempt(current, target, seeds, f"round {number}")
-            attempts.append(attempt)
-        if not attempts:
-            return None
-        requested = self.broken is not None and current is not start
-        return Round(
-            current.picture, current.scene, current.score, attempts=tuple(attempts), requested=requested
-        )
+    def regions(self, picture: Image.Image) -> list[Region]:
+        preview = Composite(picture).preview()
+        return [each.scaled(preview.size, picture.size) for each in self.poses.regions(preview)]
 
-    def _attempt(
-        self, start: Round, target: Region | Image.Image, seeds: list[int], label: str
-    ) -> Job[tuple[Round, Attempt]]:
-        """The best of `start` and its candidates, and the record of that choice."""
-        state, photo, scene = self.state, start.picture, start.scene
-        assert photo is not None and scene is not None
-        if isinstance(target, Region) and target.person not in scene.people:  # an earlier region was repaired
-            target = replace(target, person=same_person(target.person, scene) or target.person)
-        view = RegionCrop(
-            photo, scene, target, self.sizes, whole_person=self.whole_person, faces=state.request.faces
-        )
-        # The least that mends a limb wins. In a marked region nothing shows what is enough.
-        most = state.request.strength
-        strengths = np.linspace(most, most * GENTLEST if view.region else most, len(seeds)).tolist()
-        with state.timed("resampling"):
-            painted = yield from self.sample(view.before, view.mask, seeds, strengths, label)
-        flags = state.flags(painted)
-        passed = [view.pasted(each) for each, flagged in zip(painted, flags, strict=True) if not flagged]
-        analysed = iter((yield from state.analyze(passed)) if passed else ())
-        proposals = [Round(None) if flagged else next(analysed) for flagged in flags]
+    def judge(self, region: Region, before: Image.Image, candidates: Sequence[Image.Image]) -> list[float]:
+        was, *now = (self._score(Composite(each)) for each in (before, *candidates))
+        return [each - was for each in now]
 
-        crops = [view.crop.extract(each.picture) if each.picture else None for each in proposals]
-        winner, verdicts = judge(start, view, proposals, crops, priced=state.score is None)
-        candidates = tuple(
-            map(Candidate, seeds, strengths, crops, (each.score for each in proposals), verdicts)
-        )
-        findings = view.region.findings if view.region else ()
-        attempt = Attempt(findings, view.crop.box, view.before, view.mask, candidates)
-        return start if winner is None else proposals[winner], attempt
+    def _score(self, picture: Composite) -> float:
+        scene = enlarge(self.poses.scene(picture.preview()), picture.preview_size, picture.size)
+        return self.state.score(picture, scene)
 
-    def sample(
+
+class SamplerPainter:
+    """A painter whose sampling joins the scheduler's batches. It withholds what the safety checker flags."""
+
+    def __init__(self, state: RepairState, earlier_rounds: int) -> None:
+        self.state, self.earlier_rounds = state, earlier_rounds
+
+    def __call__(
         self,
+        number: int,
         picture: Image.Image,
-        mask: NDArray[np.bool_],
-        seeds: Sequence[int],
-        strengths: Sequence[float],
-        label: str,
+        mask: Image.Image,
+        _: PixelBox,
+        seeds: list[int],
+        strengths: list[float],
+    ) -> Job[list[Image.Image | None]]:
+        label = f"round {self.earlier_rounds + number}"
+        painted = yield from self._sample(picture, np.asarray(mask) > 0, seeds, strengths, label)
+        return [None if flag else each for each, flag in zip(painted, self.state.flags(painted), strict=True)]
+
+    def _sample(
+        self, picture: Image.Image, mask: np.ndarray, seeds: list[int], strengths: list[float], label: str
     ) -> Job[list[Image.Image]]:
-        """`picture` with `mask` [H, W] repainted, once for each seed and its strength."""
         model = self.state.model
         requests = list(zip(map(self._sampling, seeds, strengths), strengths, strict=True))
         if isinstance(model, PipelineModel):
@@ -145,3 +144,14 @@ class Resampling:
             steps=min(steps, most),
             guidance_scale=request.resample_guidance_scale,
         )
+
+
+def with_candidate_settings(request: Request, model: ImageModel) -> Request:
+    """With the steps and the guidance scale that its candidates get."""
+    usual = model.calibration
+    steps = min(usual.steps, request.steps) if request.sampler in DISTILLED else usual.steps
+    scales = request.resample_guidance_scale, usual.guidance_scale, request.guidance_scale
+    return request.replace(
+        resample_steps=request.resample_steps or steps,
+        resample_guidance_scale=next(scale for scale in scales if scale is not None),
+    )

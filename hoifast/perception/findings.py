@@ -1,11 +1,10 @@
 """Which joints and hands of a scene are weak, and which only seem so because they cannot be seen."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,13 +21,13 @@ LIMBS = (5, 7, 9), (6, 8, 10), (11, 13, 15), (12, 14, 16)  # root, middle joint,
 BONES = tuple(bone for root, middle, end in LIMBS for bone in ((root, middle), (middle, end)))
 
 WEAK_HAND = 0.5  # the mean confidence of its joints
-CLEAR_GAIN = 0.1  # in confidence: what the weak part must gain, and what a sound one may not lose
-CLEAR_JOINTS = 3  # sound ones, which make a detection a person that can be judged
+REPORTED_GAIN = 0.1  # in confidence
+CLEAR_CONFIDENCE = 0.3  # a detection is a person if three joints have this much
+MIN_PERSON_EXTENT = 1 / 8  # of the picture's shorter side
 HALF_HIDDEN = 3  # hidden joints of the limbs, from which on a figure is not whole
 EDGE = 0.15  # within this many bones of the frame, something may go on beyond it
 CUT = 0.5  # the frame cuts what lies along it for this many bones
 HALVED = 0.8  # and from this length on, it cuts more than one limb
-TOUCH = 0.4  # a joint within this many bones of an object's contour touches it
 
 State = Literal["weak", "hidden", "hidden or broken"]
 
@@ -49,6 +48,16 @@ class Finding:
     def __str__(self) -> str:
         whose = f"person {self.person + 1}'s " if self.person else ""
         return f"{whose}{self.part} ({self.confidence:.2f})"
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """A weak joint or hand that is better in the result."""
+
+    person: int  # an index into the first scene's `people`
+    part: str  # such as "left knee"
+    before: float  # its confidence
+    after: float
 
 
 def part_rows(person: Instance) -> NDArray[np.float64]:
@@ -77,18 +86,6 @@ def score_with_hands(scene: Scene) -> float:
     return float(np.mean([part_rows(person)[:, 2] for person in scene.people]))
 
 
-def gaps(person: Instance, scene: Scene) -> NDArray[np.float64]:
-    """[17]: each joint's distance from the scene's object, in bones. It is 0 on the object."""
-    joints = np.asarray(person.joints, np.float32)
-    if person in scene.objects or not scene.contours:
-        return np.full(len(joints), np.inf)
-    depths = [
-        [cv2.pointPolygonTest(contour.astype(np.float32), joint[:2].tolist(), True) for joint in joints]
-        for contour in scene.contours
-    ]
-    return np.where(joints[:, 2] > 0, np.maximum(-np.max(depths, axis=0), 0) / bone_length(person), np.inf)
-
-
 def counterpart(instance: Instance, others: Iterable[Instance]) -> Instance | None:
     """Which of `others`, from another image, is in `instance`'s place."""
     match = max(others, key=lambda other: iou(other.box, instance.box), default=None)
@@ -99,19 +96,30 @@ def same_person(person: Instance, scene: Scene) -> Instance | None:
     return counterpart(person, scene.people)
 
 
-def is_clear(person: Instance, scene: Scene) -> bool:
-    """Whether several joints are sound. A blur, a stray foot or a false detection gives a repair no hold."""
-    return bool((np.asarray(person.joints)[:, 2] > scene.calibration.weak_band[1]).sum() >= CLEAR_JOINTS)
+def is_clear(person: Instance) -> bool:
+    """Whether it is a person at all, and not a blur in the distance, a stray foot or a false detection."""
+    extent = max(np.subtract(person.box[2:], person.box[:2])) / min(person.shape)
+    return extent >= MIN_PERSON_EXTENT and np.sort(np.asarray(person.joints)[:, 2])[-3] >= CLEAR_CONFIDENCE
 
 
-def find(scene: Scene, *, faces: bool = False, min_confidence: float | None = None) -> list[Finding]:
-    """The least confident first."""
-    low, high = scene.calibration.weak_band
-    low = low if min_confidence is None else min_confidence
-    parts, found = scene.guidance.parts, []
+def why_unjudged(person: Instance, scene: Scene) -> str | None:
+    """Why the pose model's confidences say nothing about this person, if so."""
+    if not is_clear(person):
+        return "no person is clear enough"
+    if scene.calibration.whole_figures:
+        own, *things = (_cut_lengths(each, bone_length(person)) for each in (person, *scene.objects))
+        hidden = hidden_parts(person, scene) - {*FACE, *HANDS}
+        if own.sum() >= HALVED or np.max(things, initial=0) >= CUT or len(hidden) >= HALF_HIDDEN:
+            return "this pose model needs a whole figure"
+    return None
+
+
+def find(scene: Scene, *, faces: bool = False) -> list[Finding]:
+    """The least confident first. They are only reported: low confidence does not show damage."""
+    (low, high), parts, found = scene.calibration.weak_band, scene.guidance.parts, []
     for number, person in enumerate(scene.people):
-        confidences, hidden = part_rows(person)[:, 2].tolist(), _hidden(person, scene)
-        for index, confidence in enumerate(confidences):
+        hidden = range(len(PART_NAMES)) if why_unjudged(person, scene) else hidden_parts(person, scene)
+        for index, confidence in enumerate(part_rows(person)[:, 2].tolist()):
             if index in HANDS:
                 doubtful, weak = "hands" in parts and 0 < confidence < WEAK_HAND, True
             else:
@@ -123,21 +131,32 @@ def find(scene: Scene, *, faces: bool = False, min_confidence: float | None = No
     return sorted(found, key=lambda each: each.confidence)
 
 
-def _hidden(person: Instance, scene: Scene) -> set[int]:
-    """The parts that may be beyond the frame or behind something else, or that cannot be judged."""
-    (height, width), bone = person.shape, bone_length(person)
-    limits = np.array([width, height])
+def repaired(first: Scene, last: Scene, *, faces: bool) -> Iterator[Repaired]:
+    for weak in sorted(find(first, faces=faces), key=lambda each: (each.person, each.index)):
+        match = same_person(first.people[weak.person], last)
+        after = 0.0 if match is None else float(part_rows(match)[weak.index, 2])
+        if weak.state != "hidden" and after >= weak.confidence + REPORTED_GAIN:
+            yield Repaired(weak.person, weak.part, weak.confidence, after)
 
-    lengths = _cut_lengths(person, bone)
-    cut = lengths >= CUT
-    whole = lengths.sum() < HALVED and all(_cut_lengths(each, bone).max() < CUT for each in scene.objects)
-    if not is_clear(person, scene) or (scene.calibration.whole_figures and not whole):
-        return set(range(len(PART_NAMES)))
 
-    points = np.asarray(person.joints)[:, :2]
-    margins = np.hstack([points, limits - 1 - points])
+def in_frame(person: Instance) -> NDArray[np.bool_]:
+    """[17]. A pose model puts a joint that is beyond the frame at its edge."""
+    return _margins(person).min(1) >= EDGE * bone_length(person)
+
+
+def _margins(person: Instance) -> NDArray[np.float64]:
+    """[17, 4]: each joint's distance from the left, top, right and bottom of the frame."""
+    points = np.asarray(person.joints, float)[:, :2]
+    return np.hstack([points, np.array(person.shape[::-1]) - 1 - points])
+
+
+def hidden_parts(person: Instance, scene: Scene) -> set[int]:
+    """The parts that may be beyond the frame, or behind something else."""
+    bone, limits = bone_length(person), np.array(person.shape[::-1])
+    cut = _cut_lengths(person, bone) >= CUT
+    points, margins = np.asarray(person.joints)[:, :2], _margins(person)
     unplaced = np.asarray(person.joints)[:, 2] <= 0  # with no peak, a joint has no place
-    hidden = set(np.flatnonzero(unplaced | (margins.min(1) < EDGE * bone)).tolist())
+    hidden = set(np.flatnonzero(unplaced | ~in_frame(person)).tolist())
     for parent, child in BONES:  # a pose model squeezes a limb that leaves the frame back into it
         if (margins[[parent, child]][:, cut] < [[bone], [bone / 2]]).any():
             hidden.add(child)
@@ -146,8 +165,7 @@ def _hidden(person: Instance, scene: Scene) -> set[int]:
     for index, (column, row) in enumerate(points.round().clip(0, limits - 1).astype(int).tolist()):
         if not person.covers(row, column) and any(other.covers(row, column) for other in scene.instances):
             hidden.add(index)
-    half_hidden = len(hidden - {*FACE, *HANDS}) >= HALF_HIDDEN
-    return set(range(len(PART_NAMES))) if half_hidden and scene.calibration.whole_figures else hidden
+    return hidden
 
 
 def _cut_lengths(instance: Instance, bone: float) -> NDArray[np.float64]:

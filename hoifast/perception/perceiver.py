@@ -71,7 +71,7 @@ class Perceiver:
             if self._poses[part] is None:
                 fetch_model(PARTS[part])
             with exclusive():
-                self._loaded_pose(part)
+                self.pose_model(part)
 
     def detect_scenes(
         self, images: Tensor, prompts: Sequence[str], guidances: Sequence[Guidance]
@@ -117,6 +117,17 @@ class Perceiver:
             isinstance(network, OnnxNetwork) and network.on_host for network in networks
         )
 
+    def has_pose_model(self, part: PartName) -> bool:
+        """After a detection, this is false only if a caller's detector has brought the joints itself."""
+        return callable(self._poses[part])
+
+    def pose_model(self, part: PartName) -> PoseModel:
+        with self._loading:
+            model = self._poses[part]
+            if model is None or isinstance(model, Path):
+                model = self._poses[part] = PoseModel.load(model, self.device, PARTS[part], self.adopt)
+            return model
+
     def _fill_joints(
         self, part: PartName, images: Pictures, found: list[list[Instance]], guidances: Sequence[Guidance]
     ) -> None:
@@ -139,7 +150,7 @@ class Perceiver:
         if not rows:
             return
         pixels = {row: images[row].permute(1, 2, 0).contiguous().numpy(force=True) for row in set(rows)}
-        poses = self._loaded_pose(part)([pixels[row] for row in rows], np.concatenate(list(boxes.values())))
+        poses = self.pose_model(part)([pixels[row] for row in rows], np.concatenate(list(boxes.values())))
         for (row, column), own in boxes.items():
             joints, poses = poses[: len(own)], poses[len(own) :]
             filled: dict[str, Any] = {field: joints if part == "hands" else joints[0]}
@@ -155,13 +166,6 @@ class Perceiver:
                     detector.offer_to(self.convert)
                 self._detector = detector
             return self._detector
-
-    def _loaded_pose(self, part: PartName) -> PoseModel:
-        with self._loading:
-            model = self._poses[part]
-            if model is None or isinstance(model, Path):
-                model = self._poses[part] = PoseModel.load(model, self.device, PARTS[part], self.adopt)
-            return model
 
 
 def _file(name: str | Path, option: str) -> Path:

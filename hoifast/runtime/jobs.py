@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hoifast.errors import InputError, NotFinite, Option
@@ -15,7 +15,9 @@ from hoifast.methods.gecho import Canvas, Inpainting
 from hoifast.methods.iir import Drafts
 from hoifast.methods.job import Job, Postprocess
 from hoifast.methods.job_state import JobState
-from hoifast.methods.repair import RepairState, Score
+from hoifast.methods.repair import NO_JUDGES, Judges, RepairState
+from hoifast.perception.findings import find
+from hoifast.repairing.loop import regions_to_try
 from hoifast.request import InpaintRequest, Request, TaskName
 from hoifast.result import Analysis, Result
 from hoifast.runtime.models import LoadedModel
@@ -38,7 +40,7 @@ class JobGroup:
 def generate(
     models: ModelRegistry,
     requests: Sequence[Request],
-    score: Score | None = None,
+    judges: Judges = NO_JUDGES,
     tensors: TensorOptions = NO_TENSORS,
     drafts: Drafts | None = None,
 ) -> JobGroup:
@@ -52,7 +54,9 @@ def generate(
 
     def job(request: Request, width: int, height: int) -> Job[Any]:
         loaded = sets[request.lora_set]
-        state = RepairState(loaded.model.with_tensors(tensors), request, loaded.safety, score)
+        state = RepairState(
+            loaded.model.with_tensors(tensors), request, loaded.safety, models.perceiver, judges
+        )
         steps = iir.generate(state, (width, height), loaded.photo_sizes, {} if drafts is None else drafts)
         return (yield from _with_result(loaded, "generate", state, steps))
 
@@ -62,12 +66,12 @@ def generate(
 
 
 def variants(
-    models: ModelRegistry, requests: Sequence[Request], score: Score | None, tensors: TensorOptions
+    models: ModelRegistry, requests: Sequence[Request], judges: Judges, tensors: TensorOptions
 ) -> JobGroup:
     """One job, which takes the requests one after another so that they can share their drafts."""
     if len({request.lora_set for request in requests}) > 1:
         raise InputError(Option("lora_set"), " should be the same in variants, which share a draft")
-    group = generate(models, requests, score, tensors, drafts={})
+    group = generate(models, requests, judges, tensors, drafts={})
 
     def all_of_them() -> Job[list[Result]]:
         results = []
@@ -82,21 +86,22 @@ def refine(
     models: ModelRegistry,
     image: ImageSource,
     request: Request,
-    score: Score | None = None,
+    judges: Judges = NO_JUDGES,
     mask: ImageSource | None = None,
     tensors: TensorOptions = NO_TENSORS,
     *,
     has_prompt: bool = True,
 ) -> JobGroup:
     request, photo = request.for_refining(), read_photo(image)
-    broken = broken_part(photo, request, mask)
+    regions = regions_to_try(broken_part(photo, request, mask), judges.regions)
     loaded = models.for_task("generate", request.lora_set)
     loaded.check_warmed(loaded.photo_sizes[0])
     loaded, request, has_prompt = following_recipe(loaded, photo, request, has_prompt)
     model, (request,) = _for_call(loaded, [request], tensors)
-    state = RepairState(model, request, loaded.photo_safety(), score)
+    state = RepairState(model, request, loaded.photo_safety(), models.perceiver, judges)
+    state.judges = replace(judges, regions=regions)  # boxes are stored, so they get no note
     models.load_perception(request.guidance.parts if request.rounds else ())
-    steps = iir.refine(state, Composite(photo), loaded.photo_sizes, broken, has_prompt=has_prompt)
+    steps = iir.refine(state, Composite(photo), loaded.photo_sizes, has_prompt=has_prompt)
     return JobGroup([loaded.engine], [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
 
 
@@ -105,10 +110,10 @@ def analyze(models: ModelRegistry, image: ImageSource, request: Request) -> JobG
     models.load_perception(request.guidance.parts)
 
     def job() -> Job[Analysis]:
-        state = RepairState(loaded.model, request.resolved(), None, None)
-        (seen,) = yield from state.analyze([photo])
+        state = RepairState(loaded.model, request.resolved(), None, models.perceiver, NO_JUDGES)
+        seen = yield from state.analyze(photo)
         assert seen.scene is not None and seen.score is not None
-        return Analysis(seen.score, seen.scene, tuple(state.findings(seen.scene)))
+        return Analysis(seen.score, seen.scene, tuple(find(seen.scene, faces=request.faces)))
 
     return JobGroup([loaded.engine], [job()], loaded.max_batch_size())
 
@@ -169,7 +174,7 @@ def _with_result(loaded: LoadedModel, task: TaskName, state: JobState, steps: Jo
             (*loaded.notes, *state.request.repeats.differences(loaded.origin), *state.notes),
             state.trace,
             state.best_round,
-            tuple(state.repairs),
+            state.repair,
         )
 
     return result() if state.finish is None else Postprocess(result)

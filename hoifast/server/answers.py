@@ -6,11 +6,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from hoifast.boxes import Box
 from hoifast.errors import Option, spelled
 from hoifast.imaging import png
 from hoifast.imaging.origin import Origin
 from hoifast.imaging.reading import encode_lossy
 from hoifast.prompts import lora_tags
+from hoifast.repairing.records import Outcome
 from hoifast.request import TaskName
 from hoifast.result import Result
 from hoifast.server.bodies import Body, GenerationBody
@@ -45,7 +47,10 @@ class Candidate(BaseModel):
 class Attempt(BaseModel):
     """The resampling of one region."""
 
-    parts: list[str] = Field(description="What was weak there. Empty if the request gave the region.")
+    parts: list[str] = Field(
+        description="What it is, such as `left arm`. Empty if the request gave the region."
+    )
+    box: Box = Field(description="What was repainted lies within this, as X1,Y1,X2,Y2.")
     crop: Crop = Field(description="The part of the picture that the model saw, as X1,Y1,X2,Y2.")
     candidates: list[Candidate] = Field(description="The repaints that were tried.")
 
@@ -86,6 +91,7 @@ class Picture(BaseModel):
     engine: str = Field(description="What ran the networks.")
     warnings: list[str] = Field(description="What was ignored or skipped, and why.")
     timings: dict[str, float] = Field(description="Seconds for each stage, and in `total`.")
+    outcome: Outcome | None = Field(None, description="Which of the three ends a repair came to.")
     changed: bool | None = Field(None, description="Whether a repair changed the draft or the photo.")
     repairs: list[Repair] | None = Field(None, description="What is better in the result.")
     best_round: int | None = Field(None, description="Which of `rounds` the image is.")

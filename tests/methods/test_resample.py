@@ -1,6 +1,5 @@
-"""Resampling: candidates against diffusers, guards on scripted detections, and the effect on `mini`."""
+"""The repair as a job: candidates against diffusers, what a caller can replace, and the effect on `mini`."""
 
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -9,87 +8,49 @@ import torch
 from diffusers import StableDiffusionInpaintPipeline
 from PIL import Image
 
-from hoifast import InputError, Pipeline, Request, read_settings
-from hoifast.explain.canvas import WEAK
-from hoifast.methods import region_crop, verdict
-from hoifast.methods.region import depth_in, trunk_of
+from hoifast import InputError, Pipeline, Region, Request, read_settings
 from tests.support.compare import relative_error
 from tests.support.pipelines import PROMPT, load
 from tests.support.plain import SCHEDULERS
-from tests.support.scenes import LEFT_WRIST, RIGHT_ANKLE, fixed_instances, rectangle
 from tools.mini.render.trials import SOUND, changed, damaged
 from tools.mini.repair import counted, measure, refine_all
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
-QUICK = {"seed": 0, "rounds": 1, "steps": 2}
-PERSON, HORSE = fixed_instances(64, 64)
-
-
-def posed(confidences, **changes):
-    joints = PERSON.joints.copy()
-    joints[:, 2] = 0.9
-    joints[list(confidences), 2] = list(confidences.values())
-    return replace(PERSON, joints=joints, **changes)
-
-
-class Script:
-    """A detector that finds `first` in the input, and each of `then` in one candidate."""
-
-    def __call__(self, images):
-        return [self.first] if self.fresh.pop() else list(self.then)
-
-    def play(self, first, *then):
-        self.first, self.then, self.fresh = first, then, [False] * 9 + [True]
+QUICK = {"seed": 0, "steps": 2, "candidates": 2}
 
 
 @pytest.fixture(scope="module")
-def script():
-    return Script()
-
-
-@pytest.fixture(scope="module")
-def scripted(tiny_folder, script):
-    return load(tiny_folder, detector=script, safety_checker=False)
+def unchecked(tiny_folder):
+    return load(tiny_folder, safety_checker=False)
 
 
 @pytest.fixture
-def refine(scripted, script, monkeypatch):
-    """Random weights paint noise, so what it costs in pixels is left out."""
-    monkeypatch.setattr(verdict, "PRICE", 0)
-    monkeypatch.setattr(region_crop, "SAME_COLOUR", 255)
-
-    def run(first, *then, photo=PHOTO, **options):
-        script.play(first, *then)
-        return scripted.refine(photo, PROMPT, candidates=len(then), **QUICK | options)
-
-    return run
+def refine(unchecked):
+    return lambda **options: unchecked.refine(PHOTO, PROMPT, **QUICK | options)
 
 
 def verdicts(result):
-    return [each.verdict for each in result.rounds[1].attempts[0].candidates]
-
-
-LIMPING, MENDED = [posed({RIGHT_ANKLE: 0.5}), HORSE], [posed({}), HORSE]
+    return [each.verdict for each in result.repair.attempts[0].candidates]
 
 
 @pytest.mark.parametrize("strength", [0.3, 0.6, 1])
 def test_a_candidate_is_diffusers_inpainting(refine, stock, decoded, strength):
-    result = refine(LIMPING, MENDED, box=(16, 8, 48, 40), strength=strength, steps=3, guidance_scale=5)
+    result = refine(box=(16, 8, 48, 40), candidates=1, strength=strength, steps=3, guidance_scale=5)
     (attempt,) = result.rounds[1].attempts
+    assert attempt.box == (0, 0, *PHOTO.size)
+    marked = np.asarray(attempt.region.drawn(PHOTO.size)) > 0
     painter = StableDiffusionInpaintPipeline.from_pipe(
         stock, scheduler=SCHEDULERS["dpm++2m"](stock.scheduler.config)
     )
-    latent = stock.vae.encode(stock.image_processor.preprocess(attempt.before)).latent_dist.mean
+    latent = stock.vae.encode(stock.image_processor.preprocess(PHOTO)).latent_dist.mean
     latent = latent * stock.vae.config.scaling_factor
     painter._encode_vae_image = lambda image, generator: latent  # the posterior's mean, and no draw for it
     side = latent.shape[-1]
-    whole = (
-        torch.nn.functional.adaptive_avg_pool2d(torch.tensor(attempt.mask)[None, None].float(), side) > 0.25
-    )
-    mask = torch.nn.functional.interpolate(whole.float(), attempt.mask.shape)
+    whole = torch.nn.functional.adaptive_avg_pool2d(torch.tensor(marked)[None, None].float(), side) > 0.25
+    mask = torch.nn.functional.interpolate(whole.float(), marked.shape)
     (expected,) = painter(
         PROMPT,
-        attempt.before,
+        PHOTO,
         mask,
         strength=strength,
         num_inference_steps=round(3 / strength),
@@ -100,203 +61,96 @@ def test_a_candidate_is_diffusers_inpainting(refine, stock, decoded, strength):
     assert relative_error(decoded[0][0], expected) < 1e-4 < 0.1 < relative_error(decoded[0], latent)
 
 
-def test_the_best_candidate_wins_and_the_result_says_what_it_repaired(refine):
-    better = [posed({RIGHT_ANKLE: 0.75}), HORSE]
-    result = refine(LIMPING, better, MENDED, [posed({RIGHT_ANKLE: 0.55}), HORSE])
-    assert verdicts(result) == ["another is better", "chosen", "not clearly better"]
-    assert (result.changed, result.summary) == (True, "repaired the right ankle, 0.50 → 0.90")
-    (attempt,) = result.rounds[1].attempts
-    moved = (np.asarray(result.image) != np.asarray(PHOTO)).any(-1)
-    allowed = Image.new("L", PHOTO.size)
-    allowed.paste(
-        Image.fromarray(attempt.mask)
-        .convert("L")
-        .resize(np.ptp(np.reshape(attempt.box, (2, 2)), axis=0).tolist()),
-        attempt.box[:2],
-    )
-    assert 0 < moved.mean() < 0.5 and np.asarray(allowed)[moved].all()
-
-
-FAR = rectangle("horse", (52, 0, 64, 8), (64, 64))
-BYSTANDER = replace(posed({}), box=(40.0, 0.0, 60.0, 20.0), score=0.8)
-
-
-@pytest.mark.parametrize(
-    ("found", "why"),
-    [
-        ([HORSE], "loses a person"),
-        ([*MENDED, BYSTANDER], "adds a person"),
-        ([posed({})], "loses the horse"),
-        ([posed({}), FAR], "loses the contact"),
-        ([posed({LEFT_WRIST: 0.65}), HORSE], "spoils the left wrist"),
-    ],
-)
-def test_a_candidate_that_does_harm_is_out_whatever_its_gain(refine, found, why):
-    result = refine(LIMPING, found)
-    assert (verdicts(result), result.summary) == ([why], "unchanged")
-    assert result.image.tobytes() == PHOTO.tobytes()
-    assert "Still weak: right ankle (0.50)" in result.warnings[-1]
-
-
-@pytest.mark.parametrize("label", ["skateboard", "horse"])
-def test_a_thing_in_the_region_is_guarded_though_the_scenes_object_is_another(refine, label):
-    under_foot = rectangle(label, (0, 58, 12, 64), (64, 64))
-    slipped = replace(under_foot, mask=rectangle(label, (0, 63, 1, 64), (64, 64)).mask)
-    result = refine([*LIMPING, under_foot], MENDED, [*MENDED, slipped], [*MENDED, under_foot])
-    assert result.rounds[0].scene.objects == (HORSE,)
-    assert verdicts(result) == [f"loses the {label}", "loses the contact", "chosen"]
-
-
-def test_a_limb_is_not_drawn_in_front_of_what_hid_it(refine):
-    crate = rectangle("suitcase", (0, 44, 30, 52), (64, 64))
-    behind = posed({RIGHT_ANKLE: 0.5}, mask=PERSON.mask & ~crate.mask)
-    result = refine(
-        [behind, HORSE, crate], [posed({}), HORSE, crate], [posed({}, mask=behind.mask), HORSE, crate]
-    )
-    assert verdicts(result) == ["paints over the suitcase", "chosen"]
-
-
-@pytest.mark.parametrize(("left", "why"), [(20, "paints over the suitcase"), (300, "chosen")])
-def test_a_broken_limb_may_come_in_front_unless_a_foot_shows_nearby(refine, left, why):
-    crate = rectangle("suitcase", (0, 44, 30, 52), (64, 64))
-    broken = posed({RIGHT_ANKLE: 0.42}, mask=PERSON.mask & ~crate.mask)
-    foot = posed(dict.fromkeys(range(17), 0.2), box=(left, 58, left + 6, 64), score=0.6)
-    foot = replace(foot, mask=np.zeros_like(foot.mask))
-    assert verdicts(refine([broken, foot, HORSE, crate], [posed({}), HORSE, crate])) == [why]
-
-
-def test_pixels_have_a_price(refine, monkeypatch):
-    monkeypatch.setattr(verdict, "PRICE", 0.05)
-    result = refine([posed({5: 0.6, 6: 0.6, 11: 0.6}), HORSE], MENDED)
-    assert verdicts(result) == ["changes too much for its gain"]
-
-
-@pytest.mark.parametrize(("covered", "why"), [(1, "chosen"), (3, "recolours the clothes")])
-def test_a_sleeve_may_cross_the_shirt_but_the_shirt_keeps_its_colour(refine, monkeypatch, covered, why):
-    """The candidate is a red picture with blue over `covered` times the trunk's width."""
-    monkeypatch.setattr(region_crop, "SAME_COLOUR", 40)
-    person, red = posed({5: 0.4, 6: 0.4, 11: 0.4, 12: 0.4}), Image.new("RGB", PHOTO.size, "red")
-    trunk = trunk_of(person)
-
-    def pasted(view, _):
-        blue = depth_in([trunk._replace(radius=covered * trunk.radius)], view.crop) > 0
-        return view.crop.blend(Image.new("RGB", view.crop.size, "blue"), blue)
-
-    monkeypatch.setattr(region_crop.RegionCrop, "pasted", pasted)
-    assert verdicts(refine([person, HORSE], MENDED, photo=red)) == [why]
-
-
-def test_candidates_grow_gentler_unless_the_region_was_marked(refine):
-    def strengths(**options):
-        (attempt,) = refine(LIMPING, MENDED, MENDED, MENDED, strength=0.9, **options).rounds[1].attempts
-        return [each["strength"] for each in attempt.to_json()["candidates"]]
-
-    assert strengths() == pytest.approx([0.9, 0.75, 0.6])
-    assert strengths(box=(16, 8, 48, 40)) == [0.9] * 3
-
-
 def test_candidates_that_the_schedule_cuts_to_other_lengths_share_a_batch(refine, monkeypatch):
     monkeypatch.setattr("hoifast.methods.resample.most_steps", lambda *_: 5)
     seen = []
-    result = refine(LIMPING, MENDED, MENDED, steps=3, progress=seen.append)
+    refine(steps=3, progress=seen.append)
     assert [(each.step, each.steps) for each in seen] == [(1, 3), (2, 3), (3, 3)]
-    assert "chosen" in verdicts(result)
 
 
-def test_a_stray_foot_is_no_person_to_lose(refine):
-    foot = replace(posed(dict.fromkeys(range(15), 0.2)), box=(0.0, 58.0, 6.0, 64.0), score=0.6)
-    assert verdicts(refine([*LIMPING, foot], MENDED)) == ["chosen"]
-
-
-@pytest.mark.parametrize(("faces", "why"), [(False, "chosen"), (True, "spoils the face")])
-def test_only_a_face_that_was_repainted_can_be_spoilt(refine, faces, why):
-    assert verdicts(refine(LIMPING, [posed({3: 0.69}), HORSE], faces=faces)) == [why]
-
-
-def test_a_joint_with_no_peak_draws_no_region_towards_where_it_is_parked(refine):
-    def region(parked):
-        person = posed({7: 0.5, LEFT_WRIST: -0.1})
-        person.joints[LEFT_WRIST, :2] = parked
-        (attempt,) = refine([person, HORSE], MENDED).rounds[1].attempts
-        return attempt.box, attempt.mask.tobytes()
-
-    assert region((60, 2)) == region((-3000, 40))
-
-
-def test_two_people_keep_their_contact_when_the_detector_ranks_them_the_other_way(refine):
-    friend = rectangle("person", (32, 4, 60, 60), (64, 64), 0.98, posed({}).joints + np.array([28, 0, 0]))
-    result = refine([posed({RIGHT_ANKLE: 0.5}), friend], [posed({}, score=0.97), friend])
-    assert verdicts(result) == ["chosen"]
-
-
-def test_a_person_is_no_obstacle_to_their_own_second_region(scripted, script, refine, monkeypatch):
-    thin = PERSON.mask & (np.arange(64) % 2 == 0)  # no two detections give the same mask
-    limbs = {RIGHT_ANKLE: 0.65, 6: 0.69}
-    scenes = [posed(limbs, mask=thin), posed({6: 0.69}), posed({})]
-    monkeypatch.setattr(Script, "__call__", lambda self, images: [[scenes.pop(0), HORSE]])
-    monkeypatch.setattr("hoifast.methods.region.overlap", lambda *_: 0)  # so small a figure has one region
-    attempts = refine(None, None).rounds[1].attempts
-    assert [each.candidates[0].verdict for each in attempts] == ["chosen", "chosen"]
-
-
-def test_the_explanation_marks_the_joints_that_the_request_counted_as_weak(refine):
-    def weak_pixels(**options):
-        picture = refine([posed({RIGHT_ANKLE: 0.2}), HORSE], MENDED, **options).explain()
-        return (np.asarray(picture) == WEAK).all(-1).sum()
-
-    assert weak_pixels(min_confidence=0) > weak_pixels() + 50  # the legend has some
-
-
-def test_a_hand_is_replaced_only_by_a_clearly_better_one(refine):
-    def with_hand(confidence):
-        hand = np.tile([*PERSON.joints[LEFT_WRIST, :2], confidence], (1, 21, 1))
-        return [posed({}, hands=hand), HORSE]
-
-    result = refine(*map(with_hand, (0.3, 0.35, 0.6)), guidance={"parts": ["body", "hands"]})
-    assert verdicts(result) == ["not clearly better", "chosen"]
-    assert result.summary == "repaired the left hand, 0.30 → 0.60"
-
-
-def test_a_face_keeps_its_pixels_beside_a_weak_shoulder(refine):
-    result = refine([posed({5: 0.4, 6: 0.4}), HORSE], MENDED)
-    moved = (np.asarray(result.image) != np.asarray(PHOTO)).any(-1)
-    assert moved[16:20, 11:21].any() and not moved[6:10, 14:18].any()
-
-
-def test_a_sound_picture_costs_no_evaluation(refine, decoded):
-    result = refine(MENDED, MENDED)
-    assert (len(result.rounds), result.summary, result.warnings, decoded) == (1, "unchanged", (), [])
-
-
-def test_a_marked_region_is_repainted_once_though_the_score_falls(refine):
-    result = refine(MENDED, [posed({0: 0.85}), HORSE], box=(40, 8, 60, 24), rounds=3, min_gain=-1)
-    assert (len(result.rounds), result.best_round, result.summary) == (2, 1, "repainted the marked region")
+def test_a_marked_region_is_repainted_once_and_nothing_else_is(refine):
+    result = refine(box=(40, 8, 60, 24), min_gain=-1)
+    assert (len(verdicts(result)), result.best_round, result.summary) == (2, 1, "repainted the marked region")
     rows, columns = np.nonzero((np.asarray(result.image) != np.asarray(PHOTO)).any(-1))
     assert (columns.min(), rows.min(), columns.max(), rows.max()) == (40, 8, 59, 23)
 
 
-def test_a_marked_region_that_stays_as_it_is_says_why(refine):
-    result = refine(MENDED, [HORSE], [posed({})], box=(40, 8, 60, 24))
-    assert not result.changed
-    assert result.warnings[0].endswith("every candidate was rejected: loses a person; loses the horse.")
+def test_a_mark_that_changes_no_pixel_says_so(unchecked):
+    cut_out = PHOTO.convert("RGBA")
+    cut_out.paste((0, 0, 0, 0), (32, 0, 64, 32))
+    result = unchecked.refine(cut_out, PROMPT, box=(40, 8, 60, 24), rounds=1, **QUICK)
+    assert (result.outcome, result.summary) == ("left alone", "unchanged")
+    assert result.warnings[-1].endswith("every candidate was rejected: changes no pixel.")
 
 
-def test_what_is_still_weak_names_its_person(refine):
-    other = replace(posed({RIGHT_ANKLE: 0.5}), score=0.8)
-    result = refine([*MENDED, other], [*MENDED, other])
-    assert "Still weak: person 2's right ankle (0.50)." in result.warnings[-1]
+def test_with_no_round_nothing_is_judged(refine):
+    result = refine(rounds=0)
+    assert (result.outcome, result.repair) == ("could not be judged", None)
+    assert result.summary == "could not be judged: no round of repair was asked for"
 
 
-def test_a_callers_score_chooses(refine):
-    result = refine(LIMPING, MENDED, [posed({RIGHT_ANKLE: 0.45}), HORSE], score=lambda _, scene: -scene.score)
-    assert verdicts(result) == ["not clearly better", "chosen"]
+@pytest.mark.parametrize("box", [None, (16, 8, 48, 40)])
+def test_a_callers_score_starts_a_repair_and_decides_alone(refine, box):
+    def noise(image, _):
+        return -np.abs(np.diff(np.asarray(image, float), axis=0)).mean()
+
+    result = refine(score=noise, box=box, candidates=4)
+    scores = [each["score"] for each in result.to_json()["rounds"][1]["attempts"][0]["candidates"]]
+    assert result.outcome == "repaired" and verdicts(result).index("chosen") == np.argmax(scores)
+    assert result.rounds[1].score == noise(result.image, None) > noise(PHOTO, None)
 
 
-def test_a_region_is_refused_where_it_would_be_ignored(scripted):
+class Corner:
+    """A critic that wants the second candidate for one corner."""
+
+    def regions(self, picture):
+        return [Region("corner", (0, 0, 24, 24))]
+
+    def judge(self, region, before, candidates):
+        return [-1, 1]
+
+
+def test_a_callers_critic_finds_and_ranks_in_refine_and_in_generate(refine, unchecked):
+    for result in refine(critic=Corner()), unchecked.generate(PROMPT, critic=Corner(), **QUICK):
+        assert (verdicts(result), result.summary) == (["not better", "chosen"], "repaired the corner")
+        assert result.repair.mask.getbbox()[2:] <= (24, 24)
+        assert any("critic" in each for each in result.warnings)
+
+
+def test_another_choice_is_saved_as_such(refine):
+    result = refine(critic=Corner())
+    original, other = result.choose(0, None), result.choose(0, 0)
+    assert (original.outcome, original.image.tobytes()) == ("left alone", PHOTO.tobytes())
+    assert other.image.tobytes() not in (PHOTO.tobytes(), result.image.tobytes())
+    assert other.choose(0, 1).to_png() == result.to_png()
+
+
+def test_a_flagged_candidate_is_not_kept(refine, monkeypatch):
+    monkeypatch.setattr(
+        "hoifast.methods.job_state.JobState.flags", lambda _, images: [False, True][: len(images)]
+    )
+    result = refine(box=(16, 8, 48, 40))
+    assert verdicts(result) == ["chosen", "flagged by the safety checker"]
+    assert result.repair.attempts[0].candidates[1].patch is None and result.explain()
+    with pytest.raises(InputError, match="flagged"):
+        result.choose(0, 1)
+
+
+def test_the_regions_over_the_cap_are_named(refine):
+    regions = [Region(f"spot {k}", (6 * k, 0, 6 * k + 6, 6), marked=True) for k in range(10)]
+    result = refine(regions=lambda _: regions, candidates=1, steps=1)
+    assert len(result.repair.attempts) == 8 and result.warnings[-1].endswith("not tried: spot 8, spot 9.")
+
+
+@pytest.mark.parametrize("options", [{"box": (0, 0, 9, 9)}, {"critic": Corner()}, {"regions": []}])
+def test_what_would_be_ignored_is_refused(refine, options):
     with pytest.raises(InputError, match="resample"):
-        scripted.refine(PHOTO, PROMPT, box=(0, 0, 9, 9), method="pibg")
+        refine(method="pibg", **options)
+
+
+def test_a_draft_has_no_marked_region(unchecked):
     with pytest.raises(InputError, match="photo"):
-        scripted.generate(PROMPT, box=(0, 0, 9, 9))
+        unchecked.generate(PROMPT, box=(0, 0, 9, 9))
 
 
 def test_pibgs_round_comes_first_and_never_ends_the_loop(pipe):
@@ -305,10 +159,8 @@ def test_pibgs_round_comes_first_and_never_ends_the_loop(pipe):
         (True, False),
         (False, True),
     ]
-    papers = pipe.generate(PROMPT, seed=1, steps=2, method="pibg")
-    assert [entry.image.tobytes() for entry in papers.rounds] == [
-        entry.image.tobytes() for entry in result.rounds[:2]
-    ]
+    alone = pipe.generate(result.request, rounds=1)
+    assert alone.rounds[1].image.tobytes() == result.rounds[1].image.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,6 @@ def states(*instances, calibration=None, guidance=None, **options):
 def test_the_pose_models_band_parts_sound_weak_and_doubtful_joints():
     limping = person({KNEE: 0.55, ANKLE: 0.2, 7: 0.75})
     assert states(limping) == {"left knee": "weak", "left ankle": "hidden or broken"}
-    assert states(limping, min_confidence=0) == {"left knee": "weak", "left ankle": "weak"}
     wider = PoseCalibration(weak_band=(0, 0.8))
     assert states(limping, calibration=wider) == dict.fromkeys(
         ["left knee", "left ankle", "left elbow"], "weak"
@@ -37,7 +36,7 @@ def test_the_pose_models_band_parts_sound_weak_and_doubtful_joints():
 def test_a_joint_with_no_peak_is_hidden_and_gives_the_body_no_scale():
     legless = person({11: 0, 12: 0, KNEE: -0.1, 14: 0, ANKLE: -0.1, 16: 0})
     legless.joints[[KNEE, 14], :2] = -5000
-    assert set(states(legless, min_confidence=0).values()) == {"hidden"}
+    assert set(states(legless).values()) == {"hidden"}
     assert bone_length(legless) == pytest.approx(bone_length(person()), rel=0.2)
 
 
@@ -59,7 +58,7 @@ def test_a_limb_that_leaves_the_frame_is_hidden_and_the_arms_still_count():
 
 
 def test_a_person_with_no_sound_joint_is_left_alone():
-    assert set(states(person(dict.fromkeys(range(17), 0.5))).values()) == {"hidden"}
+    assert set(states(person(dict.fromkeys(range(17), 0.25))).values()) == {"hidden"}
 
 
 def test_hands_count_where_they_are_looked_for():

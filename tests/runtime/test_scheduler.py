@@ -161,7 +161,8 @@ def test_candidates_that_do_not_fit_in_memory_together_are_sampled_in_parts(pipe
         advance(engine, passes)
 
     monkeypatch.setattr(executor, "advance", cramped)
-    candidates = (each.rounds[1].attempts[0].candidates for each in (together, pipe.generate(request)))
+    results = together, pipe.generate(request)
+    candidates = ([each.choose(0, k) for k in range(request.candidates)] for each in results)
     assert all(pixel_gap(a.image, b.image) <= 1 for a, b in zip(*candidates, strict=True))
 
 

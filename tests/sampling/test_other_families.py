@@ -44,8 +44,8 @@ def test_the_draft_is_the_pipelines_own_with_its_defaults_from_memory_and_from_a
 
 def test_refine_resamples_a_weak_region(family):
     result = family[1].refine(PHOTO, PROMPT, steps=1, candidates=2, rounds=1, seed=0, box=BOX)
-    first, second = result.rounds[1].attempts[0].candidates
-    assert pixel_gap(first.image, second.image) > 0
+    assert len(result.repair.attempts[0].candidates) == 2
+    assert pixel_gap(*(result.choose(0, k).image for k in (0, 1))) > 0
     assert only_the_box_changed(result.image)
 
 

@@ -103,7 +103,8 @@ def let_any_repair_succeed(monkeypatch):
         return found
 
     monkeypatch.setattr(Gate, "__call__", detect)
-    monkeypatch.setattr("hoifast.methods.verdict.PRICE", 0)
+    monkeypatch.setattr("hoifast.repairing.pose_critic.CHANGE_PRICE", 0)
+    monkeypatch.setattr("hoifast.repairing.guards.SAME_COLOUR", 255)
 
 
 def eventually(condition):
