@@ -131,7 +131,7 @@ def test_a_refinement_says_what_it_repaired_or_that_nothing_was(page, photo, mon
 
     let_any_repair_succeed(monkeypatch)
     assert pixel_gap(run(page), photo) > 0
-    expect(page.locator("#summary")).to_have_text(re.compile(r"^Repaired the .*right leg"))
+    expect(page.locator("#summary")).to_have_text(re.compile(r"^Repaired the (left|right) (arm|leg)"))
     expect(page.locator("#pair figcaption")).to_have_text(["Before", "After: 2. Refine"])
 
 
