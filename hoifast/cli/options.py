@@ -19,6 +19,7 @@ MODEL_OPTIONS = tuple(name for name in OPTIONS if name not in ("task", "batch_si
 
 _FLAGS = {
     "loras": "--lora",
+    "lora_sets": "--lora-set",
     "embeddings": "--embedding",
     "boxes": "--box",
     "width": "--size",

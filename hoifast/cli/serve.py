@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from pathlib import Path
@@ -14,6 +15,7 @@ import click
 from hoifast.cli import options as shared
 from hoifast.cli.environment import from_environment
 from hoifast.errors import InputError, needs_extra
+from hoifast.loading.spec import SET_NAME
 from hoifast.presets import PartName
 from hoifast.request import TaskName, checked_sizes
 from hoifast.server import MODULES
@@ -38,6 +40,15 @@ def _limit_options(command: Any) -> Any:
 def _parse_sizes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
     sizes: list[Any] = [shared.parse_size(context, option, text) for text in texts]
     return checked_sizes(sizes)
+
+
+def _parse_lora_sets(context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    if context.get_parameter_source("lora_sets") is click.core.ParameterSource.ENVIRONMENT:
+        texts = tuple(re.split(rf",(?={SET_NAME.pattern}=)", ",".join(texts)))  # click split it at each comma
+    sets = {name: paths.split(",") for name, _, paths in (text.partition("=") for text in texts)}
+    if len(sets) < len(texts) or not all(map(all, sets.values())):
+        raise InputError("give --lora-set once for each name, as NAME=PATH[:SCALE][,PATH...]")
+    return sets
 
 
 class _Port(click.IntRange):
@@ -91,6 +102,14 @@ def served_model(options: dict[str, Any], tasks: Collection[str]) -> dict[str, A
     multiple=True,
     callback=_parse_sizes,
     help="A size to warm up besides the model's own; trt and onnx serve no other. Repeatable.",
+)
+@click.option(
+    "--lora-set",
+    "lora_sets",
+    metavar="NAME=PATH[:SCALE][,PATH...]",
+    multiple=True,
+    callback=_parse_lora_sets,
+    help="LoRAs that a request chooses by this name, as its `model`. Repeatable.",
 )
 @shared.choice("--log-format", Literal["text", "json"], "One line a request, on stderr.")
 @click.option("--log-prompts", is_flag=True, help="Put each request's prompt in its log line.")

@@ -4,6 +4,7 @@ import base64
 from dataclasses import replace
 from typing import Literal
 
+from PIL import Image, ImageOps
 from pydantic import BaseModel, Field
 
 from hoifast.boxes import Box
@@ -77,7 +78,11 @@ class Picture(BaseModel):
     draft: str | None = Field(None, description="With `draft`, if a repair changed it: a PNG in base64.")
     index: int = Field(description="Its place among the request's images, from 0.")
     model: str = Field(description="The checkpoint that made it.")
+    lora_set: str | None = Field(None, description="The LoRA set that it was made with.")
     size: str | None = Field(None, description="WIDTHxHEIGHT.")
+    sampled_size: str | None = Field(
+        None, description="Its size before it was resized, and that of `rounds`."
+    )
     background: Literal["opaque", "transparent"] = Field(
         "opaque", description="Whether any of it is transparent."
     )
@@ -136,13 +141,14 @@ class Step(BaseModel):
 
 
 class Model(BaseModel):
-    """The served model."""
+    """The served checkpoint, or that with one of its LoRA sets."""
 
     id: str = Field(description="Its name.")
     object: Literal["model"] = Field(default="model", description="OpenAI's clients expect it.")
     created: int = Field(description="The Unix time at which it was ready.")
     owned_by: str = Field(default="hoifast", description="OpenAI's clients expect it.")
     tasks: list[TaskName] = Field(description="What the server offers. `inpaint` is edits.")
+    lora_sets: list[str] = Field(description="The checkpoint's sets. Each is listed as a model too.")
     native_size: int = Field(description="The side of the square that `auto` means.")
     has_adapter: bool = Field(description="Whether edits have a ControlNet, which places `object`.")
     engine: str = Field(description="What runs the networks.")
@@ -150,10 +156,10 @@ class Model(BaseModel):
 
 
 class Models(BaseModel):
-    """The served model, as a list."""
+    """What a request can name as its `model`."""
 
     object: Literal["list"] = Field(default="list", description="OpenAI's clients expect it.")
-    data: list[Model] = Field(description="The one model.")
+    data: list[Model] = Field(description="The checkpoint, and then its LoRA sets.")
 
 
 class Status(BaseModel):
@@ -164,17 +170,16 @@ class Status(BaseModel):
 
 def published(result: Result, load_notes: frozenset[str]) -> Result:
     """Without the names and hashes of the server's files, in its PNGs or in its warnings."""
-    request, origin = result.request, result.origin
-    private = {*load_notes, *request.repeats.differences(origin)} - {*request.repeats.notes}
+    request = result.request
     warnings = [
         spelled(each, for_clients)
         for each in result.warnings
-        if each not in private and Option("loras") not in getattr(each, "parts", ())
+        if each not in load_notes and Option("loras") not in getattr(each, "parts", ())
     ]
     # The same words for every tag, or callers could find the files' names by trying them.
     if request.prompt_syntax == "a1111" and lora_tags(f"{request.prompt} {request.negative_prompt}"):
         warnings.append("A <lora:…> tag has no effect here: choose one of /v1/models as `model`.")
-    public = Origin(**origin.model_dump(include=PUBLIC_ORIGIN), loras=())
+    public = Origin(**result.origin.model_dump(include=PUBLIC_ORIGIN), loras=())
     return replace(result, origin=public, warnings=tuple(warnings))
 
 
@@ -184,20 +189,23 @@ def picture(
     """It encodes, so it does not belong on the event loop."""
     result = published(result, load_notes)
     told = Picture.model_validate(
-        result.to_json() | {"index": index, "model": result.origin.model, "summary": result.summary}
+        result.to_json()
+        | {"index": index, "model": result.origin.model, "summary": result.summary}
+        | {"lora_set": result.request.lora_set}
     )
     if (image := result.image) is None:
         return told
     if uploads and uploads.region:
         told.region = uploads.region
         told.summary = f"repainted {'all but ' * result.request.invert_mask}{uploads.region_name}"
-    told.warnings += body.warnings(image.size)
-    told.size = "{}x{}".format(*image.size)
+    size = body.dimensions if isinstance(body, GenerationBody) and body.dimensions else image.size
+    told.size = "{}x{}".format(*size)
+    told.warnings += body.warnings(size)
+    if size != image.size:
+        told.sampled_size = "{}x{}".format(*image.size)
+        told.warnings.append(f"It was sampled at {told.sampled_size}, which suits this model, and resized.")
     told.background = "transparent" if image.mode == "RGBA" else "opaque"
-    kind = body.output_format
-    encoded = _base64(
-        result.to_png() if kind == "png" else encode_lossy(image, kind, body.output_compression)
-    )
+    encoded = _base64(_file(result, result.best_round, size, body.output_format, body.output_compression))
     if body.response_format == "url" and not body.stream:  # OpenAI's events have no `url`
         told.url = f"data:image/{body.output_format};base64,{encoded}"
     else:
@@ -205,13 +213,25 @@ def picture(
     if body.explain:
         told.explanation = _base64(png.encode(result.explain()))
     if isinstance(body, GenerationBody) and body.draft and result.changed:
-        told.draft = _base64(result.to_png(round=0))
+        told.draft = _base64(_file(result, 0, size))
     return told
 
 
 def as_json(answer: BaseModel) -> str:
     """Without its own keys that are None. Those of the objects inside it stay."""
     return answer.model_dump_json(exclude={name for name, value in answer if value is None})
+
+
+def _file(
+    result: Result, round: int, size: tuple[int, int], format: str = "png", quality: int = 100
+) -> bytes:
+    image = result.rounds[round].image
+    assert image is not None
+    if image.size != size:
+        image = ImageOps.fit(image, size, Image.Resampling.LANCZOS)
+    if format == "png":
+        return png.encode(image, png.Settings(request=result.request, origin=result.origin, round=round))
+    return encode_lossy(image, format, quality)
 
 
 def _base64(data: bytes) -> str:

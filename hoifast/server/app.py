@@ -82,16 +82,15 @@ def build(service: Service, access: Access, log_prompts: bool = False) -> FastAP
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Models:
-        """The one model, with its tasks and this server's limits."""
+        """The checkpoint and its LoRA sets, each with its tasks and this server's limits."""
         service.check_ready()
-        return Models(data=[service.model])
+        return Models(data=list(service.models.values()))
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def model(name: str) -> Model:
-        """That model, by its id."""
+        """One of those, by its id."""
         service.check_ready()
-        service.check_model(name)
-        return service.model
+        return service.model_named(name)
 
     @app.get("/health")
     async def health() -> Status:

@@ -25,8 +25,9 @@ if TYPE_CHECKING:
     from hoifast.pipeline import Pipeline
 
 SIZE = r"^(auto|[0-9]{1,5}x[0-9]{1,5})$"
-# Chat clients send one of these with every edit, whatever the photo's size.
+# Chat clients send one of these with every request, whatever the model's size or the photo's.
 OPENAI_SIZES = ("256x256", "512x512", "1024x1024", "1536x1024", "1024x1536", "1792x1024", "1024x1792")
+Futures = list[Future[Result]]
 LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}
 HINTS = {  # programs written for OpenAI send them as a matter of course
     "quality": "use `steps` or `fast`",
@@ -67,10 +68,20 @@ class Body(BaseModel):
 
     model: str | None = Field(
         None,
-        description="The id in /v1/models. `hoifast` and the names of OpenAI's image models mean it too.",
+        description="An id in /v1/models: the checkpoint, or a LoRA set. `hoifast` and the names of OpenAI's "
+        "image models mean the checkpoint.",
     )
     n: int = Field(1, ge=1, le=10, description="How many images to make. Image k uses `seed` + k.")
-    size: Size = Field("auto", description="WIDTHxHEIGHT in multiples of 8, or `auto` for the model's size.")
+    size: Size = Field(
+        "auto",
+        description="WIDTHxHEIGHT in multiples of 8, or `auto` for the model's size. One of OpenAI's "
+        "sizes is sampled near the model's own and then resized, unless the server was started with it.",
+    )
+    timeout: float | None = Field(
+        None,
+        gt=0,
+        description="Seconds for the images, waiting included. The server's own limit still holds.",
+    )
     response_format: Literal["b64_json", "url"] = Field(
         "b64_json", description="`url` gives a data: URL, because the server stores no image."
     )
@@ -127,11 +138,6 @@ class Body(BaseModel):
         width, _, height = self.size.partition("x")
         return None if self.size == "auto" else (int(width), int(height))
 
-    def requests(self) -> list[Any]:
-        """One for each image."""
-        first = self.request(self.sent)
-        return [first, *(first.replace(seed=first.seed + k) for k in range(1, self.n))]
-
     def warnings(self, image_size: tuple[int, int]) -> list[str]:
         ignored = {
             name: why for name, why in HINTS.items() if getattr(self, name) not in (None, "auto", "standard")
@@ -140,26 +146,15 @@ class Body(BaseModel):
             ignored["size"] = "a photo keeps its own size"
         return [f"`{name}` has no effect here: {why}." for name, why in ignored.items()]
 
-    def submit(
-        self, pipeline: "Pipeline", requests: list[Any], uploads: Any, **how: Any
-    ) -> list[Future[Result]]:
+    def submit(self, pipeline: "Pipeline", requests: list[Any], uploads: Any, **how: Any) -> Futures:
         """`how` is `progress` and `timeout`."""
-        raise NotImplementedError
+        return pipeline.submit_many(requests, **how)
 
 
 class GenerationBody(Body):
     task, event, left_out = "generate", "image_generation", ("width", "height", "boxes", "mask_area")
 
     draft: bool = Field(False, description="Also return the picture as it was before any repair.")
-
-    @property
-    def sent(self) -> dict[str, Any]:
-        return super().sent | dict(zip(("width", "height"), self.dimensions or (), strict=False))
-
-    def submit(
-        self, pipeline: "Pipeline", requests: list[Any], uploads: None, **how: Any
-    ) -> list[Future[Result]]:
-        return pipeline.submit_many(requests, **how)
 
 
 class PhotoBody(Body):
@@ -221,14 +216,9 @@ class RefinementBody(PhotoBody):
         mask = read_mask(self.mask.file, photo, area=request.mask_area, max_pixels=max_pixels)
         return Uploads(photo, mask)
 
-    def submit(
-        self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any
-    ) -> list[Future[Result]]:
-        (request,) = requests
-        if "prompt" in self.sent:
-            return [pipeline.submit_refine(uploads.photo, request, mask=uploads.mask, **how)]
-        options = request.model_dump(exclude={"prompt"})
-        return [pipeline.submit_refine(uploads.photo, None, mask=uploads.mask, **options, **how)]
+    def submit(self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any) -> Futures:
+        options = requests[0].model_dump(exclude={"prompt"}) | how  # with no prompt, the photo's own is used
+        return [pipeline.submit_refine(uploads.photo, self.sent.get("prompt"), mask=uploads.mask, **options)]
 
 
 class EditBody(PhotoBody):
@@ -252,9 +242,7 @@ class EditBody(PhotoBody):
             return Uploads(photo, hole, place, "transparency")
         return Uploads(photo, None, place)
 
-    def submit(
-        self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any
-    ) -> list[Future[Result]]:
+    def submit(self, pipeline: "Pipeline", requests: list[Any], uploads: Uploads, **how: Any) -> Futures:
         seeds = range(requests[0].seed, requests[0].seed + self.n)
         return pipeline.submit_inpaint_seeds(
             uploads.photo, requests[0], seeds, mask=uploads.mask, object_mask=uploads.object_mask, **how

@@ -28,7 +28,7 @@ CODES = {
     "not_local": Code(403, "The server has no key, and the request is not from its own machine."),
     "foreign_origin": Code(403, "The server has no key, and another site's page sent the request."),
     "not_found": Code(404, "There is no such endpoint."),
-    "model_not_found": Code(404, "`model` names neither the served model nor one of OpenAI's."),
+    "model_not_found": Code(404, "`model` is neither in /v1/models nor one of OpenAI's."),
     "task_not_served": Code(404, "The server was started without this endpoint's task."),
     "method_not_allowed": Code(405, "The endpoint takes another HTTP method."),
     "upload_timeout": Code(408, "The body did not arrive in time."),
@@ -45,7 +45,7 @@ CODES = {
     "stopping": Code(503, "The server stopped before the images were done."),
     "failed": Code(503, "The pipeline can run nothing more, and the process must be restarted."),
     "out_of_memory": Code(503, "The GPU had no room for the request, even alone."),
-    "timeout": Code(504, "The images were not done within the server's time limit."),
+    "timeout": Code(504, "The images were not done within `timeout`, or the server's own limit."),
 }
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 HEADERS = {

@@ -60,7 +60,7 @@ class Exchange:
         self.record.seed, self.record.images = requests[0].seed, len(requests)
         self.record.prompt = requests[0].prompt
         self._hold(len(requests))
-        self._deadline = time.monotonic() + service.limits.timeout
+        self._deadline = time.monotonic() + min(body.timeout or math.inf, service.limits.timeout)
         progress = partial(self._report, body) if body.progress else None
         if isinstance(body, PhotoBody):
             self._uploads = uploads = await service.off_loop(

@@ -7,11 +7,10 @@ from typing import Any
 from hoifast.errors import InputError, Option
 from hoifast.request import InpaintRequest, Request
 
-# A step's cost in plain steps, which evaluate the U-Net twice. A guided step evaluates it four times,
+# Costs in plain steps, which evaluate the U-Net twice. A guided step evaluates it up to four times,
 # and one of null-text inversion runs it forward and back up to ten times.
-GUIDED_STEP = 2
-INVERSION_STEP = {"replay": 0, "direct": 2, "null-text": 16}
-USUAL_REGIONS, USUAL_RESAMPLE_STEPS = 2, 12  # of a round of resampling
+GUIDED_STEP, DECODING = 2, 2
+INVERSION_STEP = {"replay": 0, "direct": 2, "null-text": 17}
 
 
 def _limit(default: float, help: str) -> Any:
@@ -26,7 +25,7 @@ class Limits:
     max_photo_pixels: int = _limit(25_000_000, "Pixels in an uploaded photo or mask.")
     max_pixels: int = _limit(1536 * 1024, "Pixels in a generated image.")
     max_steps: int = _limit(100, "Denoising steps.")
-    max_work: int = _limit(4000, "A request's images, steps, rounds and size together, in plain steps.")
+    max_work: int = _limit(12_000, "The most that a request could cost, in plain steps.")
     max_queue: int = _limit(64, "Images accepted and not yet delivered.")
     max_queue_pixels: int = _limit(400_000_000, "Pixels in the accepted photos and their results.")
     timeout: float = _limit(600.0, "Seconds for a request's images, waiting included.")
@@ -36,26 +35,25 @@ class Limits:
             if not 0 < value < 1e12:
                 raise InputError(Option(name), f" should be a positive number, not {value}")
 
-    def check(self, requests: Sequence[Request | InpaintRequest], native_size: int) -> None:
-        """`requests` differ only in their seeds."""
-        first = requests[0]
-        width, height = (getattr(first, side, None) or native_size for side in ("width", "height"))
-        if len(requests) > self.max_queue:
-            raise InputError(Option("n"), f" is {len(requests)}, and this server's limit is {self.max_queue}")
-        for name in "steps", "resample_steps":
-            if (steps := getattr(first, name, None) or 0) > self.max_steps:
-                raise InputError(Option(name), f" is {steps}, and this server's limit is {self.max_steps}")
+    def check(self, request: Request | InpaintRequest, n: int, size: tuple[int, int], work: float) -> None:
+        """For `n` images that are sampled at `size`, and each cost up to `work`."""
+        width, height = size
+        for name, value, limit in (
+            ("n", n, self.max_queue),
+            ("steps", request.steps, self.max_steps),
+            ("resample_steps", getattr(request, "resample_steps", None) or 0, self.max_steps),
+        ):
+            if value > limit:
+                raise InputError(Option(name), f" is {value}, and this server's limit is {limit}")
         if width * height > self.max_pixels:
             raise InputError(
                 f"{width}x{height} has {width * height:,} pixels, and this server's limit is "
                 f"{self.max_pixels:,}: ask for a smaller size",
                 field="size",
             )
-        # A small image costs a whole step's launches all the same.
-        work = len(requests) * plain_steps(first) * max(1, width * height / native_size**2)
-        if work > self.max_work:
+        if n * work > self.max_work:
             raise InputError(
-                f"this is about {work:,.0f} plain steps of work, and this server's limit is "
+                f"this could take {n * work:,.0f} plain steps of work, and this server's limit is "
                 f"{self.max_work:,}: ask for fewer images, steps, rounds or candidates, or a smaller size"
             )
 
@@ -71,11 +69,17 @@ class Limits:
         return held
 
 
-def plain_steps(request: Request | InpaintRequest) -> int:
-    """About what one image of the model's own size costs, if all of its rounds run."""
+def most_work(request: Request | InpaintRequest, area: float, crops: int, candidate_steps: int) -> float:
+    """What one image costs in plain steps, if every round runs and repaints `crops` crops.
+
+    A draft has `area` times the model's own pixels. A photo has none, and is worked on at the model's size.
+    """
+    guided_pass = request.steps * GUIDED_STEP + DECODING
+    scale = max(1, area)  # a small image costs a whole step's launches all the same
     if isinstance(request, InpaintRequest) or request.method == "sag":
-        return request.steps * GUIDED_STEP
+        return scale * guided_pass
     guided = request.rounds if not request.resamples else int(request.method == "pibg+resample")
-    resampled = (request.rounds - guided) * USUAL_REGIONS * request.candidates
-    draft_and_guided = request.steps * (1 + guided * (GUIDED_STEP + INVERSION_STEP[request.inversion]))
-    return draft_and_guided + resampled * (request.resample_steps or USUAL_RESAMPLE_STEPS)
+    draft = request.steps + DECODING if area else 0
+    rounds = guided * (guided_pass + request.steps * INVERSION_STEP[request.inversion])
+    candidates = (request.rounds - guided) * crops * request.candidates
+    return scale * (draft + rounds) + candidates * ((request.resample_steps or candidate_steps) + DECODING)

@@ -6,12 +6,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from hoifast.presets import Guidance
+from hoifast.request import DISTILLED
 from hoifast.server.answers import Completed, Images, Step
-from hoifast.server.bodies import Body, PhotoBody, RefinementBody
+from hoifast.server.bodies import Body, EditBody, PhotoBody, RefinementBody
 from hoifast.server.errors import CODES, ErrorBody
 from hoifast.server.reading import JSON, MULTIPART
 from hoifast.server.replies import EVENTS
 from hoifast.server.service import Service
+from hoifast.server.uploads import GENTLE_STRENGTH
 
 FAILURES: dict[int | str, dict[str, Any]] = {
     f"{first}XX": {
@@ -24,6 +26,7 @@ FAILURES: dict[int | str, dict[str, Any]] = {
     }
     for first in (4, 5)
 }
+MASK_AREA = "Which part of a mask with transparency is meant. By default the transparent part counts."
 STREAMED: dict[str, type[BaseModel]] = {"completed": Completed, "progress": Step}
 
 
@@ -65,8 +68,14 @@ def _schema(body: type[Body], service: Service) -> dict[str, Any]:
         options["guidance"] = Guidance.model_json_schema() | {
             "description": options["guidance"]["description"]
         }
+    own["properties"]["timeout"]["description"] += f" That is {limits.timeout:g}."
     if body is RefinementBody:
         _describe_refining(options)
+    elif body is EditBody:
+        options["mask_area"]["description"] = (
+            f"{MASK_AREA} So it does for strokes on a clear layer, as at OpenAI."
+        )
+        options["strength"]["description"] += f" For a whole picture, the default is {GENTLE_STRENGTH}."
     files = {
         name: own["properties"][name]
         for name in ("image", "mask", "object_mask")
@@ -84,7 +93,17 @@ def _describe_refining(options: dict[str, Any]) -> None:
     """Where `Request.for_refining` gives a field another meaning."""
     options["prompt"]["description"] += " By default the photo's stored prompt, or what is detected in it."
     options["method"]["enum"].remove("sag")
-    options["method"]["description"] += " Giving `preset`, `inversion` or a PIBG constant selects pibg."
+    options["method"]["description"] = (
+        "How to repair: by resampling regions, by the paper's guidance (pibg), by a round of guidance and "
+        "then resampling, or by one of the paper's ablations. `preset`, `inversion` or a PIBG constant "
+        "selects pibg."
+    )
+    del options["guidance"]["properties"]["sag_scale"], options["sampler"]["default"]
+    options["sampler"]["enum"] = list(DISTILLED)
+    options["sampler"]["description"] = (
+        "For a distilled model's candidates. Others are sampled with dpm++2m, and pibg takes ddim."
+    )
+    options["mask_area"]["description"] = f"{MASK_AREA} Strokes on a clear layer are refused without it."
     options["inversion"]["enum"].remove("replay")
     del options["inversion"]["default"]
     options["inversion"]["description"] += " With pibg the default is direct."

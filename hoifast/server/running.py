@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import signal
 import socket
@@ -13,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.server.access import Access, is_loopback
 from hoifast.server.app import build
-from hoifast.server.connections import Connection
 from hoifast.server.limits import Limits
 from hoifast.server.service import Service
 
@@ -28,7 +29,36 @@ log = logging.getLogger(__name__)
 SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGINT", "SIGHUP")]
 FAILED_SECONDS = 30.0  # for which the probes report a failed pipeline, before the process ends by itself
 LAST_BYTES_SECONDS = 10  # for answers that are still on their way when the server stops
+HEADER_SECONDS = 30.0
 TICK = 0.05
+
+
+class Connection(H11Protocol):
+    """Limits the time for a request's headers. h11 limits their size, which httptools would not."""
+
+    _deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_request()
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._expect_request()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _expect_request(self) -> None:
+        previous = self.cycle  # it is replaced when the next request's headers end
+
+        def close_if_none_came() -> None:
+            if self.cycle is previous:
+                self.transport.close()
+
+        self._deadline = self.loop.call_later(HEADER_SECONDS, close_if_none_came)
 
 
 def listen(host: str, port: int, *, has_key: bool) -> socket.socket:

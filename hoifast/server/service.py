@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -12,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from PIL import Image
 
-from hoifast.errors import HoifastError, InputError
-from hoifast.presets import PartName
-from hoifast.request import TaskName
+from hoifast.errors import HoifastError, InputError, Option
+from hoifast.presets import PartName, ResampleCalibration
+from hoifast.request import Request, TaskName
 from hoifast.server.answers import Model, Phase
-from hoifast.server.bodies import Body
+from hoifast.server.bodies import OPENAI_SIZES, Body
 from hoifast.server.errors import Refusal
-from hoifast.server.limits import Limits
+from hoifast.server.limits import Limits, most_work
 from hoifast.server.metrics import Metrics
 from hoifast_engines.host import trim_heap
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+MAX_REPAINTS = 8
 TRIM_EVERY = 32  # images
 OPENAI_MODELS = ("dall-e-", "gpt-image-", "chatgpt-image-")  # chat clients send these names by default
 
@@ -37,7 +39,8 @@ class Service:
     """It answers probes from the start, and takes work once it has been opened and is ready."""
 
     pipeline: Pipeline
-    model: Model
+    model: Model  # the checkpoint
+    models: dict[str, Model]  # that and its LoRA sets, by id
     load_notes: frozenset[str]  # they are the operator's business, and may name the server's files
 
     def __init__(self, limits: Limits) -> None:
@@ -69,20 +72,27 @@ class Service:
         offered: list[Any] = list(dict.fromkeys(tuple(tasks) or pipeline.tasks))
         if unable := [task for task in offered if task not in pipeline.tasks]:
             raise InputError(f"{pipeline.name} cannot {unable[0]}: its tasks are {', '.join(pipeline.tasks)}")
+        if pipeline.name in pipeline.lora_sets:
+            raise InputError(f"the LoRA set {pipeline.name} has the model's own name: give it another")
         self.pipeline, self._parts = pipeline, {"body", *parts}
-        if sizes := list(sizes):  # `auto` must still work
-            sizes = list(dict.fromkeys([pipeline.models.primary.default_size, *sizes]))
-        pipeline.warmup(sizes, tasks=offered, parts=sorted(self._parts))
+        self._sizes = list(dict.fromkeys([pipeline.models.primary.default_size, *sizes]))  # with `auto`
+        pipeline.warmup(self._sizes if len(self._sizes) > 1 else (), tasks=offered, parts=sorted(self._parts))
         self.finds_subjects = "inpaint" in offered and _can_detect(pipeline)
         self.model = Model(
             id=pipeline.name,
             created=int(time.time()),
             tasks=offered,
+            lora_sets=list(pipeline.lora_sets),
             native_size=pipeline.native_size,
             has_adapter=pipeline.has_adapter,
             engine=pipeline.engine,
             limits=self.limits,
         )
+        on_sets = [task for task in offered if self._loaded(task) is pipeline.models.primary]
+        self.models = {pipeline.name: self.model} | {
+            name: self.model.model_copy(update={"id": name, "tasks": on_sets, "lora_sets": []})
+            for name in pipeline.lora_sets
+        }
         self.metrics.watch(pipeline)
         self.load_notes = frozenset(note for task in offered for note in self._loaded(task).notes)
         for note in self.load_notes:
@@ -97,10 +107,11 @@ class Service:
         if self.phase != "ready":
             raise Refusal(self.phase, f"the server is {self.phase}")
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in ("hoifast", self.model.id) and not name.startswith(OPENAI_MODELS):
-            message = f"this server has no model {name!r:.60}: ask for {self.model.id!r}, or leave model out"
-            raise Refusal("model_not_found", message, param="model")
+    def model_named(self, name: str | None) -> Model:
+        if name in self.models or not name or name == "hoifast" or name.startswith(OPENAI_MODELS):
+            return self.models.get(name or "", self.model)
+        message = f"this server has no model {name!r:.60}: ask for {_either(self.models)}, or leave model out"
+        raise Refusal("model_not_found", message, param="model")
 
     def check_task(self, task: TaskName) -> None:
         if task not in self.model.tasks:
@@ -108,14 +119,38 @@ class Service:
 
     def requests_of(self, body: Body) -> list[Any]:
         """One for each image, if they are within what this server offers."""
-        self.check_model(body.model)
-        requests = body.requests()
-        self.limits.check([self.completed(body.task, requests[0])] * len(requests), self.model.native_size)
-        if body.task != "inpaint" and (cold := sorted({*requests[0].guidance.parts} - self._parts)):
+        model, request = self.model_named(body.model), body.request(body.sent)
+        if model is not self.model:
+            if request.lora_set not in (None, model.id):
+                raise InputError(
+                    Option("lora_set"), " and ", Option("model"), " name different sets: give one"
+                )
+            request = request.replace(lora_set=model.id)
+        elif request.lora_set not in (None, *model.lora_sets):  # the library would tell why one is missing
+            known = f"ask for {_either(model.lora_sets)}" if model.lora_sets else "leave lora_set out"
+            raise InputError(
+                f"this server has no LoRA set {request.lora_set!r:.60}: {known}", field="lora_set"
+            )
+        if body.task != "inpaint" and (cold := sorted({*request.guidance.parts} - self._parts)):
             raise InputError(
                 f"this server was started without the pose model for {cold[0]}", field="guidance.parts"
             )
-        return requests
+
+        loaded = self._loaded(body.task)
+        size, area = loaded.photo_sizes[0], 0.0
+        if isinstance(request, Request) and body.task == "generate":
+            size = body.dimensions or loaded.default_size
+            if body.size in OPENAI_SIZES and size not in self._sizes:
+                size = _near_native(size, loaded)
+            request, area = (
+                request.replace(width=size[0], height=size[1]),
+                math.prod(size) / model.native_size**2,
+            )
+        crops = 1 if getattr(body, "mask", None) or request.boxes else MAX_REPAINTS
+        completed = self.completed(body.task, request)
+        steps = max(loaded.model.calibration.steps, ResampleCalibration().steps)  # a recipe may bring its own
+        self.limits.check(completed, body.n, size, most_work(completed, area, crops, steps))
+        return [request.replace(seed=request.seed + k) for k in range(body.n)]
 
     def completed(self, task: TaskName, request: Any) -> Any:
         """With the model's own defaults, such as a distilled one's few steps, once that model is served."""
@@ -143,6 +178,22 @@ class Service:
 
     async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+
+def _either(names: Iterable[str]) -> str:
+    return " or ".join(map(repr, names))
+
+
+def _near_native(size: tuple[int, int], loaded: LoadedModel) -> tuple[int, int]:
+    """Of about the model's own area. At twice the side that it was trained on, it would double people."""
+    native, aspect = loaded.model.native_size, size[0] / size[1]
+    unit = max(8, native // 128 * 8)
+    width, height = (unit * round(native * math.sqrt(each) / unit) for each in (aspect, 1 / aspect))
+    try:
+        loaded.check_warmed((width, height))
+    except InputError:
+        return min(loaded.photo_sizes, key=lambda each: abs(math.log(each[0] / each[1] / aspect)))
+    return width, height
 
 
 def _can_detect(pipeline: Pipeline) -> bool:

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from PIL import ImageChops
+from PIL import Image, ImageChops
 
 from hoifast import read_settings
-from tests.server.support import EDITS, as_file, image_of
-from tests.support.compare import pixel_gap
+from hoifast.server import create_app
+from tests.server.support import EDITS, as_file, image_of, running
+from tests.support.compare import pixel_gap, psnr
 from tests.support.scenes import fixed_instances
 
 
@@ -55,3 +56,20 @@ def test_an_edit_at_one_of_openais_sizes_keeps_its_own_and_says_so(api, photo):
     answer = api.upload(EDITS, image=photo, size="1024x1024").json()
     assert answer["size"] == "160x120"
     assert "`size` has no effect here: a photo keeps its own size." in answer["data"][0]["warnings"]
+
+
+@pytest.mark.parametrize(("size", "sampled"), [("1024x1024", (128, 128)), ("1792x1024", (168, 96))])
+def test_openais_sizes_are_sampled_near_the_models_own_and_enlarged(api, mini, size, sampled):
+    response = api.generate(size=size, seed=0)
+    (told,), image = response.json()["data"], image_of(response)
+    assert response.json()["size"] == told["size"] == "{}x{}".format(*image.size) == size
+    assert told["sampled_size"] == "{}x{}".format(*sampled) and told["sampled_size"] in told["warnings"][0]
+    own = mini.generate(read_settings(image).request).image
+    assert own.size == sampled and psnr(image.resize(sampled, Image.Resampling.LANCZOS), own) > 35
+
+
+def test_a_size_that_the_operator_named_is_sampled_as_it_is(serve, mini):
+    with running(create_app(mini, sizes=[(256, 256)])) as client:
+        response = client.generate(size="256x256", steps=1)
+    assert read_settings(image_of(response)).request.width == 256
+    assert "sampled_size" not in response.json()["data"][0]

@@ -61,6 +61,8 @@ def test_serve_says_why_it_cannot_start(tmp_path, monkeypatch):
         assert "save it as UTF-8" in refused("--api-key-file", tmp_path / "key")
         assert "multiple of 8" in refused("--size", "100")
         assert "--max-queue" in refused("--max-queue", 0)
+        for sets in ["a.safetensors"], ["ink="], ["ink=a", "--lora-set", "ink=b"]:
+            assert "NAME=PATH" in refused("--lora-set", *sets)
     assert "nothing" in refused("--model", tmp_path / "nothing")
 
 
@@ -74,6 +76,7 @@ def test_every_option_can_come_from_the_environment(monkeypatch, tmp_path):
         "HOIFAST_PORT": "tcp://192.0.2.1:80",  # Kubernetes' own, and no setting
         "HOIFAST_TASK": "generate,refine",
         "HOIFAST_SIZE": "64x96,96x64",
+        "HOIFAST_LORA_SET": "ink=a.safetensors:0.5,/lr=1/b.safetensors,oil=c.safetensors",
         "HOIFAST_MAX_QUEUE": "5",
         "HOIFAST_MAX_STEPS": "5",
         "HOIFAST_SAFETY_CHECKER": "false",
@@ -82,6 +85,10 @@ def test_every_option_can_come_from_the_environment(monkeypatch, tmp_path):
     assert CliRunner().invoke(main, ["serve", "--max-steps", "6"], env=env).exit_code == 0
     ((model, given, named),) = calls
     assert (model["model"], model["safety_checker"]) == ("mini", False)
+    assert model["lora_sets"] == {
+        "ink": ["a.safetensors:0.5", "/lr=1/b.safetensors"],
+        "oil": ["c.safetensors"],
+    }
     assert given == ("localhost", 8000, None, Limits(max_queue=5, max_steps=6))
     assert named == {
         "tasks": ("generate", "refine"),

@@ -147,9 +147,12 @@ def test_a_quiet_stream_is_kept_alive(api, gate, monkeypatch):
         assert next(response.iter_lines()) == ": waiting"
 
 
-def test_a_request_past_its_deadline_gets_504(serve):
-    response = serve(timeout=0.01).post(GENERATIONS, json=LONG)
-    assert "not done in time" in refusal(response, 504)
+@pytest.mark.parametrize(("own", "servers"), [(None, 0.01), (0.01, 600), (600, 0.01)])
+def test_a_request_past_the_earlier_of_two_deadlines_gets_504(serve, photo, own, servers):
+    client = serve(timeout=servers)
+    assert "not done in time" in refusal(client.post(GENERATIONS, json=LONG | {"timeout": own}), 504)
+    refusal(client.upload(EDITS, image=photo, steps=100, timeout=own or 1), 504)
+    assert client.metric("hoifast_images_total", outcome="done") == 0
 
 
 @pytest.mark.parametrize(("module", "name"), [(bodies, "read_photo"), (answers, "_base64")])

@@ -122,10 +122,10 @@ def test_no_request_names_a_path_or_a_url(api, photo, tmp_path):
         ({"steps": 101}, "limit is 100"),
         ({"size": "2048x1024"}, "limit is 1,572,864"),
         ({"size": "100x100"}, "multiple of 8"),
-        ({"n": 10, "steps": 100, "rounds": 2, "method": "pibg"}, "5,000 plain steps"),
-        ({"size": "512x512", "steps": 50, "rounds": 3, "method": "pibg"}, "5,600 plain steps"),
-        ({"n": 3, "rounds": 4, "method": "resample", "candidates": 16}, "4,614 plain steps"),
-        ({"steps": 100, "rounds": 3, "method": "pibg", "inversion": "null-text"}, "5,500 plain steps"),
+        ({"n": 10, "steps": 100, "rounds": 6, "method": "pibg"}, "13,140 plain steps"),
+        ({"size": "520x512", "steps": 100, "rounds": 4, "method": "pibg"}, "14,788 plain steps"),
+        ({"n": 2, "rounds": 4, "method": "resample", "candidates": 16}, "14,344 plain steps"),
+        ({"steps": 100, "rounds": 7, "method": "pibg", "inversion": "null-text"}, "13,416 plain steps"),
         ({"prompt": "a" * 10_001}, "limit is 10,000"),
         ({"guidance": {"parts": ["hands"]}}, "without the pose model for hands"),
         ({"size": "512"}, "WIDTHxHEIGHT"),
@@ -176,7 +176,7 @@ def test_a_stalled_upload_loses_its_place(api, monkeypatch):
 )
 @pytest.mark.parametrize("piece", [b"a", b"a" * 10_000], ids=["slow", "large"])
 def test_headers_that_never_end_lose_their_connection(api, monkeypatch, first, piece):
-    monkeypatch.setattr("hoifast.server.connections.HEADER_SECONDS", 0.2 if piece == b"a" else 1000)
+    monkeypatch.setattr("hoifast.server.running.HEADER_SECONDS", 0.2 if piece == b"a" else 1000)
     with socket.create_connection((api.base_url.host, api.base_url.port), PATIENCE) as connection:
         connection.sendall(first + b"GET /health HTTP/1.1\r\nX-Long: ")
         with pytest.raises(ConnectionError):
@@ -184,7 +184,7 @@ def test_headers_that_never_end_lose_their_connection(api, monkeypatch, first, p
 
 
 def test_the_time_for_headers_does_not_cut_an_answer_short(api, gate, monkeypatch):
-    monkeypatch.setattr("hoifast.server.connections.HEADER_SECONDS", 0.5)
+    monkeypatch.setattr("hoifast.server.running.HEADER_SECONDS", 0.5)
     with ExitStack() as stack:
         with gate.shut():
             waiting = stack.enter_context(api.by_hand(QUICK | {"rounds": 1}))
@@ -216,6 +216,7 @@ def test_an_engine_that_builds_graphs_serves_only_warm_sizes(api, mini, monkeypa
     monkeypatch.setattr(mini.models.primary.engine.backend, "compiles", True)
     assert "use 128x128" in refusal(api.generate(size="64x64"), 422)
     assert api.generate(size="128x128").is_success
+    assert api.generate(size="1536x1024").json()["data"][0]["sampled_size"] == "128x128"
 
 
 def test_the_size_of_auto_is_always_warmed(mini, monkeypatch):

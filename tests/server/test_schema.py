@@ -1,5 +1,6 @@
 """schemathesis against a running server. `HOIFAST_FUZZ_EXAMPLES=1000` goes deeper."""
 
+import json
 import os
 from collections import Counter
 
@@ -20,7 +21,7 @@ CHECKS = [not_a_server_error, content_type_conformance, response_schema_conforma
 
 @pytest.mark.parametrize("path", [GENERATIONS, EDITS, REFINEMENTS, "/v1/models/{name}"])
 def test_made_up_requests_get_documented_answers_and_no_5xx(serve, photo, path):
-    client, statuses = serve(max_work=60), Counter()
+    client, statuses = serve(max_work=500), Counter()
     document = client.get("/openapi.json").json()
     (method,) = document["paths"][path]
     operation = schemathesis.openapi.from_dict(document)[path][method]
@@ -30,7 +31,10 @@ def test_made_up_requests_get_documented_answers_and_no_5xx(serve, photo, path):
     @given(cases, st.data())
     def fuzz(case, data):
         def send():
-            statuses[case.call_and_validate(base_url=client.url, checks=CHECKS).status_code] += 1
+            response = case.call(base_url=client.url)
+            late = response.status_code == 504 and "timeout" in case.body  # as it asked
+            case.validate_response(response, checks=CHECKS[late:])
+            statuses[response.status_code] += 1
 
         send()
         # Made-up bodies nearly always fail the first check, so a few of their fields also go into a good one.
@@ -85,3 +89,22 @@ def test_the_documented_defaults_are_those_that_run(api, photo, path):
         if fields[name].get("default") is not None
     }
     assert len(defaults) >= 5 and defaults == {name: ran[name] for name in defaults}
+
+
+def test_a_refinement_is_documented_with_only_what_it_does(api, photo):
+    paths = api.get("/openapi.json").json()["paths"]
+    refining, editing = (
+        paths[path]["post"]["requestBody"]["content"]["multipart/form-data"]["schema"]["properties"]
+        for path in (REFINEMENTS, EDITS)
+    )
+    assert "sag" not in json.dumps(refining).lower()
+    assert all(
+        "By default the transparent part" in each["mask_area"]["description"] for each in (refining, editing)
+    )
+
+    def refined(**fields):
+        options = {"image": photo, "boxes": "0,0,50,50", "seed": 0, "rounds": 1, "candidates": 1}
+        return image_of(api.upload(REFINEMENTS, **options, **fields)).tobytes()
+
+    samplers = refining["sampler"]["enum"]
+    assert len({refined(), *(refined(sampler=name) for name in samplers)}) == 1 + len(samplers)
