@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 OnError = Callable[[NotFinite], object]
-TURN_STEPS = 64  # the most that one LoRA set takes while others wait: a usual draft ends in one turn
+TURN_STEPS = 64  # a usual draft ends in one turn
 FULL = 1 + 1e-9  # a batch, as the sum of its jobs' shares
 
 
@@ -75,13 +75,38 @@ class RequestGroup(Generic[T]):
         return bool(self.running or self.next)
 
 
+class Turns:
+    """LoRA sets share their weights, so one runs at a time: until the jobs that it began with are done.
+
+    Newcomers join its batch meanwhile, but do not lengthen its turn, which has `TURN_STEPS` at most.
+    """
+
+    def __init__(self) -> None:
+        self._line: list[DeviceStream] = []  # the first has the turn
+        self._jobs: set[JobHandle[Any]] = set()
+        self._steps = 0
+
+    def waiting(self, running: dict[JobHandle[Any], DeviceStream]) -> list[DeviceStream]:
+        """The engines that sit out the next step."""
+        sharing = [each for each in running.values() if isinstance(each, Engine) and each.networks.switch]
+        is_over = self._steps >= TURN_STEPS or self._jobs.isdisjoint(running)
+        line = list(dict.fromkeys([*self._line, *sharing]))
+        if is_over and self._line:
+            line.append(line.pop(0))
+        self._line = [engine for engine in line if engine in sharing]
+        if is_over:
+            self._jobs, self._steps = {job for job, engine in running.items() if engine in self._line[:1]}, 0
+        self._steps += 1
+        return self._line[1:]
+
+
 class Scheduler:
     """Its thread starts with the first job. It stays, since cuDNN keeps its plans by thread."""
 
     def __init__(self, perceiver: Perceiver, closing: threading.Event) -> None:
         self._perceiver, self._closing = perceiver, closing
         self._groups: list[RequestGroup[Any]] = []
-        self._turns: dict[DeviceStream, int] = {}  # LoRA sets in line, with the steps of the first one's turn
+        self._turns = Turns()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._fault: str | None = None
@@ -241,12 +266,12 @@ class Scheduler:
 
     def _admit(self) -> dict[DeviceStream, list[JobHandle[Any]]]:
         """Fills each engine's batch, from the call with the fewest jobs in it that has waited longest."""
-        groups = [group for group in self._groups if not group.held]
+        active = [group for group in self._groups if not group.held]
         loads: dict[DeviceStream, float] = defaultdict(float)
-        for group in groups:
+        for group in active:
             for engine in group.running.values():
                 loads[engine] += 1 / group.size
-        groups = [group for group in groups if not group.paused]  # they keep their places
+        groups = [group for group in active if not group.paused]  # they keep their places
 
         def may_join(group: RequestGroup[Any]) -> bool:
             return bool(group.next) and len(group.running) < group.size and loads[group.waiting[0]] <= FULL
@@ -259,21 +284,9 @@ class Scheduler:
             for order in groups, self._groups:  # to the back, so that the calls take turns
                 order.remove(first)
                 order.append(first)
+        waiting = self._turns.waiting({each: on for group in active for each, on in group.running.items()})
         batches: dict[DeviceStream, list[JobHandle[Any]]] = defaultdict(list)
-        for group in groups:
-            for handle, engine in group.running.items():
+        for handle, engine in (each for group in groups for each in group.running.items()):
+            if engine not in waiting:
                 batches[engine].append(handle)
-        self._take_turns(
-            [each for each in loads if isinstance(each, Engine) and each.networks.switch], batches
-        )
         return batches
-
-    def _take_turns(self, sharing: list[DeviceStream], batches: dict[DeviceStream, Any]) -> None:
-        """Of the engines that share their weights, leaves in `batches` the one whose turn it is."""
-        line = [engine for engine in dict.fromkeys([*self._turns, *sharing]) if engine in sharing]
-        steps = self._turns.get(line[0], 0) if line else 0
-        if steps >= TURN_STEPS:
-            line, steps = [*line[1:], line[0]], 0
-        self._turns = dict.fromkeys(line, 0) | {engine: steps + (engine in batches) for engine in line[:1]}
-        for engine in line[1:]:
-            batches.pop(engine, None)

@@ -148,14 +148,13 @@ def test_requests_of_a_set_share_batches_and_sets_take_turns(shared, steps, monk
     assert turns[3:] == [("ink", [1] * 4)]
 
 
-def test_an_endless_stream_of_one_set_starves_no_other(shared, steps, monkeypatch):
-    monkeypatch.setattr(scheduler, "TURN_STEPS", 3)
+def test_an_endless_stream_of_one_set_keeps_another_waiting_for_one_batch(shared, steps):
     with gated(shared):
         flood = shared.submit_many([QUICK] * 64, lora_set="ink")
         late = shared.submit(QUICK, lora_set="dora")
         late.add_done_callback(lambda _: [future.cancel() for future in flood])
     late.result(60)
-    assert [name for name, _ in steps] == ["ink"] * 3 + ["dora"] * 2
+    assert [name for name, _ in steps] == ["ink"] * 2 + ["dora"] * 2
 
 
 def test_bad_sets_harm_no_other(tiny_folder, stock, sets, expected, tmp_path, caplog):
