@@ -214,6 +214,7 @@ def test_a_cut_off_picture_is_refused(api, photo, format):
 
 def test_an_engine_that_builds_graphs_serves_only_warm_sizes(api, mini, monkeypatch):
     monkeypatch.setattr(mini.models.primary.engine.backend, "compiles", True)
+    monkeypatch.setattr(mini.models.primary, "photo_sizes", [(128, 128)])
     assert "use 128x128" in refusal(api.generate(size="64x64"), 422)
     assert api.generate(size="128x128").is_success
     assert api.generate(size="1536x1024").json()["data"][0]["sampled_size"] == "128x128"

@@ -80,7 +80,7 @@ def test_prompts_are_logged_only_on_request(api, serve, mini, photo, logged, cap
     assert logged(api.upload(EDITS, image=photo, boxes="0,0,50,50", object="zebu")).request["status"] == 422
     assert "limit is 100" in logged(api.generate(prompt=SECRET, steps=101)).request["cause"]
     with monkeypatch.context() as patch:
-        patch.setattr(mini.models.primary.engine, "decoder", lambda latent: latent[..., :3] * float("nan"))
+        patch.setattr(mini.models.primary.engine, "decoder", lambda latent: (latent[..., :3] * float("nan"),))
         assert logged(api.generate(prompt=SECRET)).request["error"] == "not_finite"
     assert "zebu" not in caplog.text
 
