@@ -13,7 +13,15 @@ from tests.benchmarks.detectors import DETECTIONS
 from tests.benchmarks.workload import ENGINES, INTERFACES, ON_GPU, RELEASED, TUNED
 
 OURS = *ENGINES, *INTERFACES, "fused"
-BASELINES = *TUNED, *RELEASED, "null-text", "compiled reference", "reference", "python"  # strongest first
+BASELINES = (
+    *TUNED,
+    *RELEASED,
+    "null-text",
+    "set_adapters",
+    "compiled reference",
+    "reference",
+    "python",
+)  # strongest first
 GUIDANCE_JOBS = [
     f"{name} {way}"
     for name in ("attention_masks", "degrade", "guided_update")
@@ -26,6 +34,7 @@ SPEED_UPS = {
     ("generate", "triton", "released-compiled"): 2,
     ("generate", "trt", "released-compiled"): 1.5,
     ("8 clients, an image", "triton", "python"): 0.952,  # the server adds under 5%
+    ("8 clients, 4 LoRA sets", "http", "set_adapters"): 2,
     ("3 rounds", "triton", "null-text"): 10,
     **{
         (job, "triton", "tuned-compiled"): 1.5 for job in ("U-Net step", "U-Net step, SDXL", "fast", "refine")
