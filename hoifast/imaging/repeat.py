@@ -22,6 +22,8 @@ def read_request(source: ImageSource) -> Request:
     photo, name = read_photo(source), name_of(source)
     edits = [each.origin.task for each in png.read_history(source) if each.origin.task != "generate"]
     request = first_request(photo, read_recipe(photo))
+    if request is None and edits:
+        raise InputError(f"{name} is an edit of a picture that has no recipe: give that one to {edits[0]}")
     if request is None:
         raise InputError(f"{name} does not say how it was generated: give a picture as its program saved it")
     notes = [f"The picture was edited afterwards ({', '.join(edits)}), which is not repeated."] * bool(edits)

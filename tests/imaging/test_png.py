@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from hoifast import InputError, Pipeline, read_history, read_settings
+from hoifast import InputError, Pipeline, Request, read_history, read_settings
 from hoifast.imaging.recipe import parse_a1111, read_recipe
+from tests.support.compare import pixel_gap
 from tests.support.pipelines import PROMPT
 from tests.support.recipes import A1111, GRAPH, as_png
 
@@ -131,3 +132,12 @@ def test_an_older_resampled_picture_says_that_its_repair_differs():
         text = json.dumps(stored | {"version": version, "request": stored["request"] | {"method": method}})
         notes = read_settings(as_png(Image.new("RGB", (1, 1)), hoifast=text)).request.repeats.notes
         assert any("repair may differ" in note for note in notes) == says
+
+
+def test_a_guided_picture_of_version_3_repeats_its_exact_round(mini):
+    """Release 0.3.0 made it, with the default method, whose round is now an approximation."""
+    stored = STORED / "settings-3-guided.png"
+    request = read_settings(stored).request
+    today = Request(request.prompt, seed=request.seed, steps=request.steps, rounds=1)
+    exact, cheap = (mini.generate(each).rounds[1].image for each in (request, today))
+    assert pixel_gap(exact, Image.open(stored)) <= 1 < pixel_gap(cheap, Image.open(stored))
