@@ -64,7 +64,8 @@ def read_photo(source: ImageSource, *, max_pixels: int = MAX_PIXELS, may_turn: b
     photo, profile = to_rgb(image), image.info.get("icc_profile")
     photo = photo.copy() if photo is image else photo  # which is the caller's, or remembers its EXIF data
     kept = (ANIMATED,) if profile and image.mode[0] not in "RP" else (ANIMATED, COLOURS)
-    photo.info = {**recipe_chunks(image), **{key: image.info[key] for key in kept if key in image.info}}
+    photo.info = {key: image.info[key] for key in kept if key in image.info}
+    photo.info.update(recipe_chunks(image).items())
     if profile and profile[16:20] == b"RGB " and image.mode[0] in "RP":
         photo.info["icc_profile"] = profile
     _photos[id(photo)] = photo
@@ -178,8 +179,9 @@ def read_chunks(source: ImageSource) -> dict[str, str]:
 
 
 def _png_chunks(image: Image.Image, kinds: tuple[bytes, ...]) -> list[tuple[bytes, bytes]]:
-    is_unread = isinstance(image, PngImagePlugin.PngImageFile) and image.fp
-    return list(png_chunks(image.fp, kinds)) if is_unread else []
+    if isinstance(image, PngImagePlugin.PngImageFile) and image.fp:  # which it drops once it is loaded
+        return list(png_chunks(image.fp, kinds))
+    return []
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from hoifast.request import DISTILLED, Request
 from hoifast.runtime.models import LoadedModel
 from hoifast.sampling.model import FEW_STEPS, Model
 
+REGIONAL_EXTENSIONS = "RP Active", "forge_couple"  # the fields of Regional Prompter and Forge Couple
 LEAST_USUAL_SCALE = 2  # a lower guidance scale suits only distilled models
 
 
@@ -25,13 +26,15 @@ def following_recipe(
     recipe, notes = read_recipe(photo), [*request.repeats.notes, *photo_notes(photo)]
     if not has_prompt:
         stored = recipe or Recipe("")
+        if "True" in map(stored.fields.get, REGIONAL_EXTENSIONS):  # one text holds every person's prompt
+            stored = Recipe("", stored.negative_prompt, has_areas=True)
         edited = last_prompts(photo, loaded.model.completed(request).prompt_syntax)
         prompt, negative = edited or (stored.prompt, stored.negative_prompt)
         request = request.replace(prompt=prompt, negative_prompt=request.negative_prompt or negative)
         has_prompt = bool(prompt)
         if stored.has_areas and prompt == stored.prompt:
             notes.append(
-                "The picture's prompts for single people or areas were left out: mark one, with its own."
+                "The picture's prompts for single people or areas were left out: give the one you want."
             )
         elif not prompt and (recipe or read_chunks(photo).keys() & {"parameters", "prompt", "workflow"}):
             notes.append("The picture has a recipe, but its prompt could not be read: give one.")
@@ -44,14 +47,13 @@ def following_recipe(
 
 
 def _with_clip_skip(loaded: LoadedModel, clip_skip: int | None) -> LoadedModel:
-    if (clip_skip or 1) > 1 and loaded.origin.clip_skip is None and isinstance(loaded.model, Model):
+    if clip_skip and clip_skip > 1 and loaded.origin.clip_skip is None and isinstance(loaded.model, Model):
         with suppress(InputError):  # too few layers
-            text = loaded.model.text.with_clip_skip(clip_skip)
+            model = copy.copy(loaded.model)
+            model.text = model.text.with_clip_skip(clip_skip)
             loaded.photo_safety()  # or each copy would load a checker of its own
             loaded = copy.copy(loaded)
-            loaded.origin = loaded.origin.model_copy(update={"clip_skip": clip_skip})
-            loaded.model = copy.copy(loaded.model)
-            loaded.model.text = text
+            loaded.model, loaded.origin = model, loaded.origin.model_copy(update={"clip_skip": clip_skip})
     return loaded
 
 

@@ -109,6 +109,8 @@ class PipelineModel(ImageModel):
         weighted = any(phrase.weight != 1 for part in prompts.parse(request.prompt) for phrase in part)
         if weighted and "prompt_embeds" not in self.tensors:
             yield f"A {self.family} reads a prompt's brackets and weights as words."
+        if wildcard := dict(prompts.unsupported(request.prompt)).get("A wildcard"):
+            yield f"A wildcard is not supported, so {wildcard} in the prompt was read as words."
         if request.negative_prompt and not self._has_negative:
             yield Message(f"A {self.family} has no use for ", Option("negative_prompt"), ".")
 

@@ -79,6 +79,7 @@ AREA = {"4": node("ConditioningSetArea", conditioning=["8", 0], x=64, width=64)}
         ({"prompt": json.dumps(GRAPH | AREA)}, "prompts for single people or areas"),
         ({"prompt": json.dumps(GRAPH | {"6": node("TextGenerate", seed=1)})}, "could not be read"),
         ({"parameters": "a horse, " * 1500 + "\nSteps: 20"}, "could not be read"),
+        ({"parameters": "a horse BREAK a cat\nSteps: 2, RP Active: True"}, "single people or areas"),
         ({"parameters": "a horse"}, "could not be read"),
     ],
 )
