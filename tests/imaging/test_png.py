@@ -39,9 +39,7 @@ def test_a1111_gets_its_parameters_and_nobody_gets_a_local_path(pipe, tiny_folde
     assert str(tiny_folder.parent) not in str(text)
 
 
-@pytest.mark.parametrize(
-    "name", ["settings-1.png", "settings-2.png", "settings-2-inpaint.png", "settings-3.png"]
-)
+@pytest.mark.parametrize("name", sorted(file.name for file in STORED.glob("settings-*.png")))
 def test_every_version_opens_whole(name):
     def part_of(opened, stored):
         if isinstance(stored, dict):
@@ -141,3 +139,20 @@ def test_a_guided_picture_of_version_3_repeats_its_exact_round(mini):
     today = Request(request.prompt, seed=request.seed, steps=request.steps, rounds=1)
     exact, cheap = (mini.generate(each).rounds[1].image for each in (request, today))
     assert pixel_gap(exact, Image.open(stored)) <= 1 < pixel_gap(cheap, Image.open(stored))
+
+
+def test_what_is_written_today_has_the_keys_of_its_versions_fixture(mini):
+    def keys(stored):
+        return {key: isinstance(value, dict) and keys(value) for key, value in stored.items()}
+
+    written = mini.generate(PROMPT, steps=1, rounds=0).to_png()
+    files = io.BytesIO(written), STORED / f"settings-{read_settings(written).version}.png"
+    today, fixture = (json.loads(Image.open(file).text["hoifast"]) for file in files)
+    assert keys(today) == keys(fixture)
+
+
+def test_version_4_keeps_both_steps_and_a_persons_choice():
+    made, refined = read_history(STORED / "settings-4.png")
+    assert (made.request.guidance.guided_steps, made.request.guidance_rescale) == (15, 0.3)
+    assert (refined.outcome, refined.choices) == ("repaired", (2,))
+    assert "A person chose" in refined.request.repeats.notes[0]
