@@ -57,9 +57,9 @@ if TYPE_CHECKING:
 @click.option(
     "--scorer",
     metavar="ID|DIR|FILE|mini|none",
-    help="Scores the verb: a CLIP model or an ONNX classifier.  [default: CLIP ViT-H/14; mini's own]",
+    help="Scores the verb: a SigLIP, a CLIP or an ONNX classifier.  [default: SigLIP B/16; mini's own]",
 )
-@field(Settings, "verb_score", float, "The least score of the verb.  [default: none for CLIP; mini's own]")
+@field(Settings, "verb_score", float, "The least score of the verb.  [default: the scorer's own, if any]")
 @field(Settings, "image_format", ImageFormat, "Of the images. Only a PNG carries its settings.")
 @click.option(
     "--max-bad",

@@ -1,3 +1,3 @@
 """What is in a picture: people, their joints, objects, contacts and the quality score."""
 
-DEFAULT_CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"  # here, so that naming it does not import torch
+DEFAULT_SCORER = "google/siglip-base-patch16-224"  # here, so that naming it does not import torch

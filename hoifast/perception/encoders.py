@@ -1,6 +1,7 @@
 """Image and text encoders in transformers' layout, such as CLIP. Each loads when it is first used."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,9 +13,9 @@ from torch import Tensor
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.files import absolute, exists, load_json
 from hoifast.loading.source import HUB_NAME
-from hoifast.perception import DEFAULT_CLIP as DEFAULT_CLIP
 from hoifast_engines.errors import one_line
 
+DEFAULT_CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
 _FILES = ["*.json", "*.txt", "model*.safetensors"]  # all that is read of a model
 
 
@@ -48,24 +49,32 @@ class Encoder:
         self.folder, self.device, self.option = folder, torch.device(device), option
         self.files = sorted(file for pattern in _FILES for file in folder.glob(pattern))
         config = load_json(folder / "config.json")
-        kind = config.get("model_type") if isinstance(config, dict) else None
-        if kind not in self.MODEL_TYPES or not any(file.suffix == ".safetensors" for file in self.files):
+        self.model_type = config.get("model_type") if isinstance(config, dict) else None
+        if self.model_type not in self.MODEL_TYPES or not any(folder.glob("model*.safetensors")):
             raise self._refusal(f"holds no {self.MODEL_TYPES[0]} model in safetensors")
 
     @cached_property
     def loaded(self) -> tuple[Any, Any]:
-        """The network and its processor."""
-        from transformers import AutoModel, AutoProcessor
+        """The network and its image processor."""
+        from transformers import AutoImageProcessor, AutoModel
 
         from hoifast.loading.pretrained import load_pretrained
 
-        try:
+        with self._loading():
             # The file's own choice of attention could name a kernel to download.
             network = load_pretrained(AutoModel, self.folder, attn_implementation="sdpa")
-            processor = AutoProcessor.from_pretrained(self.folder)
+            processor = AutoImageProcessor.from_pretrained(self.folder)
+        return network.to(self.device).eval(), processor
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        from hoifast.loading.pretrained import quietly
+
+        try:
+            with quietly():
+                yield
         except Exception as error:  # whatever a damaged file makes its reader raise
             raise self._refusal(f"cannot be loaded ({one_line(error)})") from error
-        return network.to(self.device).eval(), processor
 
     def _pixels(self, images: Iterable[Image.Image], **options: bool) -> Tensor:
         return self.loaded[1](images=list(images), return_tensors="pt", **options).pixel_values.to(
@@ -91,7 +100,16 @@ class DinoEncoder(Encoder):
 class ClipEncoder(Encoder):
     """Its embeddings are unit vectors, [N, d]."""
 
-    MODEL_TYPES = ("clip",)
+    MODEL_TYPES: ClassVar[tuple[str, ...]] = ("clip",)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        # SigLIP's own class needs the sentencepiece package, and its tokenizer.json does not.
+        kind = PreTrainedTokenizerFast if self.model_type == "siglip" else AutoTokenizer
+        with self._loading():
+            return kind.from_pretrained(self.folder)
 
     @torch.inference_mode()
     def images(self, images: Iterable[Image.Image]) -> Tensor:
@@ -100,10 +118,11 @@ class ClipEncoder(Encoder):
 
     @torch.inference_mode()
     def texts(self, texts: Sequence[str]) -> Tensor:
-        network, processor = self.loaded
+        network = self.loaded[0]
         limit = network.config.text_config.max_position_embeddings
-        tokens = processor.tokenizer(
-            list(texts), padding=True, truncation=True, max_length=limit, return_tensors="pt"
+        padding = "max_length" if self.model_type == "siglip" else "longest"  # SigLIP reads the last position
+        tokens = self.tokenizer(
+            list(texts), padding=padding, truncation=True, max_length=limit, return_tensors="pt"
         )
         features = network.get_text_features(**tokens.to(self.device))
         return torch.nn.functional.normalize(features.pooler_output)
@@ -111,3 +130,9 @@ class ClipEncoder(Encoder):
     @property
     def logit_scale(self) -> float:
         return self.loaded[0].logit_scale.exp().item()
+
+
+class ClipOrSiglipEncoder(ClipEncoder):
+    """For the verb scorer. The benchmark's metrics are defined on CLIP alone."""
+
+    MODEL_TYPES = "clip", "siglip"

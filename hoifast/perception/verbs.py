@@ -16,10 +16,13 @@ from hoifast.boxes import Box, union
 from hoifast.data.categories import CATEGORIES, NO_INTERACTION, gerund, object_key, prompt_for
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute
-from hoifast.perception.encoders import DEFAULT_CLIP, ClipEncoder, fetch_encoder
+from hoifast.perception import DEFAULT_SCORER
+from hoifast.perception.encoders import ClipEncoder, ClipOrSiglipEncoder, fetch_encoder
 from hoifast.perception.onnx_network import OnnxNetwork
+from hoifast_engines.digests import file_digest
 
-DEFAULT_SCORER = DEFAULT_CLIP
+# By the digest of the weights, from `python -m tools.photos verbs`. The one entry is the default SigLIP.
+_THRESHOLDS = {"2c63cb7d1f2e95ba501893cbb8faeb4ea9a3af295498d35097126228659c2af8": 0.004}
 _CLIP_SIDE = 336  # the largest input of a usual CLIP, whose processor then shrinks it
 _PADDING = (128, 128, 128)
 
@@ -66,7 +69,10 @@ class VerbScorer:
 
 
 class ClipScorer(VerbScorer):
-    """CLIP's zero-shot probabilities among the object's verbs. Verbs that are true together share them."""
+    """Zero-shot probabilities among the object's verbs. Verbs that are true together share them.
+
+    SigLIP gets the softmax too, which tells an object's verbs apart better than its own sigmoid.
+    """
 
     def __init__(self, clip: ClipEncoder) -> None:
         super().__init__()
@@ -115,7 +121,9 @@ class OnnxScorer(VerbScorer):
 def load_scorer(
     given: str | Path = DEFAULT_SCORER, device: torch.device | str = "cpu", option: str = "scorer"
 ) -> VerbScorer:
-    """From an .onnx file, or from a CLIP's folder or hub name. Errors blame `option`."""
+    """From an .onnx file, or from the folder or hub name of a CLIP or a SigLIP. Errors blame `option`."""
     if str(given).endswith(".onnx"):
         return OnnxScorer(absolute(given), device, option)
-    return ClipScorer(ClipEncoder(fetch_encoder(given, option), device, option))
+    scorer = ClipScorer(ClipOrSiglipEncoder(fetch_encoder(given, option), device, option))
+    scorer.threshold = _THRESHOLDS.get(file_digest(min(scorer.clip.folder.glob("model*.safetensors"))))
+    return scorer

@@ -10,7 +10,7 @@ from hoifast.loading.bundle import bundle_of
 from hoifast.loading.fingerprints import fingerprint
 from hoifast.loading.source import place_of
 from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec
-from hoifast.perception import DEFAULT_CLIP
+from hoifast.perception import DEFAULT_SCORER
 from hoifast_engines.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class WorkerSpec:
         detecting = FilterModel.of("detector", detector or bundle.detector or DEFAULT_DETECTOR)
         if scorer == "none":
             return cls(spec, detecting, None)
-        scoring = FilterModel.of("scorer", scorer or bundle.scorer or DEFAULT_CLIP)
+        scoring = FilterModel.of("scorer", scorer or bundle.scorer or DEFAULT_SCORER)
         return cls(spec, detecting, scoring, is_scorer_chosen=bool(scorer))
 
     def pinned(self, stored: dict[str, Any], *, needs_scorer: bool) -> Self:

@@ -6,8 +6,11 @@ from transformers import CLIPModel, CLIPProcessor
 from hoifast import InputError
 from hoifast.data.categories import prompt_for
 from hoifast.loading.bundle import MINI
+from hoifast.perception import DEFAULT_SCORER
 from hoifast.perception.verbs import Query, load_scorer, union_crop
 from tests.evaluation.helpers import write_clip
+from tests.support.checkpoints import SHARED, needs_shared
+from tests.support.hub import hub_model
 from tools.mini.render.interactions import INTERACTIONS
 from tools.mini.render.scene import box_of, render
 from tools.mini.train.verbs import idle_scene
@@ -48,6 +51,26 @@ def test_clips_scores_are_its_zero_shot_probabilities_on_the_union_crop(tmp_path
     expected = CLIPModel.from_pretrained(tmp_path)(**inputs).logits_per_image.softmax(1)[0]
     torch.testing.assert_close(torch.tensor(list(scores.values())), expected)
     assert scorer.threshold is None
+
+
+@needs_shared
+def test_the_published_siglip_knows_that_a_skier_rides_skis(capfd):
+    folder = hub_model(DEFAULT_SCORER)
+    capfd.readouterr()
+    scorer, photo = load_scorer(folder), Image.open(SHARED / "coco/000000000785.jpg")
+    asked = Query(photo, (281, 45, 500, 392), (200, 355, 625, 410), "skis", ["eat"])
+    (scores,) = scorer([asked])
+    assert capfd.readouterr() == ("", "")
+    assert scores["ride"] > 10 * scorer.threshold > 10 * scores["eat"]
+
+    # As SigLIP's own tokenizer gives them, which needs the sentencepiece package.
+    texts = {
+        "a photo of a person holding an airplane": [262, 266, 1304, 267, 262, 266, 641, 2744, 299, 13028]
+    }
+    tokens = torch.tensor([[*each, *[1] * (64 - len(each))] for each in texts.values()])
+    with torch.inference_mode():
+        expected = scorer.clip.loaded[0].get_text_features(input_ids=tokens).pooler_output
+    torch.testing.assert_close(scorer.clip.texts(list(texts)), expected / expected.norm())
 
 
 def test_the_crop_holds_both_boxes_and_nothing_else():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from hoifast import HoifastError, InputError
-from hoifast.perception import DEFAULT_CLIP
+from hoifast.perception import DEFAULT_SCORER
 from tests.synthesis.stand_ins import VERSION_1, content, ledger, publish, run
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -145,8 +145,8 @@ def test_a_data_set_keeps_to_its_commits_when_the_hub_models_are_updated(source,
         run(source, out, 5, models={"revision": "b" * 40})
 
 
-def forget_clip(source):
-    shutil.rmtree(source / "hub" / f"models--{DEFAULT_CLIP.replace('/', '--')}")
+def forget_scorer(source):
+    shutil.rmtree(source / "hub" / f"models--{DEFAULT_SCORER.replace('/', '--')}")
 
 
 def test_a_version_1_data_set_loads_no_scorer_unless_one_is_named(source, out):
@@ -158,7 +158,7 @@ def test_a_version_1_data_set_loads_no_scorer_unless_one_is_named(source, out):
 
 
 def test_a_new_data_set_does_without_a_default_scorer_that_cannot_be_had(source, out, caplog):
-    forget_clip(source)
+    forget_scorer(source)
     specs = []
     run(source, out, 2, loaded=specs.append)
     assert "no verb scores: cannot download" in caplog.text
@@ -167,10 +167,10 @@ def test_a_new_data_set_does_without_a_default_scorer_that_cannot_be_had(source,
     assert [spec.scorer for spec in specs] == [None, None]
 
 
-@pytest.mark.parametrize("options", [{"verb_score": 0.3}, {"models": {"scorer": DEFAULT_CLIP}}, {}])
+@pytest.mark.parametrize("options", [{"verb_score": 0.3}, {"models": {"scorer": DEFAULT_SCORER}}, {}])
 def test_a_scorer_that_was_asked_for_or_has_scored_is_required(source, out, options):
     if not options:
         run(source, out, 2)
-    forget_clip(source)
+    forget_scorer(source)
     with pytest.raises(HoifastError, match="cannot download"):
         run(source, out, 4, **options)

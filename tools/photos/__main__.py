@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
+from hoifast.perception import DEFAULT_SCORER
 from hoifast.perception.parts import PARTS, hand_boxes
 from hoifast.perception.pose import PoseModel, fetch_model
 from tools.photos import repair
@@ -40,6 +41,18 @@ def sample_command(stanford40: Path, folder: Path, count: int, seed: int) -> Non
     from tools.photos.stanford40 import write_sample
 
     write_sample(stanford40, folder, count, seed)
+
+
+@main.command("verbs")
+@click.argument("stanford40", type=_FOLDER)
+@click.option("--scorer", default=DEFAULT_SCORER)
+@click.option("--count", type=click.IntRange(1), default=15, help="Photos of each action in each split.")
+def verbs_command(stanford40: Path, scorer: str, count: int) -> None:
+    """Chooses the verb scorer's threshold on Stanford 40's training photos, and judges it on the others."""
+    from hoifast.perception.verbs import load_scorer
+    from tools.photos.verbs import study
+
+    click.echo(study(load_scorer(scorer), stanford40, count))
 
 
 @main.command("repair")

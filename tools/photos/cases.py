@@ -1,8 +1,8 @@
 """The repair study's cases: a photo, sound or damaged, with a painter and a detector of known answers."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import torch
 from PIL import Image
-from pycocotools import mask as rle
+from pycocotools.coco import COCO
 
 from hoifast import Instance
 from tools.photos import edits
@@ -43,21 +43,15 @@ class Photo:
 
 def read_photos(folder: Path) -> Iterator[Photo]:
     """Those of `folder`/instances.json, in COCO's format, that show one to four people, one of them large."""
-    coco = json.loads((folder / "instances.json").read_text())
-    labels = {each["id"]: each["name"] for each in coco["categories"]}
-    for entry in coco["images"]:
-        height, width, instances = entry["height"], entry["width"], []
-        own = [
-            each for each in coco["annotations"] if each["image_id"] == entry["id"] and not each["iscrowd"]
-        ]
-        for each in sorted(own, key=lambda each: -each["area"]):
-            shape, (x, y, across, down) = each["segmentation"], each["bbox"]
-            if each["area"] > 0.001 * height * width:
-                encoded = (
-                    shape if isinstance(shape, dict) else rle.merge(rle.frPyObjects(shape, height, width))
-                )
-                mask = np.ascontiguousarray(rle.decode(encoded) > 0)
-                instances.append(Instance(labels[each["category_id"]], 1, (x, y, x + across, y + down), mask))
+    with redirect_stdout(None):
+        coco = COCO(folder / "instances.json")
+    for key, entry in coco.imgs.items():
+        instances = []
+        for each in sorted(coco.imgToAnns[key], key=lambda each: -each["area"]):
+            if not each["iscrowd"] and each["area"] > 0.001 * entry["height"] * entry["width"]:
+                (x, y, width, height), label = each["bbox"], coco.cats[each["category_id"]]["name"]
+                mask = np.ascontiguousarray(coco.annToMask(each) > 0)
+                instances.append(Instance(label, 1, (x, y, x + width, y + height), mask))
         heights = [each.box[3] - each.box[1] for each in instances if each.label == "person"]
         if 1 <= len(heights) <= MAX_PEOPLE and heights[0] > MIN_HEIGHT:
             name = entry["file_name"]

@@ -12,10 +12,11 @@ from PIL import Image
 from pycocotools import mask as rle
 from transformers import AutoModelForObjectDetection, AutoProcessor, SamModel
 
+from tools.photos.cases import MAX_PEOPLE, MIN_HEIGHT
+
 DETECTOR, SEGMENTER = "facebook/detr-resnet-50", "facebook/sam-vit-base"
 MIN_SCORE = 0.8
 MAX_SIDE = 640  # as in COCO
-MAX_PEOPLE, MIN_HEIGHT = 4, 200  # pixels, of the largest person
 TILE = 512  # SAM's input holds four photos of this size
 
 Found = list[tuple[str, list[float]]]  # labels and boxes
