@@ -13,9 +13,9 @@ from torch import Tensor
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.files import absolute, exists, load_json
 from hoifast.loading.source import HUB_NAME
+from hoifast.perception import DEFAULT_CLIP as DEFAULT_CLIP
 from hoifast_engines.errors import one_line
 
-DEFAULT_CLIP = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
 _FILES = ["*.json", "*.txt", "model*.safetensors"]  # all that is read of a model
 
 

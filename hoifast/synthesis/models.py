@@ -10,7 +10,7 @@ from hoifast.loading.bundle import bundle_of
 from hoifast.loading.fingerprints import fingerprint
 from hoifast.loading.source import place_of
 from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec
-from hoifast.perception import DEFAULT_SCORER
+from hoifast.perception import DEFAULT_CLIP, DEFAULT_SCORER
 from hoifast_engines.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -105,6 +105,8 @@ class WorkerSpec:
         """One that nobody asked for stops no new data set, and joins none that was begun without it."""
         if self.scorer is None or (stored and stored.get("scorer", "none") == "none" and not is_needed):
             return None
+        if stored.get("scorer") == DEFAULT_CLIP and not self.is_scorer_chosen:  # the default when it began
+            return FilterModel("scorer", DEFAULT_CLIP).pinned(stored)
         try:
             return self.scorer.pinned(stored)
         except HoifastError as error:

@@ -12,7 +12,7 @@ from hoifast.data.categories import find
 from hoifast.data.hico import Labelled, Pair, to_ppdm
 from hoifast.errors import NotFinite
 from hoifast.loading.source import DEFAULT_MODELS
-from hoifast.perception import DEFAULT_SCORER
+from hoifast.perception import DEFAULT_CLIP, DEFAULT_SCORER
 from hoifast.run_folder import LOCK
 from hoifast.synthesis.draws import Draw, SourcePair
 from hoifast.synthesis.labels import Detection, Target
@@ -43,7 +43,8 @@ def write_source(folder, pairs=PAIRS):
 
 def publish(cache, commit):
     """A hub cache in which the default models, with no weights, are at `commit`."""
-    for name in DEFAULT_MODELS["inpaint"], DEFAULT_DETECTOR, DEFAULT_SCORER, "facebook/detr-resnet-50":
+    filters = DEFAULT_DETECTOR, DEFAULT_CLIP, DEFAULT_SCORER, "facebook/detr-resnet-50"
+    for name in DEFAULT_MODELS["inpaint"], *filters:
         repository = cache / f"models--{name.replace('/', '--')}"
         files = {f"snapshots/{commit}/{file}.json": "{}" for file in ("config", "model_index")}
         for file, text in (files | {"refs/main": commit}).items():
