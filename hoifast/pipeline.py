@@ -23,6 +23,7 @@ from hoifast.perception.instances import Detector
 from hoifast.perception.pose import PoseModel
 from hoifast.presets import PartName
 from hoifast.repairing.records import Critic, Regions
+from hoifast.repairing.yolo import load_regions
 from hoifast.request import (
     DtypeName,
     EngineName,
@@ -54,7 +55,7 @@ class CallOptions(RequestOptions, TensorOptions, total=False):
 
     score: Score | None  # replaces the pose score: a finite number from (image, scene), higher for better
     critic: Critic | None  # replaces `PoseCritic`, which finds the regions and ranks their candidates
-    regions: Regions | None  # what to repaint, or a function that finds it in a picture
+    regions: Regions | Path | str | None  # what to repaint, or a function or YOLO export that finds it
     progress: OnProgress | None  # gets a `Progress` after each step
     timeout: float | None  # the most seconds that the call may take, waiting included
 
@@ -431,7 +432,7 @@ def _requests(prompts: Iterable[Request | str], options: CallOptions) -> list[Re
 
 
 def _judges(options: Mapping[str, Any]) -> Judges:
-    return Judges(*map(options.get, JUDGES))
+    return Judges(options.get("score"), options.get("critic"), load_regions(options.get("regions")))
 
 
 def _fields(options: Mapping[str, Any], *others: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """An image network in an ONNX file, run by ONNX Runtime."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -29,15 +30,17 @@ class OnnxNetwork:
             cause = one_line(error)
             raise InputError(f"{path} is not an ONNX model that can run here: {cause}") from error
 
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         match [(node.type, *node.shape) for node in self._session.get_inputs()]:
             case [("tensor(float)", batch, 3, int(height), int(width))]:
                 self.size = (height, width)
-                self.batch = batch if isinstance(batch, int) else None
+            case [("tensor(float)", batch, 3, _, _)] if "imgsz" in self.metadata:  # a dynamic YOLO export
+                self.size = tuple(json.loads(self.metadata["imgsz"]))
             case inputs:
                 raise InputError(
                     f"{path} should take one float32 input [N, 3, H, W] with fixed H and W, not {inputs}."
                 )
-        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self.batch = batch if isinstance(batch, int) else None
 
     def __call__(self, images: Tensor) -> tuple[Tensor, ...]:
         name = self._session.get_inputs()[0].name

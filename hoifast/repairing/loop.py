@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from hoifast.repairing.records import (
     Verdict,
 )
 from hoifast.repairing.shared_crop import SharedCrop
+from hoifast.repairing.yolo import load_regions
 from hoifast.request import Request
 
 GENTLEST = 2 / 3  # the last candidate's share of the strength
@@ -43,7 +45,7 @@ def repair(
     critic: Critic | None = None,
     *,
     mask: ImageSource | None = None,
-    regions: Regions | None = None,
+    regions: Regions | Path | str | None = None,
     candidates: int = 4,
     strength: float = 0.6,
     rounds: int = 3,
@@ -61,7 +63,7 @@ def repair(
 
     options: dict[str, Any] = {"candidates": candidates, "strength": strength, "rounds": rounds}
     request, photo = Request("", method="resample", seed=seed % 2**63, **options), read_photo(image)
-    regions = regions_to_try(broken_part(photo, request, mask), regions)
+    regions = regions_to_try(broken_part(photo, request, mask), load_regions(regions))
     try:
         next(
             repairing(
