@@ -101,9 +101,9 @@ class LoraSets:
         try:
             with explained_failures():
                 yield
-        except HoifastError as error:
-            log.warning("The LoRA set %s is left out, because %s.", name, error)
-            self._failures[name] = error.message
+        except Exception as error:  # a file from anywhere may break the reader in any way
+            self._failures[name] = error.message if isinstance(error, HoifastError) else repr(error)
+            log.warning("The LoRA set %s is left out: %s", name, self._failures[name])
 
 
 class _Merged(nn.Module):

@@ -1,6 +1,7 @@
 """What clients get: OpenAI's objects, with what hoifast knows of each image as further keys."""
 
 import base64
+import time
 from dataclasses import replace
 from typing import Literal
 
@@ -25,6 +26,10 @@ Crop = tuple[int, int, int, int]
 Phase = Literal["starting", "ready", "draining", "stopping"]
 Points = list[list[float]]
 PUBLIC_ORIGIN = {"task", "model", "clip_skip", "engine", "dtype"}
+
+
+def _now() -> int:
+    return int(time.time())
 
 
 class Repair(BaseModel):
@@ -111,7 +116,7 @@ class Picture(BaseModel):
 class Images(BaseModel):
     """The answer to a request that is not streamed."""
 
-    created: int = Field(description="The Unix time of the answer.")
+    created: int = Field(default_factory=_now, description="The Unix time of the answer.")
     model: str = Field(description="The checkpoint that made the images.")
     size: str = Field(description="WIDTHxHEIGHT.")
     output_format: str = Field(description="The format of the files.")
@@ -125,7 +130,7 @@ class Completed(Picture):
     """One image of a stream. Images come as they are done, always in `b64_json`, and flagged ones last."""
 
     type: str = Field(description="The event's name.")
-    created_at: int = Field(description="The Unix time of the event.")
+    created_at: int = Field(default_factory=_now, description="The Unix time of the event.")
     output_format: str = Field(description="The format of the file.")
     quality: Literal["auto"] = Field("auto", description="OpenAI's clients expect it.")
 
@@ -145,7 +150,7 @@ class Model(BaseModel):
 
     id: str = Field(description="Its name.")
     object: Literal["model"] = Field(default="model", description="OpenAI's clients expect it.")
-    created: int = Field(description="The Unix time at which it was ready.")
+    created: int = Field(default_factory=_now, description="The Unix time at which it was ready.")
     owned_by: str = Field(default="hoifast", description="OpenAI's clients expect it.")
     tasks: list[TaskName] = Field(description="What the server offers. `inpaint` is edits.")
     lora_sets: list[str] = Field(description="The checkpoint's sets. Each is listed as a model too.")

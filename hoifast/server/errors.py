@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from hoifast.errors import DeadlineExceeded, InputError, NotFinite, Option, OutOfMemory, spelled
-from hoifast.loading.spec import OPTIONS as SERVER_OPTIONS
+from hoifast.loading.spec import OPTIONS
 
 
 class Code(NamedTuple):
@@ -54,6 +54,7 @@ HEADERS = {
     503: {"Retry-After": "5"},
     504: {"X-Should-Retry": "false"},  # the openai client would repeat the same work twice
 }
+OPERATORS_OPTIONS = {*OPTIONS} - {"model"}
 FIELDS = {"width": "size", "height": "size", "box": "boxes"}  # where a client's name differs from Python's
 
 
@@ -96,7 +97,7 @@ class Refusal(Exception):
 def for_clients(option: Option) -> str:
     """A client's spelling of an option that a message names."""
     name = f"`{FIELDS.get(option.name, option.name)}`"
-    if option.name in SERVER_OPTIONS and option.name != "model":
+    if option.name in OPERATORS_OPTIONS:
         name = f"the server's {name} setting"
     return name if option.value is None else f"{name} {json.dumps(option.value, default=str)}"
 
@@ -106,11 +107,7 @@ def refusal_for(error: Exception) -> Refusal:
         case Refusal():
             return error
         case InputError(field=field):
-            param = (
-                None
-                if field is None or field in set(SERVER_OPTIONS) - {"model"}
-                else FIELDS.get(field, field)
-            )
+            param = None if field in OPERATORS_OPTIONS else FIELDS.get(field or "", field)
             return Refusal("invalid_value", spelled(error.message, for_clients), param=param)
         case NotFinite():  # its own message quotes the prompt, so it stays out of the log
             return Refusal("not_finite", "sampling gave NaN or infinity: use milder scales")

@@ -1,11 +1,19 @@
 """A server's limits, and what a request costs against them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hoifast.errors import InputError, Option
+from hoifast.presets import ResampleCalibration
 from hoifast.request import InpaintRequest, Request
+
+if TYPE_CHECKING:
+    from hoifast.sampling.base import ImageModel
+
+MAX_REPAINTS = 8
 
 # Costs in plain steps, which evaluate the U-Net twice. A guided step evaluates it up to four times,
 # and one of null-text inversion runs it forward and back up to ten times.
@@ -35,9 +43,9 @@ class Limits:
             if not 0 < value < 1e12:
                 raise InputError(Option(name), f" should be a positive number, not {value}")
 
-    def check(self, request: Request | InpaintRequest, n: int, size: tuple[int, int], work: float) -> None:
-        """For `n` images that are sampled at `size`, and each cost up to `work`."""
-        width, height = size
+    def check(self, request: Request | InpaintRequest, n: int, model: ImageModel, *, is_marked: bool) -> None:
+        """For `n` images of a resolved request. `is_marked` if it has a mask or boxes."""
+        width, height = (getattr(request, side, None) or model.native_size for side in ("width", "height"))
         for name, value, limit in (
             ("n", n, self.max_queue),
             ("steps", request.steps, self.max_steps),
@@ -51,9 +59,9 @@ class Limits:
                 f"{self.max_pixels:,}: ask for a smaller size",
                 field="size",
             )
-        if n * work > self.max_work:
+        if (work := n * most_work(request, model, is_marked=is_marked)) > self.max_work:
             raise InputError(
-                f"this could take {n * work:,.0f} plain steps of work, and this server's limit is "
+                f"this could take {work:,.0f} plain steps of work, and this server's limit is "
                 f"{self.max_work:,}: ask for fewer images, steps, rounds or candidates, or a smaller size"
             )
 
@@ -69,17 +77,17 @@ class Limits:
         return held
 
 
-def most_work(request: Request | InpaintRequest, area: float, crops: int, candidate_steps: int) -> float:
-    """What one image costs in plain steps, if every round runs and repaints `crops` crops.
-
-    A draft has `area` times the model's own pixels. A photo has none, and is worked on at the model's size.
-    """
+def most_work(request: Request | InpaintRequest, model: ImageModel, *, is_marked: bool) -> float:
+    """What one image costs in plain steps, if every round runs and repaints all the crops that it may."""
     guided_pass = request.steps * GUIDED_STEP + DECODING
-    scale = max(1, area)  # a small image costs a whole step's launches all the same
-    if isinstance(request, InpaintRequest) or request.method == "sag":
-        return scale * guided_pass
+    if isinstance(request, InpaintRequest):
+        return guided_pass
+    # A photo has no size in its request and no draft. A small draft costs a whole step's launches.
+    area = (request.width or 0) * (request.height or 0) / model.native_size**2
+    draft = guided_pass if request.method == "sag" else request.steps + DECODING if area else 0
     guided = request.rounds if not request.resamples else int(request.method == "pibg+resample")
-    draft = request.steps + DECODING if area else 0
     rounds = guided * (guided_pass + request.steps * INVERSION_STEP[request.inversion])
-    candidates = (request.rounds - guided) * crops * request.candidates
-    return scale * (draft + rounds) + candidates * ((request.resample_steps or candidate_steps) + DECODING)
+    candidates = (request.rounds - guided) * (1 if is_marked else MAX_REPAINTS) * request.candidates
+    # A picture's recipe may replace the model's own steps, with no more than the usual ones.
+    steps = request.resample_steps or max(model.calibration.steps, ResampleCalibration().steps)
+    return max(1, area) * (draft + rounds) + candidates * (steps + DECODING)

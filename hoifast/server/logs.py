@@ -71,15 +71,8 @@ class Recording:
             route = scope["route"].path if scope.get("route") in self.routes else "other"
             self.metrics.count(route, status, seconds)
             if route not in PROBES or status == 500:
-                path = scope["path"][:200]
-                self._log(
-                    record,
-                    id=request_id,
-                    method=scope["method"],
-                    path=path,
-                    status=status,
-                    seconds=round(seconds, 3),
-                )
+                fields = {"id": request_id, "method": scope["method"], "path": scope["path"][:200]}
+                self._log(record, **fields, status=status, seconds=round(seconds, 3))
         return None
 
     def _log(self, record: Record, **fields: Any) -> None:

@@ -26,6 +26,7 @@ FAILURES: dict[int | str, dict[str, Any]] = {
     }
     for first in (4, 5)
 }
+FILES = "image", "mask", "object_mask"
 MASK_AREA = "Which part of a mask with transparency is meant. By default the transparent part counts."
 STREAMED: dict[str, type[BaseModel]] = {"completed": Completed, "progress": Step}
 
@@ -76,14 +77,10 @@ def _schema(body: type[Body], service: Service) -> dict[str, Any]:
             f"{MASK_AREA} So it does for strokes on a clear layer, as at OpenAI."
         )
         options["strength"]["description"] += f" For a whole picture, the default is {GENTLE_STRENGTH}."
-    files = {
-        name: own["properties"][name]
-        for name in ("image", "mask", "object_mask")
-        if name in own["properties"]
-    }
+    files_first = sorted((options | own["properties"]).items(), key=lambda each: each[0] not in FILES)
     return {
         "type": "object",
-        "properties": files | options | own["properties"],
+        "properties": dict(files_first),
         "required": ["prompt"] * body.needs_prompt + own.get("required", []),
         "additionalProperties": False,
     }

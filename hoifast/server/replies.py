@@ -1,7 +1,6 @@
 """A request's images as one JSON object, or as server-sent events."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 
 from starlette.requests import ClientDisconnect, Request
@@ -27,12 +26,7 @@ async def reply(http: Request, exchange: Exchange, body: Body) -> Response:
     data = [event async for event in exchange.events() if isinstance(event, Picture)]
     first = data[0]  # flagged ones come last
     images = Images(
-        created=int(time.time()),
-        model=first.model,
-        output_format=body.output_format,
-        size=str(first.size),
-        background=first.background,
-        data=[],
+        **first.model_dump(include={"model", "size", "background"}), output_format=body.output_format, data=[]
     )
     return Paced(_json(images, sorted(data, key=lambda each: each.index)), media_type=JSON)
 
@@ -72,17 +66,9 @@ async def _events(exchange: Exchange, body: Body) -> AsyncIterator[str]:
             if event is None:
                 yield ": waiting\n\n"  # keeps proxies from closing the connection
                 continue
-            told = event if isinstance(event, Step) else _completed(event, body)
+            more = {"type": f"{body.event}.completed", "output_format": body.output_format}
+            told = event if isinstance(event, Step) else Completed(**dict(event), **more)
             yield f"event: {told.type}\ndata: {as_json(told)}\n\n"
     except Refusal as refusal:  # the status has been sent
         exchange.record.refusal = refusal
         yield f"event: error\ndata: {refusal.to_json()}\n\n"
-
-
-def _completed(picture: Picture, body: Body) -> Completed:
-    return Completed(
-        **dict(picture),
-        type=f"{body.event}.completed",
-        created_at=int(time.time()),
-        output_format=body.output_format,
-    )

@@ -6,7 +6,6 @@ import asyncio
 import logging
 import math
 import os
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -14,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from PIL import Image
 
 from hoifast.errors import HoifastError, InputError, Option
-from hoifast.presets import PartName, ResampleCalibration
-from hoifast.request import Request, TaskName
+from hoifast.presets import PartName
+from hoifast.request import TaskName
 from hoifast.server.answers import Model, Phase
 from hoifast.server.bodies import OPENAI_SIZES, Body
 from hoifast.server.errors import Refusal
-from hoifast.server.limits import Limits, most_work
+from hoifast.server.limits import Limits
 from hoifast.server.metrics import Metrics
 from hoifast_engines.host import trim_heap
 
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-MAX_REPAINTS = 8
 TRIM_EVERY = 32  # images
 OPENAI_MODELS = ("dall-e-", "gpt-image-", "chatgpt-image-")  # chat clients send these names by default
 
@@ -76,11 +74,10 @@ class Service:
             raise InputError(f"the LoRA set {pipeline.name} has the model's own name: give it another")
         self.pipeline, self._parts = pipeline, {"body", *parts}
         self._sizes = list(dict.fromkeys([pipeline.models.primary.default_size, *sizes]))  # with `auto`
-        pipeline.warmup(self._sizes if len(self._sizes) > 1 else (), tasks=offered, parts=sorted(self._parts))
+        pipeline.warmup(self._sizes, tasks=offered, parts=sorted(self._parts))
         self.finds_subjects = "inpaint" in offered and _can_detect(pipeline)
         self.model = Model(
             id=pipeline.name,
-            created=int(time.time()),
             tasks=offered,
             lora_sets=list(pipeline.lora_sets),
             native_size=pipeline.native_size,
@@ -119,38 +116,29 @@ class Service:
 
     def requests_of(self, body: Body) -> list[Any]:
         """One for each image, if they are within what this server offers."""
-        model, request = self.model_named(body.model), body.request(body.sent)
-        if model is not self.model:
-            if request.lora_set not in (None, model.id):
-                raise InputError(
-                    Option("lora_set"), " and ", Option("model"), " name different sets: give one"
-                )
-            request = request.replace(lora_set=model.id)
-        elif request.lora_set not in (None, *model.lora_sets):  # the library would tell why one is missing
-            known = f"ask for {_either(model.lora_sets)}" if model.lora_sets else "leave lora_set out"
-            raise InputError(
-                f"this server has no LoRA set {request.lora_set!r:.60}: {known}", field="lora_set"
-            )
+        request, loaded = self._with_lora_set(body.request(body.sent), body.model), self._loaded(body.task)
         if body.task != "inpaint" and (cold := sorted({*request.guidance.parts} - self._parts)):
-            raise InputError(
-                f"this server was started without the pose model for {cold[0]}", field="guidance.parts"
-            )
-
-        loaded = self._loaded(body.task)
-        size, area = loaded.photo_sizes[0], 0.0
-        if isinstance(request, Request) and body.task == "generate":
+            message = f"this server was started without the pose model for {cold[0]}"
+            raise InputError(message, field="guidance.parts")
+        if body.task == "generate":
             size = body.dimensions or loaded.default_size
             if body.size in OPENAI_SIZES and size not in self._sizes:
                 size = _near_native(size, loaded)
-            request, area = (
-                request.replace(width=size[0], height=size[1]),
-                math.prod(size) / model.native_size**2,
-            )
-        crops = 1 if getattr(body, "mask", None) or request.boxes else MAX_REPAINTS
-        completed = self.completed(body.task, request)
-        steps = max(loaded.model.calibration.steps, ResampleCalibration().steps)  # a recipe may bring its own
-        self.limits.check(completed, body.n, size, most_work(completed, area, crops, steps))
+            request = request.replace(width=size[0], height=size[1])
+        is_marked = bool(getattr(body, "mask", None) or request.boxes)
+        self.limits.check(self.completed(body.task, request), body.n, loaded.model, is_marked=is_marked)
         return [request.replace(seed=request.seed + k) for k in range(body.n)]
+
+    def _with_lora_set(self, request: Any, model: str | None) -> Any:
+        """An unknown set is refused here, because the library would tell why one is missing."""
+        if (named := self.model_named(model)) is not self.model:
+            if request.lora_set not in (None, named.id):
+                raise InputError(Option("lora_set"), " and ", Option("model"), " name different sets")
+            return request.replace(lora_set=named.id)
+        if (name := request.lora_set) not in (None, *named.lora_sets):
+            known = f"ask for {_either(named.lora_sets)}" if named.lora_sets else "leave lora_set out"
+            raise InputError(f"this server has no LoRA set {name!r:.60}: {known}", field="lora_set")
+        return request
 
     def completed(self, task: TaskName, request: Any) -> Any:
         """With the model's own defaults, such as a distilled one's few steps, once that model is served."""

@@ -8,7 +8,7 @@ from itertools import groupby
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from hoifast import InputError, Lora, Request
 from hoifast.errors import NotFinite
@@ -161,8 +161,13 @@ def test_bad_sets_harm_no_other(tiny_folder, stock, sets, expected, tmp_path, ca
     other_family = {f"lora_unet_conv_in.lora_{role}.weight": torch.ones(2, 2) for role in ("down", "up")}
     save_file(other_family, misfit := tmp_path / "misfit.safetensors")
     (cut := tmp_path / "cut.safetensors").write_bytes(sets["ink"][0].read_bytes()[:-9])
-    causes = {"missing": "No such file", "cut": "cut off", "misfit": "another shape"}
-    bad = {"missing": tmp_path / "none.safetensors", "cut": cut, "misfit": [*sets["ink"], misfit]}
+    save_file(
+        load_file(sets["ink"][0]),
+        odd := tmp_path / "odd.safetensors",
+        {"lora_adapter_metadata": '{"lora_alpha": "x"}'},
+    )
+    causes = {"odd": "TypeError", "missing": "No such file", "cut": "cut off", "misfit": "another shape"}
+    bad = {"odd": odd, "missing": tmp_path / "none.safetensors", "cut": cut, "misfit": [*sets["ink"], misfit]}
     wild = Lora(random_lora(tmp_path / "wild.safetensors", stock, 0, "."), 1e38)
     pipeline = load(tiny_folder, lora_sets=bad | {"nan": [wild], "ink": sets["ink"]})
     assert pipeline.lora_sets == ("nan", "ink")
