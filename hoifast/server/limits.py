@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from hoifast.errors import InputError, Option
 from hoifast.presets import ResampleCalibration
+from hoifast.repairing.records import MAX_REPAINTS
 from hoifast.request import InpaintRequest, Request
 
 if TYPE_CHECKING:
     from hoifast.sampling.base import ImageModel
 
-MAX_REPAINTS = 8
 
 # Costs in plain steps, which evaluate the U-Net twice. A guided step evaluates it up to four times,
 # and one of null-text inversion runs it forward and back up to ten times.
