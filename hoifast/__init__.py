@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hoifast.errors import InputError as InputError
     from hoifast.errors import NotFinite as NotFinite
     from hoifast.errors import OutOfMemory as OutOfMemory
+    from hoifast.evaluation.methods import Method as Method
     from hoifast.imaging.png import read_history as read_history
     from hoifast.imaging.png import read_settings as read_settings
     from hoifast.loading.source import Lora as Lora
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from hoifast.result import Result as Result
     from hoifast.rounds import Round as Round
     from hoifast.runtime.executor import Progress as Progress
+    from hoifast.sampling.terms import Step as Step
 
 __version__ = "0.3.0"
 
@@ -45,6 +47,7 @@ _HOMES = {
     "InputError": "errors",
     "Instance": "perception.instances",
     "Lora": "loading.source",
+    "Method": "evaluation.methods",
     "ModelSpec": "loading.spec",
     "NotFinite": "errors",
     "OutOfMemory": "errors",
@@ -56,6 +59,7 @@ _HOMES = {
     "Result": "result",
     "Round": "rounds",
     "Scene": "perception.scene",
+    "Step": "sampling.terms",
     "Verdict": "repairing.records",
     "read_history": "imaging.png",
     "read_settings": "imaging.png",

@@ -37,7 +37,7 @@ from hoifast.result import Analysis, Result
 from hoifast.runtime import assembly, jobs
 from hoifast.runtime.executor import OnProgress
 from hoifast.runtime.failures import explained_failures
-from hoifast.runtime.jobs import JobGroup
+from hoifast.runtime.jobs import JobGroup, Variant
 from hoifast.runtime.registry import ModelRegistry
 from hoifast.runtime.scheduler import Activity, OnError, Scheduler
 from hoifast.runtime.warmup import WARM_TASKS, WarmTask, warm_up
@@ -268,13 +268,14 @@ class Pipeline:
         return self._submit(self._inpainting(image, prompt, options, seeds), options)
 
     def submit_variants(
-        self, requests: Sequence[Request], **options: Unpack[CallOptions]
+        self, requests: Sequence[Request | Variant], **options: Unpack[CallOptions]
     ) -> Future[list[Result]]:
         """Requests that differ only in how they improve a draft share it, and what was found in it."""
-        group = jobs.variants(
-            self.models, _requests(requests, options), _judges(options), tensors_in(options)
-        )
-        return self._submit(group, options)[0]
+        given = [each if isinstance(each, Variant) else Variant(each) for each in requests]
+        given = [each._replace(request=_requests([each.request], options)[0]) for each in given]
+        return self._submit(
+            jobs.variants(self.models, given, _judges(options), tensors_in(options)), options
+        )[0]
 
     def submit_job(self, job: Job[T]) -> Future[T]:
         """Runs a method of your own in the batch, on the primary model: see `hoifast.methods.job`."""

@@ -12,7 +12,7 @@ import click
 from hoifast.cli import options as shared
 from hoifast.data.categories import SPLITS
 from hoifast.errors import InputError, Option, counted
-from hoifast.evaluation.methods import ALL_METHODS, DEFAULT_METHODS, METHODS_OF, Protocol
+from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS_OF, Protocol
 from hoifast.files import absolute
 from hoifast.loading.bundle import bundle_of
 from hoifast.request import InpaintRequest, InversionName, PromptSyntax, Request
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from hoifast.evaluation.interactions import Interaction
     from hoifast.evaluation.writing import Summary
 
-_METHODS_HELP = " ".join(
+_METHODS_HELP = "A file holds methods of your own. " + " ".join(
     f"For {protocol}: {', '.join(METHODS_OF[protocol])}  [default: {','.join(DEFAULT_METHODS[protocol])}]."
     for protocol in get_args(Protocol)
 )
@@ -57,7 +57,7 @@ _OWN_OPTIONS: dict[Protocol, set[str]] = {
 @click.option(
     "--categories", "table", metavar="FILE", help="A CSV file of verb, object and, if you like, prompt."
 )
-@click.option("--method", "methods", metavar="NAME,...|all", multiple=True, help=_METHODS_HELP)
+@click.option("--method", "methods", metavar="NAME|FILE.py|all,...", multiple=True, help=_METHODS_HELP)
 @click.option(
     "-n",
     type=click.IntRange(0, 10_000),
@@ -109,13 +109,15 @@ def sample(
 
     _check_protocol(protocol, options)
     named = [name.strip() for text in methods for name in text.split(",")]
-    chosen = METHODS_OF[protocol] if "all" in named else named or DEFAULT_METHODS[protocol]
+    chosen = [each for name in named for each in (METHODS_OF[protocol] if name == "all" else [name])]
     categories = choose(splits, names, absolute(table) if table else None) if splits or names or table else []
     model, bundle = options["model"], bundle_of(options["model"])
     with display(1) as shown:
         run = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size", "ray", "workers"))
         make = (_sa_hoi if protocol == "sa-hoi" else _gecho)(categories, bundle.categories, **options)
-        summary = make(folder=absolute(output), methods=chosen, progress=shown.count, **run)
+        summary = make(
+            folder=absolute(output), methods=chosen or DEFAULT_METHODS[protocol], progress=shown.count, **run
+        )
         for part in summary.images | summary.withheld:
             flagged = summary.withheld[part]
             withheld = f", and {flagged:,} withheld by the safety checker" if flagged else ""
@@ -123,7 +125,7 @@ def sample(
                 f"{part}: {counted(summary.images[part], 'image')}{withheld}", "yellow" if flagged else None
             )
         command = shlex.join(["hoifast", "evaluate", output, *["--model", model] * bool(bundle.detector)])
-        onward = f" Next: {command}" if summary.images.keys() & set(ALL_METHODS) else ""
+        onward = f" Next: {command}" if summary.images.keys() - {"real"} else ""
         shown.say(f"This run sampled {summary.made:,}.{onward}")
     click.echo(output)
 

@@ -53,14 +53,14 @@ class Manifest(BaseModel):
 
         Only what has made a file binds, so a run that failed to start can be corrected.
         """
-        if holds(run.path, ALL_METHODS):
-            skipped = () if holds(run.path, ["resample"]) else _RESAMPLING
+        if made := methods_in(run.path):
+            skipped = () if set(made) - (set(ALL_METHODS) - {"resample"}) else _RESAMPLING
             adopted = {"revision": self.networks["revision"]}  # version 1 recorded none
             run.check_settings(adopted | stored._settings(skipped), self._settings(skipped))
-        uses_references = holds(run.path, ALL_METHODS if self.protocol == "gecho" else [REAL])
+        uses_references = holds(run.path, made if self.protocol == "gecho" else [REAL])
         if uses_references and stored.references and self.references:
             run.check_settings(stored.references, self.references)
-        used = [each for each in stored.categories if holds(run.path, [*ALL_METHODS, REAL], each.name)]
+        used = [each for each in stored.categories if holds(run.path, [*made, REAL], each.name)]
         categories = distinct(used + self.categories, f"{run.path} has the first, so ", run.elsewhere)
         kept = {
             "references": self.references or stored.references,
@@ -98,6 +98,12 @@ def planned_seed(category: str, number: int, listed: bool) -> int:
 def shortened(fingerprint: Json) -> Json:
     """With each SHA-256 digest cut to 16 digits."""
     return json.loads(re.sub(r'"([0-9a-f]{16})[0-9a-f]{48}"', r'"\1"', json.dumps(fingerprint)))
+
+
+def methods_in(folder: Path) -> list[str]:
+    """Those that have made an image there: hoifast's in their order, then any others."""
+    names = dict.fromkeys([*ALL_METHODS, *sorted(each.name for each in folder.glob("[!.]*"))])
+    return [name for name in names if name not in (REAL, "ada-cm") and holds(folder, [name])]
 
 
 def holds(folder: Path, parts: Iterable[str], category: str = "*") -> bool:

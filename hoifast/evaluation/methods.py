@@ -1,36 +1,55 @@
 """The methods that each protocol compares, and the requests that give their images."""
 
-from collections.abc import Collection, Iterable
-from typing import Literal, NamedTuple
+from __future__ import annotations
+
+import re
+import runpy
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from hoifast.boxes import Box
 from hoifast.errors import InputError
 from hoifast.request import InpaintRequest, MethodName, Request
 
+if TYPE_CHECKING:
+    from hoifast.methods.repair import Score
+    from hoifast.repairing.records import Critic
+    from hoifast.sampling.terms import Guide
+
 Protocol = Literal["sa-hoi", "gecho"]
 
 
-class Method(NamedTuple):
-    """One of SA-HOI's protocol."""
+@dataclass(frozen=True, eq=False)
+class Method:
+    """One that SA-HOI's protocol compares: hoifast's, or your own."""
 
-    repair: MethodName
-    round: int | None  # the one that it keeps. None: the best-scoring, the draft included
-    seeds: int = 1  # it keeps the best-scoring of this many drafts
+    name: str  # of its folder
+    repair: MethodName = "pibg"
+    round: int | None = None  # the one that it keeps. None: the best-scoring, the draft included
+    guidance: Mapping[str, Any] = field(default_factory=dict)  # constants that replace the run's
+    guide: Guide | None = None  # these three are as in a pipeline's calls
+    critic: Critic | None = None
+    score: Score | None = None
 
 
 # Without IIR the guided image counts even if it scores less than its draft, as in the paper's ablation.
 METHODS = {
-    "plain": Method("pibg", 0),
-    "sag": Method("sag", 0),
-    "blur": Method("blur", 1),
-    "pose": Method("pose", 1),
-    "pose-iir": Method("pose", None),
-    "boundary": Method("boundary", 1),
-    "boundary-iir": Method("boundary", None),
-    "pibg": Method("pibg", 1),
-    "pibg-iir": Method("pibg", None),
-    "resample": Method("resample", None),
-    "best-of-3": Method("pibg", 0, seeds=3),
+    method.name: method
+    for method in (
+        Method("plain", "pibg", 0),
+        Method("sag", "sag", 0),
+        Method("blur", "blur", 1),
+        Method("pose", "pose", 1),
+        Method("pose-iir", "pose"),
+        Method("boundary", "boundary", 1),
+        Method("boundary-iir", "boundary"),
+        Method("pibg", "pibg", 1),
+        Method("pibg-iir", "pibg"),
+        Method("resample", "resample"),
+        Method("best-of-3", "pibg", 0),
+    )
 }
 INPAINT_BASELINE = "sd-inpaint"  # the one that has no adapter
 INPAINT_METHODS = INPAINT_BASELINE, "gecho-fixed", "gecho-token", "gecho-prompt", "gecho-pair"
@@ -54,24 +73,51 @@ def checked_methods(names: Iterable[str], protocol: Protocol) -> list[str]:
     return distinct
 
 
+def sa_hoi_methods(given: Iterable[str | Method]) -> dict[str, Method]:
+    """Each is a method, the name of one of hoifast's, or a Python file that defines some."""
+    methods: dict[str, Method] = {}
+    for each in dict.fromkeys(given):
+        if isinstance(each, str) and not each.endswith(".py"):
+            methods[each] = METHODS[checked_methods([each], "sa-hoi")[0]]
+            continue
+        for method in [each] if isinstance(each, Method) else _defined_in(each):
+            taken = method.name in (*ALL_METHODS, *methods, "real", "ada-cm")
+            if taken or not re.fullmatch(r"[a-z0-9][a-z0-9_+-]{0,63}", method.name):
+                cause = "is taken" if taken else "is not up to 64 small letters, digits and hyphens"
+                raise InputError(
+                    f"the method name {method.name!r:.80} {cause}: choose another", field="methods"
+                )
+            methods[method.name] = method
+    return methods
+
+
+def _defined_in(file: str) -> list[Method]:
+    defined = runpy.run_path(file).values() if Path(file).is_file() else ()
+    if not (methods := [each for each in defined if isinstance(each, Method)]):
+        raise InputError(f"{file} is not a file that assigns a hoifast.Method to a variable", field="methods")
+    return methods
+
+
 def seeds_of(method: str, seed: int) -> list[int]:
-    """Those that the method's image may have."""
-    return [seed + k * _SEED_STRIDE for k in range(METHODS[method].seeds if method in METHODS else 1)]
+    """Those that the method's image may have. It is the best-scoring of their drafts."""
+    return [seed + k * _SEED_STRIDE for k in range(3 if method == "best-of-3" else 1)]
 
 
-def requests_for(names: Collection[str], base: Request) -> dict[str, list[Request]]:
+def requests_for(methods: Collection[Method], base: Request) -> dict[Method, list[Request]]:
     """For each method, the requests that pass through its candidates. Methods share them where they can."""
-    requests = {}
-    for name in names:
-        repair, kept, _ = METHODS[name]
-        iterated = Method(repair, None) in map(METHODS.get, names)
+    requests, iterated = {}, {each.repair for each in methods if each.round is None and each.name in METHODS}
+    replays = base.resolved().inversion == "replay"
+    for method in methods:
+        changes: dict[str, Any] = {
+            "method": method.repair,
+            "guidance": {**dict(base.guidance), **method.guidance},
+        }
         # After an inversion, round 1 is no longer a guided pass from the draft's own noise.
-        if kept is None or (iterated and base.resolved().inversion == "replay"):
-            request = base.replace(method=repair)
-        else:
-            request = base.replace(method=repair, rounds=kept, inversion="replay")
-        drafts = (request.replace(seed=seed, rounds=0) for seed in seeds_of(name, base.seed)[1:])
-        requests[name] = [request, *drafts]
+        shared = method.name in METHODS and method.repair in iterated and replays
+        single = {} if method.round is None or shared else {"rounds": method.round, "inversion": "replay"}
+        request = base.replace(**changes | single)
+        drafts = (request.replace(seed=seed, rounds=0) for seed in seeds_of(method.name, base.seed)[1:])
+        requests[method] = [request, *drafts]
     return requests
 
 

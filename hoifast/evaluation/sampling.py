@@ -1,7 +1,9 @@
 """SA-HOI's protocol: every method's image, for every category and seed."""
 
+from __future__ import annotations
+
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -11,7 +13,7 @@ from hoifast.errors import InputError, NotFinite, Option
 from hoifast.evaluation import OnCount
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction
 from hoifast.evaluation.manifest import REAL, planned_seed
-from hoifast.evaluation.methods import DEFAULT_METHODS, METHODS, checked_methods, requests_for
+from hoifast.evaluation.methods import DEFAULT_METHODS, Method, requests_for, sa_hoi_methods
 from hoifast.evaluation.references import References
 from hoifast.evaluation.writing import Output, SampleWriter, Summary, Worker, check_count
 from hoifast.loading.spec import ModelSpec
@@ -19,6 +21,7 @@ from hoifast.request import Request
 
 if TYPE_CHECKING:
     from hoifast.result import Result
+    from hoifast.runtime.jobs import Variant
 
 log = logging.getLogger(__name__)
 
@@ -30,54 +33,60 @@ class WorkItem(NamedTuple):
 
     stem: str  # CATEGORY/NUMBER
     request: Request
-    methods: Sequence[str]  # those that have no image yet
+    methods: Sequence[Method]  # those that have no image yet
 
 
 class GeneratingWorker(Worker):
     def __call__(self, items: Sequence[WorkItem]) -> list[Output]:
-        submitted = [(item, *self._submit(item)) for item in items]  # all first, so that they share a batch
-        return [output for each in submitted for output in self._outputs(*each)]
+        submitted = [self._submit(item) for item in items]  # all first, so that they share a batch
+        return [output for outputs in submitted for output in outputs]
 
-    def _submit(self, item: WorkItem) -> tuple[dict[str, list[Request]], list[Future[list["Result"]]]]:
-        """The requests of one seed go together, because they share their draft."""
-        plan = requests_for(item.methods, item.request)
-        return plan, [self.pipe.submit_variants(requests) for requests in _by_seed(plan)]
+    def _submit(self, item: WorkItem) -> Iterator[Output]:
+        """The runs of one seed go together, because they share their draft."""
+        from hoifast.runtime.jobs import Variant
+
+        plan = {
+            method: [Variant(each, method.guide, method.critic, method.score) for each in requests]
+            for method, requests in requests_for(item.methods, item.request).items()
+        }
+        by_seed: dict[int, list[Variant]] = {}
+        for variant in chain(*plan.values()):
+            if variant not in (group := by_seed.setdefault(variant.request.seed, [])):
+                group.append(variant)
+        futures = [self.pipe.submit_variants(group) for group in by_seed.values()]
+        return self._outputs(item, plan, list(chain(*by_seed.values())), futures)
 
     def _outputs(
-        self, item: WorkItem, plan: dict[str, list[Request]], futures: list[Future[list["Result"]]]
-    ) -> list[Output]:
+        self,
+        item: WorkItem,
+        plan: Mapping[Method, list[Variant]],
+        variants: list[Variant],
+        futures: list[Future[list[Result]]],
+    ) -> Iterator[Output]:
         try:
-            finished = [result for future in futures for result in future.result()]
+            results = [result for future in futures for result in future.result()]
         except NotFinite as error:
-            return [Output.failed(f"{method}/{item.stem}", item.request, error) for method in plan]
-        results, outputs = dict(zip(chain(*_by_seed(plan)), finished, strict=True)), []
-        for method, requests in plan.items():
-            candidates, kept = [results[request] for request in requests], METHODS[method].round
+            yield from (Output.failed(f"{method.name}/{item.stem}", item.request, error) for method in plan)
+            return
+        for method, own in plan.items():
+            candidates = [results[variants.index(variant)] for variant in own]
             result = max(candidates, key=self._draft_score) if len(candidates) > 1 else candidates[0]
             # With nothing to guide there is no round 1, and the draft is the method's image.
-            index = result.best_round if kept is None else min(kept, len(result.rounds) - 1)
+            index = result.best_round if method.round is None else min(method.round, len(result.rounds) - 1)
             content = None if result.rounds[index].flagged else result.to_png(round=index)
-            outputs.append(Output(f"{method}/{item.stem}", content))
-        return outputs
+            yield Output(f"{method.name}/{item.stem}", content)
 
-    def _draft_score(self, result: "Result") -> float:
+    def _draft_score(self, result: Result) -> float:
         draft = result.rounds[0]
         if draft.image is None:
             return -1.0
         return self.pipe.analyze(draft.image, result.request).score if draft.score is None else draft.score
 
 
-def _by_seed(plan: Mapping[str, Sequence[Request]]) -> list[list[Request]]:
-    groups: dict[int, list[Request]] = {}
-    for request in dict.fromkeys(chain(*plan.values())):
-        groups.setdefault(request.seed, []).append(request)
-    return list(groups.values())
-
-
 def sample(
     folder: str | Path,
     categories: Sequence[Interaction],
-    methods: Sequence[str] = DEFAULT_METHODS["sa-hoi"],
+    methods: Iterable[str | Method] = DEFAULT_METHODS["sa-hoi"],
     numbers: Sequence[int] = range(50),
     *,
     seeds: Mapping[Interaction, Sequence[int]] | None = None,
@@ -92,7 +101,7 @@ def sample(
 
     Each category gets the images that `numbers` names, or else one for each of its `seeds`.
     """
-    folder, methods = Path(folder), checked_methods(methods, "sa-hoi")
+    folder, named = Path(folder), sa_hoi_methods(methods)
     base = (request or Request("")).replace(prompt="", seed=0, method="pibg")
     if base.rounds == 0:
         raise InputError(
@@ -100,8 +109,9 @@ def sample(
         )
     for each in categories:
         base.replace(prompt=each.prompt)  # refuses one that is too long
+    requests_for(named.values(), base)  # and a method's bad constants
     lists = dict.fromkeys(categories, numbers) if seeds is None else _listed(categories, seeds)
-    check_count(len(methods) * sum(map(len, lists.values())))
+    check_count(len(named) * sum(map(len, lists.values())))
     planned = dict(_plan(lists, listed=seeds is not None))
     writer = SampleWriter(folder, ModelSpec.of(**{"task": "generate"} | options), ray, workers, progress)
     base = writer.continuing(base)
@@ -114,17 +124,19 @@ def sample(
         categories=categories,
     )
 
-    with writer.claim(manifest, methods, planned) as lacking:
+    with writer.claim(manifest, list(named), planned) as lacking:
         for each in (each for each in categories if each not in HICO):
             log.info("%s is a category of your own, with the prompt %r.", each.name, each.prompt)
         if references:
             references.write(crops, folder / REAL, progress)
         items = (
-            WorkItem(stem, base.replace(prompt=planned[stem][0], seed=planned[stem][1]), left)
+            WorkItem(
+                stem, base.replace(prompt=planned[stem][0], seed=planned[stem][1]), [named[m] for m in left]
+            )
             for stem, left in lacking.items()
         )
         writer.make(GeneratingWorker, writer.spec, items)
-        _link_for_ada_cm(folder, methods)
+        _link_for_ada_cm(folder, list(named))
     return writer.summary
 
 

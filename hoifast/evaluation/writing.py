@@ -19,11 +19,11 @@ from hoifast.evaluation.manifest import (
     WITHHELD,
     Manifest,
     distinct,
-    holds,
+    methods_in,
     shortened,
     stored_request,
 )
-from hoifast.evaluation.methods import ALL_METHODS, seeds_of
+from hoifast.evaluation.methods import seeds_of
 from hoifast.loading.spec import ModelSpec
 from hoifast.request import Sampling
 from hoifast.run_folder import RunFolder
@@ -82,7 +82,7 @@ class SampleWriter:
         self.run, self.progress = RunFolder(folder, LAYOUT), progress
         self._map: Callable[..., Any] = partial(parallel_map, ray=ray, workers=workers)
         self.run.check()
-        self._stored = stored = Manifest.read(folder) if holds(folder, ALL_METHODS) else None
+        self._stored = stored = Manifest.read(folder) if methods_in(folder) else None
         same_model = stored is not None and stored.model == spec.resolved().name
         self.spec = spec.pinned(stored.networks.get("revision") if stored and same_model else None)
         self.summary, self._total, self._failures = Summary(), 0, list[str]()
@@ -128,7 +128,7 @@ class SampleWriter:
             self._total = sum(map(len, lacking.values()))
             self.run.write(self._manifest.model_dump(mode="json"))
             yield lacking
-        for part in (*ALL_METHODS, REAL):
+        for part in (*methods_in(self.run.path), REAL):
             self.summary.images.update(part for _ in self.run.path.glob(f"{part}/*/*.png"))
             self.summary.withheld.update(part for _ in self.run.path.glob(f"{part}/*/*{WITHHELD}"))
         self._raise_failures()

@@ -9,7 +9,7 @@ from PIL import Image
 from hoifast.imaging.composite import Composite
 from hoifast.imaging.crop import Size
 from hoifast.methods.job import Job, RunPipeline
-from hoifast.methods.pibg import Pibg, sag_guide
+from hoifast.methods.pibg import Pibg, sag_blur
 from hoifast.methods.repair import RepairState
 from hoifast.methods.resample import resample, with_candidate_settings
 from hoifast.perception.naming import prompt_for
@@ -42,9 +42,10 @@ def generate(state: RepairState, size: Size, sizes: Sequence[Size], drafts: Draf
         with state.timed("draft"):
             drafts[key] = yield from _draft(state, size)
     draft, image = drafts[key]
-    if (analysed := (key, request.rounds > 0 and request.guidance, request.resamples)) in drafts:
+    analysed = key, request.rounds > 0 and request.guidance, request.resamples
+    if analysed in drafts and state.judges.score is None:
         state.record(drafts[analysed])
-    elif (yield from _start_from(state, image)):
+    elif (yield from _start_from(state, image)) and state.judges.score is None:
         drafts[analysed] = state.best
     if not state.best.flagged:
         pibg = Pibg(state, last=draft if request.inversion == "replay" else None)
@@ -78,8 +79,8 @@ def _draft(state: RepairState, size: Size) -> Job[tuple[SamplingState | None, Im
     if isinstance(model, PipelineModel):
         return None, (yield RunPipeline(partial(model.draft, request, size), "draft"))
     plan = model.plan_from_noise(request, size)
-    guide = sag_guide(plan, request.guidance) if request.method == "sag" else None
-    yield (draft := SamplingState(plan, guide, label="draft"))
+    blur = sag_blur(plan, request.guidance) if request.method == "sag" else None
+    yield (draft := SamplingState(plan, blur, label="draft"))
     return draft, model.decode(draft.latent)
 
 

@@ -19,7 +19,7 @@ from hoifast.presets import Guidance
 from hoifast.request import MethodName
 from hoifast.rounds import Round
 from hoifast.sampling.model import Model
-from hoifast.sampling.state import Guide, SamplingPlan, SamplingState
+from hoifast.sampling.state import Blur, SamplingPlan, SamplingState
 
 
 class Pibg:
@@ -53,7 +53,8 @@ class Pibg:
         timesteps, guidance = model.schedule(request.sampler, request.steps).timesteps, request.guidance
         kernel = model.engine.ops.attention_masks
         masks = attention_masks(maps, canvas.size, timesteps, guidance, model.factor, model.device, kernel)
-        if (guide := pibg_guide(masks, request.method, guidance)) is None:
+        blur, guide = pibg_blur(masks, request.method, guidance), model.tensors.get("guide")
+        if blur is None and guide is None:
             state.notes.append(f"Round {number} did not run, because it had nothing to guide.")
             return None
         last, crop = None if request.inversion == "null-text" else self.last, self.crop
@@ -68,8 +69,9 @@ class Pibg:
             self.region = masks.any(1).any(0) | self.region
             plan = replace(plan, editable_mask=self.region[..., None])
         with state.timed("guidance"):
-            self.last = guided = SamplingState(plan, guide, label=f"round {number}")
-            if last is not None:
+            term = guide(scene, masks) if guide else None
+            self.last = guided = SamplingState(plan, blur, term=term, label=f"round {number}")
+            if last is not None and term is None:
                 guided.skip_unguided_steps(last)
             yield guided
             image = model.decode(guided.latent)
@@ -82,8 +84,8 @@ class Pibg:
         return replace(proposal, masks=masks.cpu().numpy(), box=crop.box if crop else None)
 
 
-def pibg_guide(masks: Tensor, method: MethodName, guidance: Guidance) -> Guide | None:
-    """The guide of `method`, or None where its masks are empty throughout. It changes `masks`."""
+def pibg_blur(masks: Tensor, method: MethodName, guidance: Guidance) -> Blur | None:
+    """The guidance of `method`, or None where its masks are empty throughout. It changes `masks`."""
     pose, interaction = guidance.pose_scale / 2, guidance.interaction_scale / 2
     # Two masks of ones degrade alike, so `blur` has one term.
     alone = {"pose": (pose, 0), "boundary": (0, interaction), "blur": (pose + interaction, 0)}
@@ -101,10 +103,10 @@ def pibg_guide(masks: Tensor, method: MethodName, guidance: Guidance) -> Guide |
     weights = np.outer(by_step, alone.get(method, (pose, interaction)))
     prompt, radius = int(guidance.degraded_prompt == "conditional"), guidance.blur_size // 2
     merged = bool(guidance.merge_degraded)
-    return Guide(masks, filled & (weights != 0), weights, guidance.blur_sigma, radius, prompt, merged)
+    return Blur(masks, filled & (weights != 0), weights, guidance.blur_sigma, radius, prompt, merged)
 
 
-def sag_guide(plan: SamplingPlan, guidance: Guidance) -> Guide:
+def sag_blur(plan: SamplingPlan, guidance: Guidance) -> Blur:
     """Self-attention guidance (Hong et al., 2023), the paper's baseline."""
     first = np.tile([True, False], (len(plan.times), 1))
-    return Guide(None, first, guidance.sag_scale * first, guidance.blur_sigma, guidance.blur_size // 2, 0)
+    return Blur(None, first, guidance.sag_scale * first, guidance.blur_sigma, guidance.blur_size // 2, 0)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hoifast.errors import InputError, NotFinite, Option
 from hoifast.imaging.composite import Composite
@@ -15,9 +15,10 @@ from hoifast.methods.gecho import Canvas, Inpainting
 from hoifast.methods.iir import Drafts
 from hoifast.methods.job import Job, Postprocess
 from hoifast.methods.job_state import JobState
-from hoifast.methods.repair import NO_JUDGES, Judges, RepairState
+from hoifast.methods.repair import NO_JUDGES, Judges, RepairState, Score
 from hoifast.perception.findings import find
 from hoifast.repairing.loop import regions_to_try
+from hoifast.repairing.records import Critic
 from hoifast.request import InpaintRequest, Request, TaskName
 from hoifast.result import Analysis, Result
 from hoifast.runtime.models import LoadedModel
@@ -27,6 +28,7 @@ from hoifast.sampling.base import R
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast.sampling.tensors import NO_TENSORS, TensorOptions
+from hoifast.sampling.terms import Guide
 from hoifast_engines.device import DeviceStream
 
 
@@ -65,17 +67,32 @@ def generate(
     return JobGroup(engines, (job(request, *size) for request, size in sized), batch_size)
 
 
+class Variant(NamedTuple):
+    """A request with its own `guide`, `critic` or `score`, in place of the call's."""
+
+    request: Request
+    guide: Guide | None = None
+    critic: Critic | None = None
+    score: Score | None = None
+
+
 def variants(
-    models: ModelRegistry, requests: Sequence[Request], judges: Judges, tensors: TensorOptions
+    models: ModelRegistry, given: Sequence[Variant], judges: Judges, tensors: TensorOptions
 ) -> JobGroup:
     """One job, which takes the requests one after another so that they can share their drafts."""
-    if len({request.lora_set for request in requests}) > 1:
+    if len({each.request.lora_set for each in given}) > 1:
         raise InputError(Option("lora_set"), " should be the same in variants, which share a draft")
-    group = generate(models, requests, judges, tensors, drafts={})
+    group, drafts = generate(models, [each.request for each in given], judges, tensors), Drafts()
+    own_jobs: list[Job[Any]] = []
+    for request, guide, critic, score in given:
+        own = replace(judges, critic=critic, score=score) if critic or score else judges
+        own_jobs += generate(
+            models, [request], own, tensors | {"guide": guide} if guide else tensors, drafts
+        ).jobs
 
     def all_of_them() -> Job[list[Result]]:
         results = []
-        for job in group.jobs:
+        for job in own_jobs:
             results.append((yield from job))
         return results
 
@@ -150,7 +167,11 @@ def _for_call(
             raise InputError(Option("generator"), " gives one image's noise: give several images a seed each")
         requests = [request.replace(seed=generator.initial_seed() % 2**63) for request in requests]
     model = loaded.model.with_tensors(tensors)
-    return model, [model.completed(request) for request in requests]
+    requests = [model.completed(request) for request in requests]
+    guided = (isinstance(each, Request) and each.rounds and each.method != "resample" for each in requests)
+    if "guide" in tensors and not all(guided):
+        raise InputError(Option("guide"), " needs at least one round of ", Option("method", "pibg"))
+    return model, requests
 
 
 def _with_result(loaded: LoadedModel, task: TaskName, state: JobState, steps: Job[None]) -> Job[Any]:

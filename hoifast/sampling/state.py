@@ -11,6 +11,7 @@ from torch import Tensor
 from hoifast.sampling.control import Control
 from hoifast.sampling.schedule import Schedule
 from hoifast.sampling.solver import Solver
+from hoifast.sampling.terms import Term
 from hoifast_kernels.coefficients import Coefficients
 
 
@@ -32,6 +33,11 @@ class SamplingPlan:
     inpaint_latents: Tensor | None = None  # [h, w, 1 + C]: an inpainting U-Net's mask and masked picture
     solver: Callable[[], Solver] | None = None  # makes what takes the steps, under the `pipeline` sampler
 
+    def held(self, latent: Tensor, step: int) -> Tensor:
+        if self.path is None or self.editable_mask is None:
+            return latent
+        return torch.where(self.editable_mask, latent, self.path[step])
+
     def rescaled(self, outputs: Tensor) -> Tensor:
         """The pair [2, h, w, C] whose guided output is nearer to the conditional one's standard deviation."""
         if not self.guidance_rescale or self.guidance_scale <= 1:
@@ -43,28 +49,28 @@ class SamplingPlan:
 
 
 @dataclass(frozen=True, eq=False)
-class Guide:
-    """Blur guidance under two masks."""
+class Blur:
+    """The guidance that the fused kernels compute: PIBG's two terms, or SAG's one."""
 
     masks: Tensor | None  # [steps, 2, h, w]; None takes the first from the U-Net's self-attention
     evaluated: NDArray[np.bool_]  # [steps, 2], on the host: whether a mask's term needs the U-Net
     weights: NDArray[np.float64]  # [steps, 2]
-    blur_sigma: float
-    blur_radius: int
+    sigma: float
+    radius: int
     prompt: int  # which of a step's contexts the degraded latents get
     merged: bool = False  # where both terms need the U-Net, it runs once, between their latents
 
 
-def coefficient_table(plan: SamplingPlan, guide: Guide | None) -> Tensor:
+def coefficient_table(plan: SamplingPlan, blur: Blur | None) -> Tensor:
     """[steps, fields] of `Coefficients`."""
-    first, second = guide.weights.T if guide else (0.0, 0.0)
+    first, second = blur.weights.T if blur else (0.0, 0.0)
     row = Coefficients(
         **plan.schedule.coefficients(),
         guidance=plan.guidance_scale,
         first_weight=first,
         second_weight=second,
-        blur_sigma=guide.blur_sigma if guide else 1.0,
-        blur_radius=guide.blur_radius if guide else 0,
+        blur_sigma=blur.sigma if blur else 1.0,
+        blur_radius=blur.radius if blur else 0,
     )
     if not plan.schedule.ancestral:
         row = row._replace(of_step_noise=1.0)  # offsets are added as they are
@@ -77,13 +83,14 @@ class SamplingState:
     def __init__(
         self,
         plan: SamplingPlan,
-        guide: Guide | None = None,
+        blur: Blur | None = None,
         *,
+        term: Term | None = None,
         control: Control | None = None,
         label: str = "",
     ) -> None:
-        self.plan, self.guide, self.control, self.label = plan, guide, control, label
-        self.table = coefficient_table(plan, guide)
+        self.plan, self.blur, self.term, self.control, self.label = plan, blur, term, control, label
+        self.table = coefficient_table(plan, blur)
         self.solver = plan.solver() if plan.solver else None
         self.step = 0
         self.latents = [plan.start]
@@ -100,9 +107,9 @@ class SamplingState:
 
     @property
     def contexts(self) -> Tensor:
-        """The next step's. At a guidance scale of 1 the unconditional prediction cancels, but for a guide."""
+        """The next step's. At a guidance scale of 1 the unconditional prediction cancels, unless guided."""
         contexts = self.plan.contexts[self.step]
-        return contexts[-1:] if self.plan.guidance_scale == 1 and self.guide is None else contexts
+        return contexts[-1:] if self.plan.guidance_scale == 1 and not (self.blur or self.term) else contexts
 
     @property
     def batch_key(self) -> Hashable:
@@ -110,13 +117,13 @@ class SamplingState:
         return self.latent.shape, self.contexts.shape, self.control is None
 
     def replayed(self) -> SamplingPlan:
-        """The plan that gives the same image with no guide."""
+        """The plan that gives the same image with no guidance of its own."""
         return replace(self.plan, replay_terms=self.terms)
 
     def skip_unguided_steps(self, earlier: "SamplingState") -> None:
-        """Takes the steps before the guide's first from `earlier`, the pass that this plan replays."""
-        assert self.guide is not None
-        self.step = step = int(self.guide.weights.any(1).argmax())
+        """Takes the steps before the first blurred one from `earlier`, the pass that this plan replays."""
+        assert self.blur is not None
+        self.step = step = int(self.blur.weights.any(1).argmax())
         self.latents = earlier.latents[: step + 1]
         self.cleans, self.terms = earlier.cleans[:step], earlier.terms[:step]
         if self.solver and earlier.solver:

@@ -1,12 +1,13 @@
-"""What a program may give beside a request, under diffusers' names. No stored settings can hold these."""
+"""What a program may give beside a request. No stored settings can hold these."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor
 
 from hoifast.errors import InputError, Option
+from hoifast.sampling.terms import Guide
 
 
 class TensorOptions(TypedDict, total=False):
@@ -17,19 +18,21 @@ class TensorOptions(TypedDict, total=False):
     pooled_prompt_embeds: Tensor | None
     negative_pooled_prompt_embeds: Tensor | None
     generator: torch.Generator | None  # gives the draft's or the inpainting's noise, in place of the seed
+    guide: Guide | None  # adds a term of your own to each guided round
 
 
 TENSOR_OPTIONS = tuple(TensorOptions.__annotations__)
 NO_TENSORS: TensorOptions = {}
+_KINDS: dict[str, Any] = {"generator": (torch.Generator, "torch.Generator"), "guide": (Callable, "function")}
 
 
 def tensors_in(options: Mapping[str, Any]) -> TensorOptions:
     """Those that were given, checked. Each embedding is a copy, with a batch axis of 1."""
     given = {name: options[name] for name in TENSOR_OPTIONS if options.get(name) is not None}
     for name, value in given.items():
-        kind = torch.Generator if name == "generator" else Tensor
+        kind, called = _KINDS.get(name, (Tensor, "torch.Tensor"))
         if not isinstance(value, kind):
-            raise InputError(Option(name), f" should be a torch.{kind.__name__}, not {type(value).__name__}")
+            raise InputError(Option(name), f" should be a {called}, not {type(value).__name__}")
         if isinstance(value, Tensor):
             axes = 1 if "pooled" in name else 2
             if value.ndim < axes or value.shape[:-axes] not in ((), (1,)) or not value.numel():

@@ -1,42 +1,13 @@
 """The operations as sets, so that networks and the denoising loop are written once for every engine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from types import ModuleType
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
-from hoifast_kernels import (
-    add_linear,
-    attention,
-    attention_masks,
-    convolution,
-    degrade,
-    extension,
-    geglu,
-    group_norm,
-    guided_update,
-    interleave,
-    layer_norm,
-    object_mask,
-    token_attention,
-)
-
-_MODULES = (
-    convolution,
-    group_norm,
-    layer_norm,
-    attention,
-    geglu,
-    add_linear,
-    interleave,
-    attention_masks,
-    degrade,
-    guided_update,
-    token_attention,
-    object_mask,
-)
+from hoifast_kernels import extension
 
 
 @dataclass(frozen=True)
@@ -57,23 +28,16 @@ class Operations:
     object_mask: Callable[..., Tensor]
 
 
-def _name(module: ModuleType) -> str:
-    return module.__name__.rpartition(".")[2]
-
-
-def _gather(kind: str) -> Operations:
-    return Operations(**{_name(module): getattr(module, kind) for module in _MODULES})
-
-
-TUNABLE = {_name(module): module for module in _MODULES if hasattr(module, "candidates")}
-REFERENCE = _gather("reference")
+MODULES = {each.name: import_module(f"hoifast_kernels.{each.name}") for each in fields(Operations)}
+TUNABLE = {name: module for name, module in MODULES.items() if hasattr(module, "candidates")}
+REFERENCE = Operations(**{name: module.reference for name, module in MODULES.items()})
 
 
 def fused(device: torch.device) -> Operations:
     """The kernels that can run on `device`. Off a GPU that means Triton's interpreter, and no cuDNN."""
-    operations = _gather("fused")
+    operations = Operations(**{name: module.fused for name, module in MODULES.items()})
     if extension.obstacle(device):
-        operations = replace(operations, attention_masks=attention_masks.reference)
+        operations = replace(operations, attention_masks=REFERENCE.attention_masks)
     if device.type != "cuda":
-        operations = replace(operations, convolution=convolution.reference)
+        operations = replace(operations, convolution=REFERENCE.convolution)
     return operations

@@ -78,7 +78,9 @@ def test_each_method_is_the_pipelines_image_and_no_pass_runs_twice(tiny_folder, 
 
 
 def test_a_single_pass_never_follows_an_inversion():
-    requests = requests_for(["pibg", "pibg-iir"], Request("", inversion="null-text").resolved())
+    requests = requests_for(
+        [METHODS["pibg"], METHODS["pibg-iir"]], Request("", inversion="null-text").resolved()
+    )
     assert [(each.inversion, each.rounds) for (each,) in requests.values()] == [
         ("replay", 1),
         ("null-text", 3),

@@ -122,7 +122,7 @@ def _deny_a_context():
 def _replace_kernels():
     import triton.testing
 
-    from hoifast_kernels import extension, operations
+    from hoifast_kernels import convolution, extension, operations
 
     def count_launches(call, **_):
         before = timeline.counts["launches"]
@@ -132,6 +132,6 @@ def _replace_kernels():
     triton.testing.do_bench = count_launches
     extension.obstacle = lambda device: None
     for name in set(vars(operations.REFERENCE)) - {"convolution", "attention", "add_linear"}:  # torch's own
-        module = getattr(operations, name)
+        module = operations.MODULES[name]
         module.fused = tensors.as_kernel(module.reference)
-    operations.convolution.split_k = tensors.as_kernel(operations.convolution.reference)
+    convolution.split_k = tensors.as_kernel(convolution.reference)
