@@ -145,7 +145,7 @@ def test_one_image_that_fails_is_named_and_the_others_are_written(run, whole, lo
     submit, unlucky = loaded_once.submit_variants, read_settings(whole / "plain/ride_horse/0000.png").request
 
     def failing(requests):
-        if requests[0].seed != unlucky.seed:
+        if requests[0].request.seed != unlucky.seed:
             return submit(requests)
         (future := Future()).set_exception(NotFinite("the image is not finite"))
         return future

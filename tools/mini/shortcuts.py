@@ -19,7 +19,7 @@ CANDIDATES = {
         for sampler, counts in (("ddim", [12]), ("dpm++2m", [20, 16, 12, 8]), ("dpm++2m-karras", [16, 12, 8]))
         for steps in counts
     },
-    "`--fast`": {"fast": True},
+    "dpm++2m-karras, 12 steps, merged": {"fast": True, "guidance": {"skipped_share": 0}},
 }
 
 
