@@ -1,11 +1,13 @@
-"""Paths and JSON files as users give them."""
+"""Paths and JSON files as users give them, and files that appear whole."""
 
+import errno
 import json
 import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from hoifast.errors import InputError
+from hoifast.errors import HoifastError, InputError
+from hoifast_engines.storage import atomic_write
 
 
 def absolute(path: str | Path) -> Path:
@@ -32,6 +34,22 @@ def load_json(path: str | Path) -> Any:
         raise InputError(f"{path} is not valid JSON ({error}): save it again, as UTF-8") from None
     except RecursionError:
         raise InputError(f"{path} is JSON that is nested too deeply to read: give another file") from None
+
+
+def write_file(path: Path, content: bytes, *, replace: bool = True) -> None:
+    """With `replace=False`, a `path` that is taken raises `FileExistsError`."""
+    try:
+        with atomic_write(path, replace=replace) as scratch:
+            scratch.write_bytes(content)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and os.path.lexists(path):
+            raise
+        raise HoifastError(f"{path} cannot be written: {with_remedy(error, error.strerror)}") from None
+
+
+def with_remedy(error: OSError, text: str | None) -> str:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return f"{text}: free some space, and run the command again" if is_full else str(text)
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -17,11 +17,13 @@ from hoifast.cli.generate import generate
 from hoifast.cli.inpaint import inpaint
 from hoifast.cli.options import flag
 from hoifast.cli.refine import refine
+from hoifast.cli.review import review
 from hoifast.cli.sample import sample
 from hoifast.cli.serve import serve
 from hoifast.cli.synthesize import synthesize
 from hoifast.cli.train import train
 from hoifast.errors import HoifastError, InputError, spelled
+from hoifast.files import with_remedy
 
 
 class Refusal(click.ClickException):
@@ -42,7 +44,7 @@ class Commands(click.Group):
         except HoifastError as error:
             raise click.ClickException(spelled(error.message, flag)) from None
         except OSError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(with_remedy(error, str(error))) from None
 
 
 @contextmanager
@@ -76,5 +78,18 @@ def main(context: click.Context) -> None:
     context.with_resource(_signals_as_interrupts())
 
 
-for command in generate, refine, inpaint, train, sample, evaluate, synthesize, serve, fetch, engines, doctor:
+for command in (
+    generate,
+    refine,
+    review,
+    inpaint,
+    train,
+    sample,
+    evaluate,
+    synthesize,
+    serve,
+    fetch,
+    engines,
+    doctor,
+):
     main.add_command(command)

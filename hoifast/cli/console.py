@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,9 +64,9 @@ class Display(logging.Handler):
         self.done += 1
         self._count()
         if line and sys.stdout.isatty() and self.console.is_terminal:
-            self.console.print(line)  # the same screen, where the bars would draw over it
+            self.say(line)  # the same screen, where the bars would draw over it
         elif line:
-            click.echo(line)
+            click.echo(os.fsencode(line))  # a file's name may be in no known encoding
 
     def count(self, label: str, done: int, total: int) -> None:
         """Sets the overall bar. Off a terminal, it says a line at each tenth."""

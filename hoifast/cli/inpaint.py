@@ -58,7 +58,7 @@ def inpaint(
         ),
         requests,
         task="inpaint",
-        photos=[Path(image)] * n,
+        photo=Path(image),
         other_inputs=filter(None, (mask, object_mask)),
         **settings,
     )

@@ -1,38 +1,25 @@
-"""`hoifast refine`, of one picture or of a folder."""
+"""`hoifast refine`, of one picture or of many."""
 
-from __future__ import annotations
-
-import re
-from collections import deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import click
 
 from hoifast.cli import options as shared
-from hoifast.cli.run import RUN_OPTIONS, OnFailure, run
-from hoifast.errors import InputError, NotFinite
+from hoifast.cli.repeat import loras_for, with_named_loras
+from hoifast.cli.run import Report
+from hoifast.errors import InputError
 from hoifast.files import absolute
 from hoifast.request import MaskArea, MethodName, Request
 
-if TYPE_CHECKING:
-    from hoifast.pipeline import Pipeline
-    from hoifast.result import Result
-    from hoifast.runtime.executor import OnProgress, Progress
 
-OWN_OUTPUT = re.compile(r".*-refined(-\d+)?(\.explain|\.round\d+)?\.png")
-
-
-@click.command(short_help="Repair the weak limbs, hands and grips in a picture, or in a folder of them.")
-@click.argument("path")
-@click.argument("prompt", required=False)
+@click.command(short_help="Repair the limbs, hands and grips in pictures, or in folders of them.")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--prompt", help="What the pictures show.  [default: each one's own, else what is detected]")
 @click.option("--mask", metavar="FILE", help="What is broken: where it is white, or transparent.")
 @click.option("--box", "boxes", **shared.BOX, multiple=True, help="Or a box around it. Repeatable.")
+@click.option("--regions", metavar="MODEL.onnx", help="Or a YOLO export that finds it, with boxes or masks.")
 @shared.request_option(Request, "mask_area", MaskArea)
 @click.option("--seed", type=int, default=0, help="Fixes the candidates' noise.  [default: 0]")
 @shared.resampling_options
@@ -45,97 +32,55 @@ OWN_OUTPUT = re.compile(r".*-refined(-\d+)?(\.explain|\.round\d+)?\.png")
 @shared.model_options
 @shared.output_options
 @shared.keep_all_option
-def refine(path: str, prompt: str | None, mask: str | None, batch_size: int | None, **options: Any) -> None:
-    """Repair the picture at PATH, or each one in that folder.
+def refine(
+    paths: Sequence[str], prompt: str | None, mask: str | None, regions: str | None, **options: Any
+) -> None:
+    """Repair each picture that a PATH names, or that lies in that folder.
 
-    PROMPT describes it. Without one, hoifast takes the prompt that is stored in the picture, or makes one
-    from what it detects.
+    A last argument that is no file and has no picture's suffix is the prompt.
     """
+    from hoifast.cli.console import display
+    from hoifast.cli.output import Output
+    from hoifast.cli.refine_run import RefineRun, is_path, pictures_in
     from hoifast.imaging.masks import broken_part
     from hoifast.imaging.reading import read_photo
+    from hoifast.review.folder import RefinedFolder
 
-    settings = shared.take(options, RUN_OPTIONS)
+    if prompt is None and len(paths) > 1 and not is_path(paths[-1]):
+        *paths, prompt = paths
+    where, as_json = shared.take(options, ("output", "keep_all", "explain")), options.pop("as_json")
+    model, lora_dir = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size")), options.pop("lora_dir")
     fields = shared.request_fields(options)
     request = Request(prompt or "", **fields).for_refining()
-    photos: Mapping[Path, str | None]
-    if not absolute(path).is_dir():
-        broken_part(read_photo(path), request, mask)  # or a refusal, before any model loads
-        photos = {absolute(path): None}
+    is_single = len(paths) == 1 and not os.path.isdir(absolute(paths[0]))  # noqa: PTH112 (as in `exists`)
+    if regions and (mask or request.boxes):
+        raise InputError("--regions finds what is broken: leave --mask and --box out")
+    if is_single:
+        broken_part(read_photo(paths[0]), request, mask)  # or a refusal, before any model loads
     elif mask or request.boxes:
-        raise InputError("--mask and --box mark one picture: give that file, and not its folder")
-    elif not (photos := _left_to_do(absolute(path), request, prompt, settings)):
-        return
+        raise InputError("--mask and --box mark one picture: give that file alone")
+    files = Output(images=1 if is_single else 2, inputs=[*paths, *filter(None, [mask])], **where)
+    if files.file and not is_single:
+        raise InputError("a run over several pictures writes into a folder, so -o should be one too")
+    folder = RefinedFolder(files.folder)
+    photos, notes = ([absolute(paths[0])], []) if is_single else pictures_in(paths, folder)
+    if lora_dir is not None and is_single:
+        model["loras"] = loras_for(photos[0], prompt, request, model["loras"], lora_dir)
+    elif lora_dir is not None:
+        with_named_loras([request], model["loras"], lora_dir)  # refuses a mistyped tag once, for all
+    fields["mask"] = mask
+    if regions:
+        from hoifast.repairing.yolo import Yolo
 
-    def work(pipeline: Pipeline, progress: OnProgress, on_failure: OnFailure | None) -> Iterator[Result]:
-        def submit(index: int, photo: Path) -> Future[Result]:
-            def report(at: Progress) -> None:
-                progress(replace(at, image=index))
+        fields["regions"] = Yolo(regions)
 
-            try:
-                return pipeline.submit_refine(photo, prompt, mask=mask, progress=report, **fields)
-            except InputError as error:
-                (refused := Future[Any]()).set_exception(error)
-                return refused
-
-        if len(photos) > 100:
-            pipeline.enable_tuning()
-        futures = (submit(*each) for each in enumerate(photos))  # only a batch is read at a time
-        under_way = deque(islice(futures, pipeline.batch_size))
-        for photo, digest in photos.items():
-            try:
-                result = under_way.popleft().result()
-                yield replace(result, origin=result.origin.model_copy(update={"job_hash": digest}))
-            except (InputError, NotFinite) as error:
-                if on_failure is None:
-                    raise
-                on_failure(error if isinstance(error, InputError) else NotFinite(f"{photo}: ", error.message))
-            under_way.extend(islice(futures, 1))
-
-    inputs = [mask] if mask else []
-    requests = [request] * len(photos)
-    run(
-        work,
-        requests,
-        task="refine",
-        photos=list(photos),
-        other_inputs=inputs,
-        batch_size=batch_size,
-        **settings,
-    )
-
-
-def _left_to_do(
-    folder: Path, request: Request, prompt: str | None, settings: dict[str, Any]
-) -> dict[Path, str]:
-    """The pictures with no result yet from this content, these options and these models, by their hashes."""
-    from hoifast.imaging.png import read_settings
-    from hoifast.imaging.reading import picture_suffixes
-    from hoifast.loading.spec import ModelSpec
-    from hoifast_engines.digests import digest_of, file_digest
-
-    output = absolute(settings["output"])
-    if output.suffix.lower() in picture_suffixes() and not output.is_dir():
-        raise InputError(f"{folder} is a folder, so -o should be one too")
-    in_place = output.exists() and output.samefile(folder)
-    photos = [
-        file
-        for file in sorted(folder.iterdir())
-        if file.suffix.lower() in picture_suffixes() and file.is_file() and not file.name.startswith(".")
-        if not (in_place and OWN_OUTPUT.fullmatch(file.name))
-    ]
-    if not photos:
-        raise InputError(f"{folder} holds no pictures: give the folder that they lie in directly")
-
-    models = ModelSpec.of(task="generate", **shared.take(dict(settings), shared.MODEL_OPTIONS)).fingerprint()
-    job = prompt, request.model_dump(mode="json"), models, settings["explain"], settings["keep_all"]
-    done = set()
-    for file in output.glob("*-refined*.png"):
-        with suppress(InputError):  # someone else's file
-            done.add(read_settings(file).origin.job_hash)
-    hashes = {photo: digest_of([photo.name, file_digest(photo), job])[:16] for photo in photos}
-    left = {photo: digest for photo, digest in hashes.items() if digest not in done}
-    if len(left) < len(photos):
-        click.echo(
-            f"{len(photos) - len(left)} of {len(photos)} pictures are done already, in {output}.", err=True
-        )
-    return left
+    with display(len(photos)) as shown:
+        for note in notes:
+            shown.say(note)
+        report = Report(shown, as_json)
+        run = RefineRun(photos, prompt, fields, files, folder, report)
+        if is_single:
+            run.refine(model, dict.fromkeys(photos))
+        else:
+            run.refine_all(model, request, lora_dir)
+    report.finish(len(photos))

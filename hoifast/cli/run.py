@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 from hoifast.cli.options import MODEL_OPTIONS, flag
 from hoifast.cli.repeat import with_named_loras
 from hoifast.errors import HoifastError, NotFinite, spelled
-from hoifast.request import Sampling, TaskName
+from hoifast.request import Sampling
 
 if TYPE_CHECKING:
+    from hoifast.cli.console import Display
+    from hoifast.loading.source import ModelTask
     from hoifast.pipeline import Pipeline
     from hoifast.result import Result
     from hoifast.runtime.executor import OnProgress
@@ -37,60 +39,63 @@ def load_pipeline(**options: Any) -> Pipeline:
     return pipeline
 
 
+class Report:
+    """Says what became of each image, and at the end how many were not written."""
+
+    def __init__(self, shown: Display, as_json: bool) -> None:
+        self.shown, self.as_json = shown, as_json
+        self.lost: Counter[str] = Counter()  # by cause
+        self.first_with: dict[str, str] = {}  # the image under which each warning was said
+
+    def written(self, result: Result, name: str, record: dict[str, Any]) -> None:
+        self.lost["the safety checker withheld"] += result.flagged
+        time, warnings = f"{result.timings['total']:.2f} s", [spelled(each, flag) for each in result.warnings]
+        has_summary = result.rounds[0].score is not None or result.origin.task == "refine"
+        summary = f"{name} ({time}): {result.summary}." if has_summary else f"{name}: {time}."
+        earlier = ", ".join(dict.fromkeys(filter(None, map(self.first_with.get, warnings))))
+        self.shown.say(f"{summary} Warnings as for {earlier}." if earlier else summary)
+        for line in (each for each in warnings if each not in self.first_with):
+            self.first_with[line] = name
+            self.shown.say(line, "yellow")
+        self.shown.deliver(json.dumps(record) if self.as_json else record["path"] or "")
+
+    def failed(self, error: HoifastError, name: str = "") -> None:
+        self.lost[
+            "sampling gave NaN or infinity in" if isinstance(error, NotFinite) else "could not use"
+        ] += 1
+        message = spelled(error.message, flag)
+        self.shown.say(f"Error: {message}" if name in message else f"Error: {name}: {message}", "red")
+        self.shown.deliver("")
+
+    def finish(self, images: int) -> None:
+        if causes := [f"{cause} {count} of {images} images" for cause, count in self.lost.items() if count]:
+            raise HoifastError(", and ".join(causes))
+
+
 def run(
     work: Callable[[Pipeline, OnProgress, OnFailure | None], Iterable[Result]],
     requests: Sequence[Sampling],
     *,
-    task: TaskName,
+    task: ModelTask,
     output: str,
     explain: bool,
     as_json: bool,
     keep_all: bool = False,
-    photos: Sequence[Path] = (),
+    photo: Path | None = None,
     other_inputs: Iterable[str] = (),
     lora_dir: str | None = None,
     **model: Any,
 ) -> None:
-    """`photos` has each request's photo, if the task takes one."""
     from hoifast.cli.console import display
-    from hoifast.cli.output import Output, slug
+    from hoifast.cli.output import Output, short_stem, slug
 
     if lora_dir is not None:
         model["loras"] = with_named_loras(requests, model["loras"], lora_dir)
-    files = Output(
-        output,
-        images=len(requests),
-        rounds=getattr(requests[0].resolved(), "rounds", 0),
-        keep_all=keep_all,
-        explain=explain,
-        inputs=[*set(photos), *other_inputs],
-    )
-    lost: Counter[str] = Counter()  # the images that were not written, by cause
-    stems = Counter(photo.stem for photo in set(photos))
-    kind = "inpaint" if task == "inpaint" else "generate"
-    with display(len(requests)) as shown, load_pipeline(task=kind, **model) as pipeline:
-
-        def skip(error: HoifastError) -> None:
-            cause = "sampling gave NaN or infinity in" if isinstance(error, NotFinite) else "could not use"
-            lost[cause] += 1
-            shown.say(f"Error: {spelled(error.message, flag)}", "red")
-            shown.deliver("")
-
-        for result in work(pipeline, shown.advance, skip if len(requests) > 1 else None):
-            photo = photos[shown.done] if photos else None
-            stem = slug(result.request.prompt) if photo is None else photo.stem[:50]
-            if photo is not None and stems[photo.stem] > 1:  # a.jpg beside a.png
-                stem += f"-{photo.suffix[1:].lower()}"
-            record = files.write(result, stem, "refined" if task == "refine" else str(result.seed))
-            lost["the safety checker withheld"] += result.flagged
-            shown.say(_summary(result, photo.name if photo and task == "refine" else f"Seed {result.seed}"))
-            for line in result.warnings:
-                shown.say(spelled(line, flag), "yellow")
-            shown.deliver(json.dumps(record) if as_json else record["path"] or "")
-    if causes := [f"{cause} {count} of {len(requests)} images" for cause, count in lost.items() if count]:
-        raise HoifastError(", and ".join(causes))
-
-
-def _summary(result: Result, name: str) -> str:
-    time = f"{result.timings['total']:.2f} s"
-    return f"{name}: {time}." if result.rounds[0].score is None else f"{name} ({time}): {result.summary}."
+    inputs: list[str | Path] = [*other_inputs, *filter(None, [photo])]
+    files = Output(output, images=len(requests), keep_all=keep_all, explain=explain, inputs=inputs)
+    with display(len(requests)) as shown, load_pipeline(task=task, **model) as pipeline:
+        report = Report(shown, as_json)
+        for result in work(pipeline, shown.advance, report.failed if len(requests) > 1 else None):
+            stem = slug(result.request.prompt) if photo is None else short_stem(photo.stem)
+            report.written(result, f"Seed {result.seed}", files.write(result, stem, str(result.seed)))
+    report.finish(len(requests))

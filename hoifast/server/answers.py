@@ -17,7 +17,8 @@ from hoifast.prompts import lora_tags
 from hoifast.repairing.records import Outcome
 from hoifast.request import TaskName
 from hoifast.result import Result
-from hoifast.server.bodies import Body, GenerationBody
+from hoifast.review.candidates import Candidates
+from hoifast.server.bodies import Body, GenerationBody, RefinementBody
 from hoifast.server.errors import for_clients
 from hoifast.server.limits import Limits
 from hoifast.server.uploads import Region, Uploads
@@ -81,6 +82,9 @@ class Picture(BaseModel):
     url: str | None = Field(None, description="With `response_format` url: the file as a data: URL.")
     explanation: str | None = Field(None, description="With `explain`: a PNG in base64.")
     draft: str | None = Field(None, description="With `draft`, if a repair changed it: a PNG in base64.")
+    candidates: Candidates | None = Field(
+        None, description="With `return_candidates`: each region's repaints."
+    )
     index: int = Field(description="Its place among the request's images, from 0.")
     model: str = Field(description="The checkpoint that made it.")
     lora_set: str | None = Field(None, description="The LoRA set that it was made with.")
@@ -219,6 +223,8 @@ def picture(
         told.explanation = _base64(png.encode(result.explain()))
     if isinstance(body, GenerationBody) and body.draft and result.changed:
         told.draft = _base64(_file(result, 0, size))
+    if isinstance(body, RefinementBody) and body.return_candidates:
+        told.candidates = Candidates.of_result(result)
     return told
 
 

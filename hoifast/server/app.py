@@ -18,6 +18,7 @@ from hoifast.server.pages import page
 from hoifast.server.reading import read_form, read_json
 from hoifast.server.reference import FAILURES, completed, responses
 from hoifast.server.replies import Paced, reply
+from hoifast.server.review import with_choices
 from hoifast.server.service import Service
 from hoifast.server.uploads import preview
 
@@ -78,6 +79,12 @@ def build(service: Service, access: Access, log_prompts: bool = False) -> FastAP
         async with read_form(http, service.limits.max_upload_mb) as fields:
             image = EditBody.parse(fields | {"prompt": ""}).image
             content = await service.off_loop(preview, image.file, service.limits.max_photo_pixels)
+        return Paced([content], media_type="image/png")
+
+    @app.post("/choose", dependencies=guarded, include_in_schema=False)
+    async def choose_for_page(http: Request, _place: Placed) -> Response:
+        async with read_form(http, service.limits.max_upload_mb) as fields:
+            content = await service.off_loop(with_choices, fields, service.limits.max_photo_pixels)
         return Paced([content], media_type="image/png")
 
     @app.get("/v1/models", dependencies=guarded)

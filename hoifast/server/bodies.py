@@ -203,6 +203,7 @@ class RefinementBody(PhotoBody):
 
     n: int = Field(1, ge=1, le=1, description="A refinement has one result, the best of its `candidates`.")
     mask: File | None = Field(None, description="What is broken, in white or as a transparent hole.")
+    return_candidates: bool = Field(False, description="Also return every repaint, as a patch.")
 
     @classmethod
     def request(cls, options: dict[str, Any]) -> Request:

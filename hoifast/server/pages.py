@@ -15,8 +15,8 @@ POLICY = (
 )
 
 
-def page(name: str, **context: Any) -> HTMLResponse:
-    html = render(f"server/page/{name}", **context)
+def page(name: str, review: bool = False, **context: Any) -> HTMLResponse:
+    html = render(f"server/page/{name}", review=review, **context)
     digests = [
         base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         for script in re.findall(r"<script[^>]*>(.*?)</script>", html, re.DOTALL)

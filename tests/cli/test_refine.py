@@ -54,7 +54,7 @@ def test_only_what_is_done_from_the_same_picture_and_options_is_skipped():
     again = refine("in", "-o", "in")
     assert again.stdout == "" and "2 of 2 pictures are done" in again.stderr and "Running" not in again.stderr
     Image.fromarray(TRIALS[0].twin).save("in/a.png")
-    assert refine("in", "-o", "in").stdout.split() == ["in/a-refined.png"]
+    assert refine("in", "-o", "in").stdout.split() == ["in/a-png-refined-2.png"]
     seeded = refine("in", "-o", "in", "--seed", "1").stdout.split()
     assert [read_settings(path).request.seed for path in seeded] == [1, 1]
 

@@ -135,6 +135,24 @@ def test_a_refinement_says_what_it_repaired_or_that_nothing_was(page, photo, mon
     expect(page.locator("#pair figcaption")).to_have_text(["Before", "After: 2. Refine"])
 
 
+def test_a_refinements_candidates_can_be_chosen_and_downloaded(page, photo):
+    open_photo(page, "Refine", photo)
+    fill(page, rounds=1, candidates=2, seed=0)
+    drag(page, *TOP)
+    first = run(page)
+    tiles = page.locator(".tiles button")
+    own = [tile.get_attribute("aria-pressed") for tile in tiles.all()].index("true")
+    images = {}
+    for number in 0, 3 - own, own:
+        page.keyboard.press(str(number))
+        expect(page.locator("#download")).to_have_attribute("href", re.compile("blob:"))
+        images[number] = finished(page)
+    assert (
+        pixel_gap(images[0], photo) == pixel_gap(images[own], first) == 0 < pixel_gap(images[3 - own], first)
+    )
+    assert_changed(images[3 - own], photo, TOP_PIXELS)
+
+
 def test_the_history_keeps_every_picture_and_compares_any_two(page):
     first = run(page)
     page.get_by_role("button", name="Reuse seed").click()
@@ -190,6 +208,20 @@ def test_a_photo_that_was_saved_again_is_asked_for_again(page, photo, tmp_path):
     assert complaint(page).endswith("choose the photo again.")
     page.locator("#file").set_input_files(path)
     expect(page.locator("#canvas")).to_have_attribute("width", "80")
+
+
+def test_a_lora_set_is_offered_only_where_the_server_has_some(page):
+    def add_a_set(route):
+        models = route.fetch().json()
+        models["data"][0]["lora_sets"] = ["ink"]
+        route.fulfill(json=models)
+
+    expect(page.get_by_label("LoRA set")).to_be_hidden()
+    page.route("**/models", add_a_set)
+    page.reload()
+    fill(page, prompt=PROMPT)
+    page.get_by_label("LoRA set").select_option("ink")
+    assert "'ink'" in complaint(page)  # which this server does not have
 
 
 def test_a_long_seed_is_shown_and_reused_whole(page):

@@ -1,3 +1,15 @@
+// What all of the page's scripts share. Whatever comes from the server is shown as text, never as HTML.
+
+const $ = (id) => document.getElementById(id);
+const all = (selector) => [...document.querySelectorAll(selector)];
+const controls = $("form").elements;
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
 // Calls to the server. Addresses are relative, so that the page works wherever the app is mounted.
 
 const ENDPOINTS = { generate: "generations", inpaint: "edits", refine: "refinements" };

@@ -105,3 +105,7 @@ class Easel {
     return sheet.convertToBlob({ type: "image/png" });
   }
 }
+
+const easel = new Easel($("canvas"), $("cursor"), () => ({ kind: controls.brush.value, width: $("width").value / 100 }));
+$("undo").onclick = () => easel.undo();
+$("clear").onclick = () => easel.clear();

@@ -2,15 +2,11 @@
 
 const pictures = [];
 let shown = null;
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+const picker = new Picker($("picker"), { onChoose: chooseCandidates });
 
 // `picture` has a `name`, a `file`, a `summary`, `warnings`, `settings` as [label, value] pairs, a `seed`,
 // the `form` that made it, and the addresses `url`, `explanation` and, if it was made from another picture, `before`.
+// A refinement may also have its `candidates` as a file, their `sheet`, and its `choices`.
 function remember(picture) {
   pictures.push(picture);
   const thumbnail = element("img", { src: picture.url, alt: "" });
@@ -32,7 +28,30 @@ function view(picture) {
   $("explanation").src = $("explanation").parentElement.href = picture.explanation;
   const others = pictures.flatMap((each, index) => (each === picture ? [] : new Option(each.name, index)));
   $("against").replaceChildren(...(picture.before ? [new Option("Before", "before")] : []), new Option("Nothing", "none"), ...others);
+  picker.show(picture.sheet, picture.choices);
   compare();
+}
+
+// The server lays the choices over the first result. Until it has, there is nothing to download.
+async function chooseCandidates(choices) {
+  const picture = shown, { first, candidates } = picture;
+  picture.choices = choices;
+  picker.show(picture.sheet, choices);
+  $("download").removeAttribute("href");
+  $("error").textContent = "";
+  try {
+    const answer = await call("choose", { method: "POST", ...asForm({ image: first.file, candidates, choices: JSON.stringify(choices) }) });
+    const file = new File([await answer.blob()], first.file.name, first.file);
+    if (picture.choices !== choices) return; // another was chosen meanwhile
+    if (picture.url !== first.url) URL.revokeObjectURL(picture.url);
+    const summary = picture.sheet.regions.every(({ chosen }, index) => chosen === choices[index]) ? first.summary : "Your choice.";
+    Object.assign(picture, { file, url: URL.createObjectURL(file), summary, saved: choices, before: picture.input });
+    picture.button.firstChild.src = picture.url;
+  } catch (error) {
+    if (picture.choices === choices) picture.choices = picture.saved;
+    complain(error);
+  }
+  if (shown === picture) view(picture);
 }
 
 function compare() {

@@ -1,9 +1,5 @@
-// The page's controls. Whatever comes from the server is shown as text, never as HTML.
+// The page's controls when it is served by `hoifast serve`.
 
-const $ = (id) => document.getElementById(id);
-const all = (selector) => [...document.querySelectorAll(selector)];
-const controls = $("form").elements;
-const easel = new Easel($("canvas"), $("cursor"), () => ({ kind: controls.brush.value, width: $("width").value / 100 }));
 const options = all(".options input"), typedOptions = {}; // each task's, while another is chosen
 let photo = null, running = null, chosenTask = null, retry = null;
 
@@ -142,7 +138,8 @@ async function pictureFields(task) {
   if (task === "generate") return { draft: true };
   if (!photo?.url) throw failure({ message: photo ? "the photo is still loading" : "choose a photo first" });
   const masks = { mask: await easel.mask(), object_mask: task === "inpaint" && (await easel.mask({ placeOnly: true })) };
-  return { image: await contentOf(photo.file), ...Object.fromEntries(Object.entries(masks).filter(([, mask]) => mask)) };
+  const wanted = Object.entries({ ...masks, return_candidates: task === "refine" }).filter(([, value]) => value);
+  return { image: await contentOf(photo.file), ...Object.fromEntries(wanted) };
 }
 
 function pictureFrom(answer, form, action, input) {
@@ -157,12 +154,18 @@ function pictureFrom(answer, form, action, input) {
     seed,
     form,
     settings: [...settings, ["Time", `${answer.timings.total.toFixed(1)} s`]],
-    summary: answer.changed === false ? "Nothing was repaired." : sentence(answer.summary),
+    summary: answer.summary === "unchanged" ? "Nothing was repaired." : sentence(answer.summary),
     warnings: answer.warnings.map(sentence),
     url: URL.createObjectURL(file),
     explanation: address(answer.explanation),
     before: answer.changed !== false && (input ?? address(answer.draft)),
   };
+}
+
+async function withCandidates(picture, stored, input) {
+  if (!stored) return picture;
+  const choices = stored.regions.map(({ chosen }) => chosen), candidates = new Blob([JSON.stringify(stored)]);
+  return { ...picture, first: picture, input, candidates, sheet: await decodeSheet(stored), choices, saved: choices };
 }
 
 function setRunning(controller, status) {
@@ -183,7 +186,7 @@ async function submit() {
     const fields = { ...form.typed, ...(await pictureFields(task)), stream: true, progress: true, explain: true };
     for await (const event of events(task, fields, running.signal)) {
       if (event.type.endsWith(".completed")) {
-        remember(pictureFrom(event, form, action, input));
+        remember(await withCandidates(pictureFrom(event, form, action, input), event.candidates, input));
         await $("result").querySelector("img").decode();
         $("viewer").scrollIntoView({ block: "nearest" });
         return setRunning(null, "Done.");
@@ -215,8 +218,6 @@ controls.prompt.onkeydown = (event) => {
 };
 $("form").oninput = countOptions;
 $("cancel").onclick = () => running?.abort();
-$("undo").onclick = () => easel.undo();
-$("clear").onclick = () => easel.clear();
 $("against").onchange = compare;
 $("file").onchange = ({ target }) => target.files.length && setPhoto(target.files[0]);
 $("reuse-seed").onclick = () => {
