@@ -11,7 +11,7 @@ from typing import Self
 import cv2
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_url, is_offline_mode
+from huggingface_hub import constants, hf_hub_url
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -114,7 +114,7 @@ class PoseModel:
 
 def fetch_model(part: Part) -> Path:
     archive = f"rtmposev1/onnx_sdk/{part.export}.zip"
-    urls = [f"{EXPORTS}/{archive}", *([] if is_offline_mode() else [hf_hub_url(MIRROR, archive)])]
+    urls = [f"{EXPORTS}/{archive}", *([] if constants.HF_HUB_OFFLINE else [hf_hub_url(MIRROR, archive)])]
 
     def checked(download: bytes) -> bytes:
         if hashlib.sha256(model := _onnx_in_zip(download)).hexdigest() != part.sha256:

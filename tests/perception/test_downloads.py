@@ -91,7 +91,7 @@ def test_a_failed_download_leaves_nothing_and_the_next_recovers(server, tmp_path
 @pytest.mark.parametrize("reply", [(503, b"", None), (200, zipped("end2end.onnx", b"other"), None)])
 def test_the_mirror_stands_in_for_the_makers_host(server, monkeypatch, reply):
     monkeypatch.setattr(pose, "hf_hub_url", partial(pose.hf_hub_url, endpoint=server.url))
-    monkeypatch.setattr(pose, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(pose.constants, "HF_HUB_OFFLINE", False)
     server.replies = [reply, (404, b"", None), reply, (200, ARCHIVE, None)]
     with pytest.raises(HoifastError, match=r"/makers/.* or .*Tau-J.*404"):
         fetch_body_model()
