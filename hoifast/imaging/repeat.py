@@ -35,7 +35,12 @@ def first_request(photo: Image.Image, recipe: Recipe | None) -> Request | None:
     with suppress(InputError, IndexError):
         first = png.read_history(photo)[0]
         if isinstance(first.request, Request) and first.origin.task == "generate":
-            return first.request.replace(lora_set=None)  # a name on some server: the origin lists its LoRAs
+            request, notes = first.request, list(first.request.repeats.notes)
+            if request.lora_set and not first.origin.loras:  # a server does not name its files
+                notes.append(
+                    f"The picture was made with the LoRA set {request.lora_set}, which is not repeated."
+                )
+            return request.replace(lora_set=None).repeating(first.origin, notes)
     if recipe is None or recipe.fields.get("Version", "").startswith("hoifast"):
         return None
     request, notes = _foreign_request(recipe)

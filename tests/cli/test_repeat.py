@@ -160,6 +160,13 @@ def test_stored_loras_are_found_as_a1111_and_comfyui_find_them():
     assert "LoRA" not in generate("a <lora:wax>", "--model", "mini", "--lora-dir", "loras", *QUICK)
 
 
+def test_a_servers_lora_set_is_named_and_left_out():
+    stored = json.loads(Image.open(Path(__file__).parents[1] / "formats/settings-4.png").info["hoifast-0"])
+    stored["request"]["lora_set"] = "ink"
+    request = read_request(with_text(hoifast=json.dumps(stored)))
+    assert request.lora_set is None and "LoRA set ink" in request.repeats.notes[0]
+
+
 def test_a_picture_without_a_recipe_is_refused():
     assert "does not say how it was generated" in generate("--from", with_text(), code=2)
 
