@@ -193,5 +193,5 @@ def _gecho(
         images=absolute(images),
         categories=categories or gecho.DEFAULT_CATEGORIES,
         limit=n,
-        request=InpaintRequest("", **fields | {"seed": fields.get("seed") or 0}),
+        request=InpaintRequest("", seed=fields.pop("seed", None) or 0, **fields),
     )
