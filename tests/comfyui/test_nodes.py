@@ -9,6 +9,7 @@ from diffusers import StableDiffusionPipeline
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torchvision.transforms.functional import gaussian_blur
 
 import hoifast
 from tests.comfyui import stand_in
@@ -68,6 +69,26 @@ def test_pibg_from_a_draft_equals_the_plain_implementation(package, models, pred
     expected = plain_latent(model.pipe, PROMPT, SEED, STEPS, maps=fixed_maps(models), scales=(3, 2))
     assert relative_error(sample(guided), expected) < 1e-5 < 1e-3 < relative_error(sample(model), expected)
     assert summary == "Guides the pose and the interaction."
+
+
+def test_pibg_on_a_flow_model_adds_the_papers_term_to_the_noise(package, tiny):
+    """Its latents are (1 − σ)·x₀ + σ·ε, and these have an axis of frames, as Qwen-Image's do."""
+    sigma, model, mask = 0.7, Model(tiny), box(2, 3, 9, 12, (16, 16))
+    model.denoised = lambda latents, sigma, conditioning: latents.roll(1, -1).tanh()
+    model.noise_scaling = lambda sigma, noise, clean: sigma * noise + (1 - sigma) * clean
+    x = torch.randn(1, 16, 1, 16, 16, generator=torch.Generator().manual_seed(0))
+
+    def noise(latents, denoised):
+        return (latents - (1 - sigma) * denoised) / sigma
+
+    clean = model.denoised(x, 0, 0)
+    degraded = x + (1 - sigma) * mask * (gaussian_blur(clean[0], 9, 1.0) - clean)
+    guided, _ = package.PibgNode().patch(model, 3.0, 1.0, pose_mask=mask)
+    (guide,) = guided.model_options["sampler_post_cfg_function"]
+    step = {"model": model, "model_options": {}, "uncond": [], "input": x, "sigma": torch.tensor([sigma])}
+    result = guide(step | {"uncond_denoised": clean, "denoised": 2 * clean})
+    term = 3 / 2 * (noise(x, clean) - noise(degraded, model.denoised(degraded, 0, 0)))
+    assert relative_error(noise(x, result) - noise(x, 2 * clean), term) < 1e-5
 
 
 def test_pibg_takes_masks_of_any_size_and_opacity(package, tiny):
