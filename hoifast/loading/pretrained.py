@@ -96,8 +96,8 @@ def load_part(
             # The config's own choice of attention could name a kernel to download and run.
             options |= {"config": config, "state_dict": weights, "attn_implementation": "sdpa"}
             options["ignore_mismatched_sizes"] = True  # so that the report names them
-        else:  # lowering frees it layer by layer, and a mapped file would stay whole to the end
-            options["disable_mmap"] = dtype == stored_dtype(part)
+        else:  # lowering frees it layer by layer. A mapped file loads faster, but stays whole to the end
+            options["disable_mmap"] = dtype == stored_dtype(part) == torch.float32
         network = load_pretrained(kind, folder if weights is None else None, dtype, **options)
     return network.requires_grad_(False)
 

@@ -54,9 +54,9 @@ class Baseline:
         return self._sample(self._noise())
 
     @torch.no_grad()
-    def generate(self):
-        """The drafts and the guided images."""
-        drafts = self.drafts()
+    def generate(self, drafts=None):
+        """The drafts, which are made unless they are given, and the guided images."""
+        drafts = drafts or self.drafts()
         return drafts, self._sample(self._noise(), self._maps(self._detect(drafts)))
 
     @torch.no_grad()

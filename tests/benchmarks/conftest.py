@@ -5,7 +5,7 @@ import pytest
 
 from tests.benchmarks import files, report
 from tests.benchmarks.contenders import Contenders
-from tests.benchmarks.workload import CASES, ON_GPU, Workload, default_cases
+from tests.benchmarks.workload import CASES, ON_GPU, Workload, default_cases, default_precision
 from tests.support.rtmpose import export_rtmpose, needs_mmpose
 
 WORKLOAD = pytest.StashKey[Workload]()
@@ -44,7 +44,7 @@ def workload(pytestconfig, tmp_path_factory):
         files.once(folder / "random-maskrcnn.safetensors", files.write_detector),
         pose_model and pose_model.resolve(),
         cases,
-        option("benchmark_dtype") or ("fp16" if ON_GPU else "fp32"),
+        option("benchmark_dtype") or default_precision(full),
         option("benchmark_steps") or (50 if ON_GPU else 10),
         option("benchmark_repeats") or (1 if full and not ON_GPU else 4),
     )

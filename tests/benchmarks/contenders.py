@@ -23,6 +23,7 @@ OTHER_MODELS = {"sd2": files.write_sd2, "sdxl": files.write_sdxl}
 class Contenders:
     def __init__(self, workload):
         self.workload, self._model, self._loaded = workload, None, {}
+        self.warmed = []  # the pipelines that have run a default `generate`
 
     def among(self, *cases, model="sd15"):
         """Those of `cases` that were chosen and can run: a `Pipeline` for an engine, else `StockNetworks`."""
@@ -50,6 +51,7 @@ class Contenders:
 
     def unload(self):
         self._loaded.clear()
+        self.warmed.clear()
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()

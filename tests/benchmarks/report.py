@@ -10,7 +10,15 @@ import onnxruntime
 import torch
 
 from tests.benchmarks.detectors import DETECTIONS
-from tests.benchmarks.workload import ENGINES, INTERFACES, ON_GPU, RELEASED, TUNED
+from tests.benchmarks.workload import (
+    APPROXIMATE,
+    ENGINES,
+    INTERFACES,
+    ON_GPU,
+    RELEASED,
+    TUNED,
+    default_precision,
+)
 
 OURS = *ENGINES, *INTERFACES, "fused"
 BASELINES = (
@@ -31,7 +39,11 @@ GUIDANCE_JOBS = [
 # (job, case, baseline): how many times as fast. All the targets are for full-size networks.
 SPEED_UPS = {
     ("generate", "triton", "tuned-compiled"): 1.5,
-    ("generate", "triton", "released-compiled"): 2,
+    ("generate", "triton", "released-compiled"): 1.7,
+    **{
+        ("generate", APPROXIMATE.format("triton"), each): 2
+        for each in ("released-compiled", "tuned-compiled")
+    },
     ("generate", "trt", "released-compiled"): 1.5,
     ("8 clients, an image", "triton", "python"): 0.952,  # the server adds under 5%
     ("8 clients, 4 LoRA sets", "http", "set_adapters"): 2,
@@ -42,19 +54,22 @@ SPEED_UPS = {
     **{(job, "triton", "tuned-compiled"): 2 for job in ("inpaint", "synthesize")},
     **{(job, "triton", "released-compiled"): 2 for job in ("8 images", "8 clients, an image")},
     **{(job, "fused", "compiled reference"): 3 for job in GUIDANCE_JOBS},
-    **{(job, "openvino", "tuned-openvino"): 1.1 for job in ("U-Net step", "U-Net step, SDXL")},
+    **{(job, "openvino", "tuned-openvino"): 1.15 for job in ("U-Net step", "U-Net step, SDXL")},
     **{(job, "openvino", "tuned-openvino"): 1 for job in ("8 images", "inpaint", "synthesize")},
 }
 BY_STEPS = {  # with fewer steps, the VAE and the detectors weigh more
     10: {("generate", "openvino", "released-openvino"): 1.25},
     50: {
-        ("generate", "openvino", "released-openvino"): 1.4,
+        ("generate", "openvino", "released-openvino"): 1.6,
+        ("generate", APPROXIMATE.format("openvino"), "released-openvino"): 2.2,
+        ("generate", APPROXIMATE.format("openvino"), "tuned-openvino"): 1.6,
         **{("refine", f"{engine}, resampling", engine): 3 for engine in ENGINES},
         **{("refine", f"{engine}, resampling", "null-text"): 30 for engine in ENGINES},
     },
 }
-SECONDS = {"--help": 0.3, "first image, warm": 15, "first image, cold": 60} if ON_GPU else {"first graph": 60}
-GIGABYTES = {"first image": 5 if ON_GPU else 6, "second image": 5, "first graph": 8, "SDXL image": 12}
+SECONDS = {"--help": 0.3, "first image, warm": 15, "first image, cold": 60} if ON_GPU else {}
+GIGABYTES = {"first image": 5 if ON_GPU else 6, "second image": 5, "command": 6, "SDXL image": 12}
+FIRST_STEP = 10  # seconds, with a filled cache
 GUIDANCE_SHARE, ATTENTION_MASK_SHARE = 0.01, 0.05
 
 
@@ -82,6 +97,7 @@ def rows(benchmarks, passed, workload):
         for run in benchmarks
         for row in (
             *_timed_rows(run.group, run.extra_info, targets, full),
+            *_wait_rows(run.extra_info, full),
             *_memory_rows(run.extra_info, full),
         )
     ]
@@ -108,6 +124,12 @@ def _timed_rows(job, info, targets, full):
         if not rivals:
             limit = full and SECONDS.get(case)
             yield row._replace(target=f"{limit} s", met=seconds <= limit) if limit else row
+
+
+def _wait_rows(info, full):
+    for case, seconds in info.get("waits", {}).items():
+        row = Row("start-up", case, seconds, "once")
+        yield row._replace(target=f"{FIRST_STEP} s", met=seconds <= FIRST_STEP) if full else row
 
 
 def _memory_rows(info, full):
@@ -173,6 +195,10 @@ def _method(workload):
         yield "hoifast runs Mask R-CNN in fp16 on 300 proposals, and the baselines in fp32 on 1,000."
     elif "openvino" in workload.cases:
         yield "The openvino engine also runs Mask R-CNN's convolutions. The baselines run it in PyTorch."
+        from hoifast_engines.backends.openvino.library import ov
+
+        theirs = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        yield f"By default hoifast takes {default_precision(workload.full)} here, and OpenVINO {theirs}."
     if workload.pose_model is None:
         yield "NOT counted: the pose model. Install mmpose, or give --benchmark-pose-model=FILE."
     else:

@@ -32,7 +32,9 @@ def stock(tiny_folder):
 def test_a_baseline_gives_hoifasts_guided_images(pipeline, stock, tuned, fast):
     prompts = [PROMPT, "a person feeding a horse"]
     results = pipeline.generate_many(
-        Request.batch(prompts, seed=0, steps=STEPS, rounds=1, method="pibg", fast=fast)
+        Request.batch(
+            prompts, seed=0, steps=STEPS, rounds=1, method="pibg", fast=fast, guidance={"skipped_share": 0}
+        )
     )
     drafts, images = Baseline(*stock, prompts, STEPS, tuned=tuned, fast=fast).generate()
     for result, draft, image in zip(results, drafts, images, strict=True):

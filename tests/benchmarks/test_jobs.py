@@ -9,8 +9,8 @@ from PIL import Image
 from hoifast import Request
 from tests.benchmarks.baselines import NULL_TEXT_UPDATES, Baseline
 from tests.benchmarks.detectors import assert_fully_guided
-from tests.benchmarks.timing import TIMED, assert_same_results, race
-from tests.benchmarks.workload import ENGINES, ON_GPU, RELEASED, TUNED, new_prompts
+from tests.benchmarks.timing import TIMED, assert_same_results, clock, race
+from tests.benchmarks.workload import APPROXIMATE, ENGINES, ON_GPU, RELEASED, TUNED, new_prompts
 from tests.support.compare import pixel_gap
 
 pytestmark = TIMED
@@ -23,40 +23,63 @@ def share(workload, steps):
     return math.ceil(steps * workload.steps / Request("").resolved().steps)
 
 
-def race_jobs(benchmark, job, runs, steps, *, repeats, images=1):
-    """Each run takes prompts and a number of steps. All steps are alike, so a few warm it up."""
-    for run in runs.values():
-        run(new_prompts(images), steps if ON_GPU else 1)
+def race_jobs(benchmark, job, runs, steps, *, repeats, images=1, warm=()):
+    """Each run takes prompts and a number of steps. Steps are alike, so a few warm up those not `warm`."""
+    for case in runs:
+        if case not in warm:
+            runs[case](new_prompts(images), steps if ON_GPU else 1)
     return race(benchmark, job, runs, repeats=repeats, given=lambda: (new_prompts(images), steps))
 
 
-def generate(pipeline, prompts, steps, *, rounds=1, fast=False):
+def generate(pipeline, prompts, steps, *, rounds=1, fast=False, method="pibg"):
     """The drafts, and then the last round's images."""
-    requests = Request.batch(prompts, steps=steps, rounds=rounds, fast=fast, **PIBG)
+    guidance = {"skipped_share": 0} if fast else {}  # as the baseline
+    options = PIBG | {"method": method, "guidance": guidance}
+    requests = Request.batch(prompts, steps=steps, rounds=rounds, fast=fast, **options)
     results = pipeline.generate_many(requests, batch_size=len(prompts))
     for result in results:
         assert_fully_guided(result, rounds, steps=1 if fast else None)
     return [result.rounds[index].image for index in (0, -1) for result in results]
 
 
-def time_generate(benchmark, contenders, job, cases, steps, *, images=1, fast=False):
+def time_generate(benchmark, contenders, job, cases, steps, *, images=1, fast=False, defaults=False):
+    """`defaults` adds the first engine with the default method."""
+    workload, loaded = contenders.workload, contenders.among(*cases)
+    # Their drafts are one computation, which takes a CPU minutes: it runs once, and its time counts for both.
+    sharing = [case for case in loaded if case.endswith("-openvino") and workload.repeats == 1]
+    shared = {}
+
     def theirs(case, networks, prompts, steps):
         baseline = Baseline(networks, contenders.perceiver(), prompts, steps, tuned=case in TUNED, fast=fast)
-        drafts, guided = baseline.generate()
+        if drafts := shared["drafts"] if case in sharing[1:] else None:
+            baseline.evaluations = 2 * images * steps
+        else:
+            began, drafts = clock(), baseline.drafts()
+            if case in sharing:
+                shared.update(drafts=drafts, seconds=clock() - began)
+        _, guided = baseline.generate(drafts)
         assert baseline.evaluations == images * steps * (5 if fast else 6 if case in TUNED else 8)
         return drafts + guided
 
-    runs = {
+    default = APPROXIMATE.format(workload.engine)
+    runs = {default: partial(generate, contenders.pipeline(), method=None)} if defaults else {}
+    runs |= {
         case: partial(generate, each, fast=fast) if case in ENGINES else partial(theirs, case, each)
-        for case, each in contenders.among(*cases).items()
+        for case, each in loaded.items()
     }
-    results = race_jobs(benchmark, job, runs, steps, repeats=contenders.workload.repeats, images=images)
-    assert_same_results(benchmark, results, contenders.workload.dtype)
+    results = race_jobs(
+        benchmark, job, runs, steps, repeats=workload.repeats, images=images, warm=sharing[1:]
+    )
+    for case in sharing[1:]:
+        benchmark.extra_info["seconds"][case][0] += shared["seconds"]
     assert all(all(map(pixel_gap, each[:images], each[images:])) for each in results.values())
+    assert_same_results(benchmark, results, workload.dtype, approximate=[default])
 
 
 def test_generate(benchmark, contenders, workload):
-    time_generate(benchmark, contenders, "generate", [*ENGINES, *TUNED, *RELEASED], workload.steps)
+    cases = [*ENGINES, *TUNED, *RELEASED]
+    contenders.warmed.append(contenders.pipeline())
+    time_generate(benchmark, contenders, "generate", cases, workload.steps, defaults=True)
 
 
 def test_fast(benchmark, contenders, workload):

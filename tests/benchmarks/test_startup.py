@@ -30,16 +30,12 @@ def test_help(benchmark):
     assert "generate" in measure(benchmark, "start-up", "--help", run, repeats=5)
 
 
-def start(script, root, caches, *arguments):
-    folders = {name: str(caches / name) for name in ("HOIFAST_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
-    command = [sys.executable, "-m", f"tests.benchmarks.{script}", *arguments]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, **pipes, cwd=root, env=os.environ | folders)
-
-
 def first_image(workload, root, caches, path):
     """The process, once it has written the image, and its engine."""
-    process = start("first_image", root, caches)
+    folders = {name: str(caches / name) for name in ("HOIFAST_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+    command = [sys.executable, "-m", "tests.benchmarks.first_image"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen(command, **pipes, cwd=root, env=os.environ | folders)
     with process.stdin:
         pickle.dump((workload, path), process.stdin)
     return process, process.stdout.readline().decode().strip()
@@ -73,17 +69,3 @@ def test_first_sdxl_image(benchmark, contenders, workload, pytestconfig, tmp_pat
     run = partial(first_image, sdxl, pytestconfig.rootpath, tmp_path, tmp_path / "first.png")
     process, _ = measure(benchmark, "start-up", "first SDXL image, cold", run, repeats=1)
     benchmark.extra_info["peak_bytes"] = {"SDXL image": max(peaks_of(process))}
-
-
-def test_first_graph(benchmark, contenders, workload, pytestconfig, tmp_path):
-    """From the loaded model to the first step's result, with an empty cache: the comparison counts."""
-    if "openvino" not in workload.cases:
-        pytest.skip("openvino was not chosen")
-    contenders.unload()
-    process = start(
-        "first_graph", pytestconfig.rootpath, tmp_path, workload.checkpoint, "openvino", workload.precision
-    )
-    assert process.stdout.readline() == b"loaded\n"
-    peak = int(measure(benchmark, "start-up", "first graph", process.stdout.readline, repeats=1))
-    assert peaks_of(process) == []
-    benchmark.extra_info["peak_bytes"] = {"first graph": peak}

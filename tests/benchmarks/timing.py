@@ -72,9 +72,10 @@ def difference(actual, expected):
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected - mean))
 
 
-def assert_same_results(benchmark, results, dtype):
+def assert_same_results(benchmark, results, dtype, approximate=()):
     """A time counts only for the right result. Each case's is compared with the last case's, a baseline's."""
     *others, last = results
     found = {case: difference(results[case], results[last]) for case in others}
     benchmark.extra_info.update(differences=found, compared_with=last)
-    assert all(each < SAME_RESULT[dtype] for each in found.values()), found
+    limits = {case: SAME_RESULT[torch.bfloat16 if case in approximate else dtype] for case in found}
+    assert all(found[case] < limit for case, limit in limits.items()), found

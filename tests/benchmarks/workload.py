@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from hoifast_engines.selection import DTYPES
+from hoifast_engines.selection import DTYPES, FULL_SIZE, choose_dtype
 from tests.support.compare import DEVICE
 
 ON_GPU = DEVICE.type == "cuda"
@@ -16,6 +16,7 @@ _takes = count()
 
 ENGINES = "triton", "trt", "openvino", "onnx", "torch"
 INTERFACES = "http", "cli"
+APPROXIMATE = "{}, default (an approximation)"  # an engine with cheap guidance
 # The baselines on diffusers, strongest first. `tuned` ones evaluate the U-Net no more often than hoifast.
 TUNED = "tuned-openvino", "tuned-compiled", "tuned-eager"
 RELEASED = "released-openvino", "released-compiled", "released"
@@ -28,6 +29,12 @@ def default_cases(full):
     if full:  # each of the others would take minutes a step to compile or to run
         return "openvino", "tuned-openvino", "released-openvino"
     return "torch", "openvino", *INTERFACES, *TUNED[:2], "released-compiled", "released", "null-text"
+
+
+def default_precision(full):
+    """hoifast's own."""
+    chosen = choose_dtype("auto", DEVICE, parameters=FULL_SIZE * full)
+    return next(name for name, dtype in DTYPES.items() if dtype == chosen)
 
 
 @dataclass(frozen=True)
