@@ -14,6 +14,7 @@ from hoifast.loading.files import read_json
 from hoifast.loading.layout import PREPROCESSOR
 from hoifast.loading.pretrained import count_parameters, load_part, stored_dtype
 from hoifast.loading.source import Part, Source
+from hoifast_engines.host import trim_heap
 from hoifast_engines.memory import placement
 
 
@@ -74,6 +75,7 @@ def _leave_layers_on_disk(model: CheckerNetwork, part: Part) -> None:
 
     def drop(layer: nn.Module, *_: object) -> None:
         layer.to("meta")
+        trim_heap()
 
     for index, layer in enumerate(each for each in model.modules() if isinstance(each, CLIPEncoderLayer)):
         layer.register_forward_pre_hook(partial(read, index))

@@ -94,7 +94,7 @@ class Program:
         graph = Graph(network, inputs, changing)
         self.compiled = core.compile_model(graph.model, "CPU", _options())
         self.request = self.compiled.create_infer_request()
-        self.outputs = [(output.shape, output.dtype) for output in graph.outputs]
+        self.outputs = graph.outputs
         self.weights = dict(enumerate(map(shared, graph.weights), len(inputs)))
         self.request.set_input_tensors(self.weights)
 

@@ -1,5 +1,6 @@
 """Other libraries' convolutional networks, through OpenVINO's own converter."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable
@@ -32,7 +33,8 @@ class Converted:
         self.compiled = core.compile_model(model, "CPU", options)
 
     def __call__(self, maps: Any) -> Any:
-        outputs = self.compiled([each.contiguous().numpy() for each in tree_leaves(maps)]).to_tuple()
+        inputs = [each.contiguous().numpy() for each in tree_leaves(maps)]
+        outputs = self.compiled.create_infer_request().infer(inputs, share_inputs=True).to_tuple()
         self.compiled.release_memory()
         trim_heap()
         return self.structure.unflatten([torch.from_numpy(each) for each in outputs])
@@ -43,10 +45,12 @@ class Deferred(nn.Module):
 
     def __init__(self, make: Callable[[], Callable[[Any], Any]]) -> None:
         super().__init__()
-        self._network, self._lock = make, threading.Lock()
+        self._make: Callable[[], Callable[[Any], Any]] | None = make
+        self._lock = threading.Lock()
 
     def forward(self, maps: Any) -> Any:
         with self._lock:
-            network = self._network()
-            self._network = lambda: network  # which lets go of the original
-            return network(maps)
+            if self._make is not None:
+                self._network, self._make = self._make(), None
+                gc.collect()  # tracing leaves cycles that hold the original's weights
+            return self._network(maps)

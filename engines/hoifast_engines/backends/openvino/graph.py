@@ -33,7 +33,7 @@ def storage_of(tensor: Tensor) -> int:
 
 
 class Graph:
-    """`model` takes the inputs and then `weights`, and gives tensors like `outputs`.
+    """`model` takes the inputs and then `weights`, and gives `outputs`: their shapes and types.
 
     `changing` has the `storage_of` each weight that is bound whatever its size, since it may change in place.
     """
@@ -44,8 +44,9 @@ class Graph:
         self._parameters: list[Node] = []
         self._bound: dict[Hashable, tuple[Node, Tensor]] = {}
         with torch.inference_mode():  # in which `linear` and the norms arrive whole
-            self.outputs = network(*(Symbol(self, self._parameter(x.shape, x.dtype)) for x in inputs))
-        self.model = ov.Model(self.node(self.outputs), self._parameters)
+            outputs = network(*(Symbol(self, self._parameter(x.shape, x.dtype)) for x in inputs))
+        self.outputs = [(output.shape, output.dtype) for output in outputs]
+        self.model = ov.Model(self.node(outputs), self._parameters)
 
     def node(self, value: Any) -> Any:
         """An operation's argument, with a node for each tensor in it."""
