@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Region = Literal["mask", "boxes", "transparency", "subject", "image"]
 SUBJECT_MARGIN = 0.35  # room for another pose or object, as a share of the root of the subject's area
-GENTLE_STRENGTH = 0.4  # for a whole picture: its people stay who they are
+GENTLE_STRENGTH = 0.4  # for a whole picture, which should keep its layout and its people
 NEW_OBJECT_STRENGTH = 0.75  # for a whole picture that has no people, and is to get an object
 PREVIEW_SIDE = 1536
 REGION_NAMES = {
