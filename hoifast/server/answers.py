@@ -90,7 +90,7 @@ class Picture(BaseModel):
     lora_set: str | None = Field(None, description="The LoRA set that it was made with.")
     size: str | None = Field(None, description="WIDTHxHEIGHT.")
     sampled_size: str | None = Field(
-        None, description="Its size before it was resized, and that of `rounds`."
+        None, description="The size that all of it was sampled at, and `rounds` refer to."
     )
     background: Literal["opaque", "transparent"] = Field(
         "opaque", description="Whether any of it is transparent."
@@ -210,8 +210,9 @@ def picture(
     size = body.dimensions if isinstance(body, GenerationBody) and body.dimensions else image.size
     told.size = "{}x{}".format(*size)
     told.warnings += body.warnings(size)
-    if size != image.size:
-        told.sampled_size = "{}x{}".format(*image.size)
+    sampled = result.trace.before.size if told.region == "image" and result.trace else image.size
+    if sampled != size:
+        told.sampled_size = "{}x{}".format(*sampled)
         told.warnings.append(f"It was sampled at {told.sampled_size}, which suits this model, and resized.")
     told.background = "transparent" if image.mode == "RGBA" else "opaque"
     encoded = _base64(_file(result, result.best_round, size, body.output_format, body.output_compression))

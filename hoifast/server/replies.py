@@ -66,8 +66,8 @@ async def _events(exchange: Exchange, body: Body) -> AsyncIterator[str]:
             if event is None:
                 yield ": waiting\n\n"  # keeps proxies from closing the connection
                 continue
-            more = {"type": f"{body.event}.completed", "output_format": body.output_format}
-            told = event if isinstance(event, Step) else Completed(**dict(event), **more)
+            kind = {"type": f"{body.event}.completed", "output_format": body.output_format}
+            told = event if isinstance(event, Step) else Completed.model_validate(dict(event) | kind)
             yield f"event: {told.type}\ndata: {as_json(told)}\n\n"
     except Refusal as refusal:  # the status has been sent
         exchange.record.refusal = refusal
