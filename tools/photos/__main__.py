@@ -1,6 +1,5 @@
 """python -m tools.photos COMMAND: studies on real photos."""
 
-import json
 import time
 from itertools import islice
 from pathlib import Path
@@ -75,18 +74,21 @@ def repair_command(folder, pose_model, hand_model, shifts, kinds, count, out) ->
         for part, path in files.items()
     }
     kinds, trials = kinds or [kind for kind in KINDS if not (hand_model and kind in SPOILERS)], []
+    (log := out / "trials.jsonl").write_text("")
     for photo in tqdm(islice(read_photos(folder), count), unit=" photos", disable=None):
         (joints,) = models["pose_model"]([photo.pixels], np.array([photo.person.box]))
         bones = clear_limbs(joints)
         if hand_model:
             boxes = hand_boxes(joints)
             bones = clear_hands(models["hand_model"]([photo.pixels] * len(boxes), boxes).reshape(-1, 21, 3))
-        for shift in shifts:
-            trials += [repair.run(case, shift, models) for case in cases(photo, joints, bones, kinds)]
+        own = [
+            repair.run(case, shift, models) for shift in shifts for case in cases(photo, joints, bones, kinds)
+        ]
+        with log.open("a") as file:
+            file.writelines(each.to_json() + "\n" for each in own)
+        trials += own
     if not trials:
         raise click.ClickException(f"No photo in {folder} suits the study.")
-    rows = ({name: value for name, value in vars(each).items() if name != "strip"} for each in trials)
-    (out / "trials.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     repair.worst_sheet(trials).save(out / "worst.jpg", quality=90)
     click.echo(repair.report(trials))
     poses = sum(model.asked for model in models.values())

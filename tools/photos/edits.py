@@ -40,8 +40,17 @@ def twisted(image: np.ndarray, bone: np.ndarray, rng: np.random.Generator) -> Ed
     return _remapped(image, cx + turned.real, cy + turned.imag), distance < 0.8
 
 
+def detached(image: np.ndarray, bone: np.ndarray, rng: np.random.Generator) -> Edit:
+    """The limb floats beside its place, clear of its joint."""
+    rest, hole = erased(image, capsule(image, bone, start=0.15) > 0.5, np.zeros(image.shape[:2], bool))
+    (dx, dy), side = bone[1] - bone[0], rng.choice([-1, 1]) * rng.uniform(0.3, 0.5)
+    shift = np.array([[1, 0, 0.25 * dx + side * dy], [0, 1, 0.25 * dy - side * dx]])
+    result, where = copied(rest, image, bone, shift)
+    return result, where | hole
+
+
 DAMAGES: dict[str, Callable[[np.ndarray, np.ndarray, np.random.Generator], Edit]] = {
-    each.__name__: each for each in (extra, missing, twisted)
+    each.__name__: each for each in (extra, missing, twisted, detached)
 }
 
 

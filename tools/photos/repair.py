@@ -1,6 +1,7 @@
 """Does the repair leave sound photos alone, mend damaged ones, and refuse what spoils an object?"""
 
 import hashlib
+import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -68,6 +69,9 @@ class Trial:
     error_after: float
     regions: list[dict]
     strip: Image.Image  # the photo, what was given, and the result
+
+    def to_json(self) -> str:
+        return json.dumps({name: value for name, value in vars(self).items() if name != "strip"})
 
     @property
     def failed(self) -> bool:
