@@ -37,11 +37,9 @@ from hoifast.request import Request
 LIMB_NAMES = "left arm", "right arm", "left leg", "right leg"
 HAND_NAMES = "left hand", "right hand"
 MIN_CONFIDENCE = 0.15  # a limb is out of view if no view gives its middle or its end this much
-CLEAR_GAIN = 0.15  # in one joint's confidence, on average over the views
-FIRST_VIEW_GAIN = 0.05  # a candidate with less is spared the other views
-MAX_LOSS = 0.15  # of any other joint
+CLEAR_GAIN = 0.115  # in one joint's confidence, on average over the views, after the price
 RESTORED_GAIN = 0.35  # from this gain on, a limb was missing and not hidden, so it may cover something
-CHANGE_PRICE = 0.002  # of confidence, for each 8-bit level over a square of one limb length
+CHANGE_PRICE = 0.0005  # of confidence, for each 8-bit level over a square of one limb length
 DISAGREEMENT = 0.2  # in limb lengths: how far a joint must move between views for `only_doubted`
 MIN_MARKED_CHANGE = 0.6  # as a share of the most that any candidate changes a marked region
 KEPT_SCENES = 8
@@ -124,12 +122,12 @@ class PoseCritic:
             return self._judge_marked(region, before, candidates)
         person, look = region.person, partial(self._joints, region.person, region.hand)
         was = region.views if before is region.picture else look([before], VIEWS)[0]
+        prices = CHANGE_PRICE * _changes(region, before, candidates) / bone_length(person) ** 2
         gains = (look(candidates, VIEWS[:1])[:, 0] - was[0])[..., 2]  # [candidates, joints]
-        if likely := np.flatnonzero(gains[:, region.joints].max(1) >= FIRST_VIEW_GAIN).tolist():
+        if likely := np.flatnonzero(gains[:, region.joints].max(1) - prices >= CLEAR_GAIN / 3).tolist():
             others = (look([candidates[k] for k in likely], VIEWS[1:]) - was[1:])[..., 2]
             gains[likely] = (gains[likely] + others.sum(1)) / len(VIEWS)
-        peaks = gains[:, region.joints].max(1)
-        prices = CHANGE_PRICE * _changes(region, before, candidates) / bone_length(person) ** 2
+        peaks = gains[:, region.joints].max(1) - prices
         merits = (gains[:, region.joints].sum(1) - prices) / BODY_JOINTS
 
         objections: list[str | None] = [
@@ -138,9 +136,7 @@ class PoseCritic:
         for k in np.argsort(-merits):  # the detector sees only those that are about to win
             if objections[k] or merits[k] <= 0:
                 continue
-            if gains[k, len(FACE) :].min(initial=0) < -MAX_LOSS:
-                objections[k] = "spoils another joint"
-            elif is_recoloured(person, before, candidates[k]):
+            if is_recoloured(person, before, candidates[k]):
                 objections[k] = "recolours the clothes"
             else:
                 scenes = self.scene(before), self.scene(candidates[k])
