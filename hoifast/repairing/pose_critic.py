@@ -38,9 +38,9 @@ LIMB_NAMES = "left arm", "right arm", "left leg", "right leg"
 HAND_NAMES = "left hand", "right hand"
 MIN_CONFIDENCE = 0.15  # a limb is out of view if no view gives its middle or its end this much
 CLEAR_GAIN = 0.115  # in one joint's confidence, on average over the views, after the price
-RESTORED_GAIN = 0.35  # from this gain on, a limb was missing and not hidden, so it may cover something
+RESTORED_GAIN = 0.5  # from this gain on, a limb was missing and not hidden, so it may cover something
 CHANGE_PRICE = 0.0005  # of confidence, for each 8-bit level over a square of one limb length
-DISAGREEMENT = 0.2  # in limb lengths: how far a joint must move between views for `only_doubted`
+DISAGREEMENT = 0.15  # from which on `only_doubted` tries a person
 MIN_MARKED_CHANGE = 0.6  # as a share of the most that any candidate changes a marked region
 KEPT_SCENES = 8
 
@@ -57,8 +57,9 @@ class BodyPart(Region):
 
     @property
     def disagreement(self) -> float:
-        points = self.views[:, self.joints, :2]
-        return np.linalg.norm(points - points[0], axis=-1).max() / bone_length(self.person)
+        """What mirroring does to a joint at most: its move in limb lengths, plus its change in confidence."""
+        x, y, confidence = (self.views[1] - self.views[0])[self.joints, :].T
+        return (np.hypot(x, y) / bone_length(self.person) + np.abs(confidence)).max()
 
 
 class PoseCritic:

@@ -26,6 +26,21 @@ def refine_all(pipe: Pipeline, trials: Sequence[Trial], **options: Any) -> Pictu
     return [future.result().image for future in futures]
 
 
+def marked_defects_gone(pipe: Pipeline, trials: Sequence[Trial], **options: Any) -> list[bool]:
+    """With a box drawn 3 px around the defect: whether the error at its pixels has fallen by half."""
+    boxes = (np.add(Image.fromarray(each.hurt).getbbox(), [-3, -3, 3, 3]).tolist() for each in trials)
+    futures = [
+        pipe.submit_refine(each.image, each.prompt, seed=each.seed, box=box, **options)
+        for each, box in zip(trials, boxes, strict=True)
+    ]
+
+    def error(picture: Any, trial: Trial) -> float:
+        return np.abs(np.asarray(picture, float) - trial.twin)[trial.hurt].sum()
+
+    pairs = zip(futures, trials, strict=True)
+    return [error(future.result().image, each) < error(each.image, each) / 2 for future, each in pairs]
+
+
 def detail_all(pipe: Pipeline, trials: Sequence[Trial]) -> Pictures:
     """ADetailer's defaults, on diffusers: each person's box at strength 0.4, always, with no choice."""
     stock = StableDiffusionInpaintPipeline.from_pretrained(pipe.models.primary.path, dtype=torch.float32)
@@ -75,7 +90,7 @@ def measure(pipe: Pipeline, trials: Sequence[Trial], pictures: Pictures) -> NDAr
     for trial, picture in zip(trials, pictures, strict=True):
         before, after, sound = (pipe.analyze(each).score for each in (trial.image, picture, trial.twin))
         was, now = (np.abs(np.asarray(each, float) - trial.twin) for each in (trial.image, picture))
-        hurt = was.max(-1) > 24
+        hurt = trial.hurt
         was_there, now_there = (each[hurt].mean() if hurt.any() else 0 for each in (was, now))
         rows.append(
             [

@@ -19,6 +19,11 @@ class Trial:
     twin: Image  # as it should be
     prompt: str
 
+    @property
+    def hurt(self) -> np.ndarray:
+        """[H, W]: the pixels that visibly differ from the twin's."""
+        return np.abs(self.image.astype(int) - self.twin).max(-1) > 24
+
 
 def damaged(first_seed: int) -> Iterator[Trial]:
     """A badly damaged limb, in the ways that the pose model was trained on. Faces and objects are whole."""
@@ -66,8 +71,27 @@ def _half_figure(layout: Layout, rng: np.random.Generator) -> Image:
     return np.ascontiguousarray(image[: int(y)] if rng.random() < 0.7 else image[:, int(x) - 10 :])
 
 
+def _floating_arm(layout: Layout, rng: np.random.Generator) -> Image:
+    """A copy of the near arm, in the freest of some places."""
+    arm, places = (
+        [each for each in layout.shapes if each.part == Part.NEAR_ARM],
+        rng.uniform(20, 108, (12, 2)),
+    )
+    taken = np.concatenate([each.points for each in layout.shapes if each.part != Part.BACKGROUND])
+    place = max(places, key=lambda each: np.linalg.norm(taken - each, axis=1).min())
+    moved = [replace(each, points=each.points - arm[0].points.mean(0) + place) for each in arm]
+    return develop(replace(layout, shapes=[*layout.shapes, *moved])).image
+
+
+def _blot(layout: Layout, rng: np.random.Generator) -> Image:
+    """A disc of any colour, on the figure."""
+    centre = layout.joints[rng.integers(5, 17)].astype(int).tolist()
+    return cv2.circle(develop(layout).image.copy(), centre, 5, rng.integers(256, size=3).tolist(), -1)
+
+
 Change = Callable[[Layout, np.random.Generator], Image]
 UNSEEN_DAMAGE: dict[str, Change] = {"mosaic": _mosaic, "turned square": _turned, "swollen limb": _swollen}
+MARKED_DAMAGE: dict[str, Change] = {"floating arm": _floating_arm, "blot": _blot}
 SOUND: dict[str, Change] = {
     "whole figure": lambda layout, _: develop(layout).image,
     "half-figure": _half_figure,
