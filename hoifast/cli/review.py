@@ -35,7 +35,8 @@ def review(folder: str, port: int, opens: bool, **options: Any) -> None:
 
     source_of = click.get_current_context().get_parameter_source
     given = {name: each for name, each in options.items() if source_of(name) != ParameterSource.DEFAULT}
-    loaded, models = {}, ExitStack()
+    loaded: dict[str, Any] = {}
+    models = ExitStack()
 
     def load(run: Any, settings: Any, file: Path) -> Any:
         """One model at a time."""
@@ -58,8 +59,8 @@ def review(folder: str, port: int, opens: bool, **options: Any) -> None:
         shown.bars.stop()
         shown.say(f"Pictures to review: {count}. Each choice is saved when it is made. Ctrl-C stops.")
         shown.deliver(url)
-        if opens:
-            click.launch(url)
         with suppress(KeyboardInterrupt):
+            if opens:
+                click.launch(url)
             while True:
                 time.sleep(60)

@@ -15,7 +15,7 @@ from hoifast.perception.enlarged import enlarge
 from hoifast.perception.findings import score_with_hands
 from hoifast.perception.perceiver import Perceiver
 from hoifast.perception.scene import Scene
-from hoifast.repairing.records import Critic, Regions
+from hoifast.repairing.records import NOT_STORED, Critic, Regions
 from hoifast.request import Request
 from hoifast.rounds import Round
 from hoifast.sampling.model import Model
@@ -58,9 +58,7 @@ class RepairState(JobState):
             given = Option("critic" if judges.critic else "regions")
             raise InputError(given, " needs at least one round of ", Option("method", "resample"))
         if judges.critic or judges.regions is not None:
-            self.notes.append(
-                "Stored settings do not hold a critic or regions, so they will not repeat this repair."
-            )
+            self.notes.append(NOT_STORED)
 
     @property
     def best(self) -> Round:

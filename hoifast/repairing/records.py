@@ -13,6 +13,7 @@ from hoifast.errors import HoifastError, InputError
 from hoifast.imaging.composite import Composite, Patch, PixelBox, Size
 
 MAX_REPAINTS = 8  # crops in one round
+NOT_STORED = "Stored settings do not hold a critic or regions, so they will not repeat this repair."
 Outcome = Literal["repaired", "left alone", "could not be judged"]
 
 

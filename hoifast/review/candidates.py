@@ -78,7 +78,7 @@ class RegionCandidates(BaseModel):
         return cls(
             name=region.name,
             box=region.box,
-            mask=region.mask and _url(region.mask),
+            mask=_url(region.mask) if region.mask else None,
             context=region.context,
             view=_view(source, union(region.box, *(each.box for each in candidates)), VIEW_SIDE),
             candidates=candidates,

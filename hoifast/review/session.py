@@ -13,7 +13,7 @@ from hoifast.imaging import png
 from hoifast.imaging.composite import Composite
 from hoifast.imaging.masks import read_mask
 from hoifast.imaging.reading import ImageSource, read_photo
-from hoifast.repairing.records import Region, Repair
+from hoifast.repairing.records import NOT_STORED, Region, Repair
 from hoifast.review.candidates import Candidates, RegionCandidates
 from hoifast.review.folder import RefinedFolder, Run, outcome_of, refined
 from hoifast_engines.digests import digest_of, file_digest
@@ -63,14 +63,13 @@ class Review:
         source = candidates.source(read_photo(file))
         if mask is not None:
             target = Region.of_mask(read_mask(mask, source))
-        elif region in range(len(candidates.regions)):
-            target = candidates.regions[int(region)].marked()
+        elif region is not None and 0 <= region < len(candidates.regions):
+            target = candidates.regions[region].marked()
         else:
             raise InputError("paint what should change first")
         seed = (settings.request.seed + 1 + sum(len(each.candidates) for each in candidates.regions)) % 2**63
-        request = settings.request.repeating(settings.origin).replace(
-            seed=seed, method="resample", rounds=1, boxes=(), **options
-        )
+        options |= {"seed": seed, "method": "resample", "rounds": 1, "boxes": ()}
+        request = settings.request.repeating(settings.origin).replace(**options)
         with self._model_lock:
             pipeline = self._load(self._listed[key][2], settings, file)
             result = pipeline.refine(source, request, regions=[target])
@@ -78,7 +77,7 @@ class Review:
         if found is None or not found.regions[0].candidates:
             raise InputError("the safety checker flagged every repaint: try another prompt")
         self._add(key, None if mask is not None else region, found.regions[0])
-        return self.show(key) | {"warnings": result.warnings}
+        return self.show(key) | {"warnings": [each for each in result.warnings if each != NOT_STORED]}
 
     def _add(self, key: str, region: int | None, new: RegionCandidates) -> None:
         """The original stays chosen, so the result's pixels do not change."""

@@ -49,7 +49,7 @@ def with_choices(fields: dict[str, Any], max_pixels: int) -> bytes:
     """A refinement's PNG with other choices. The server keeps nothing, so the caller sends all of it back."""
     form = Choice.of(fields)
     candidates = parse(Candidates, form.candidates.file.read(), "candidates")
-    boxes = [each.box for each in (*candidates.covered, *candidates.chosen(form.choices))]  # type: ignore[attr-defined]
+    boxes = [each.box for each in candidates.covered] + [each.box for each in candidates.chosen(form.choices)]
     if len(boxes) > MAX_PATCHES or sum(map(area, boxes)) > 4 * max_pixels:
         raise InputError("the patches are over this server's limit: choose fewer")
     return candidates.encoded(
@@ -84,8 +84,7 @@ def build(review: Review, spell: Callable[[Option], str]) -> FastAPI:
         async with read_form(http, Limits.max_upload_mb) as fields:
             body = Repaint.of(fields)
             options = body.model_dump(include={"prompt", "strength"}, exclude_none=True)
-            return await run_in_threadpool(
-                review.repaint, key, body.region, body.mask and body.mask.file, **options
-            )
+            mask = body.mask.file if body.mask else None
+            return await run_in_threadpool(review.repaint, key, body.region, mask, **options)
 
     return app

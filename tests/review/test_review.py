@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+import sys
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -19,7 +20,7 @@ from hoifast.cli.options import flag
 from hoifast.review import folder, session
 from hoifast.review.session import Review
 from hoifast.server.review import build
-from tests.server.support import as_file, refusal, running
+from tests.server.support import Client, as_file, refusal, running
 from tests.support.stand_in import contents, noise, refine, tint
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -161,6 +162,27 @@ def test_a_stored_folder_opens_whole_and_a_later_version_is_refused(stand_in):
         assert "upgrade hoifast" in refusal(client.get(picture), 422)
         file.write_text("{")
         assert f"{file} is damaged" in refusal(client.get(picture), 422)
+
+
+def test_the_command_loads_the_runs_model_once_at_the_first_repaint(stand_in, monkeypatch):
+    def browse(url):
+        with Client(url) as client:
+            picture = f"/pictures/{client.get('/pictures').json()[0]['id']}"
+            assert client.put(f"{picture}/choices", json=[1, 1]).is_success and len(stand_in.loads) == 1
+            for _ in range(2):
+                client.post(f"{picture}/candidates", data={"prompt": ""}, files=spot((48, 40), (0, 0, 9, 9)))
+            assert len(client.get(picture).json()["choices"]) == 4
+        raise KeyboardInterrupt
+
+    noise("in/a.png")
+    refine("in", "-o", "out", "--clip-skip", "2", "--no-safety-checker")
+    monkeypatch.setattr("click.launch", browse)
+    monkeypatch.setattr(sys.modules["hoifast.cli.review"], "load_pipeline", stand_in.load)
+    result = CliRunner().invoke(main, ["review", "out", "--engine", "torch"], catch_exceptions=False)
+    assert result.exit_code == 0 and result.stdout.startswith("http://127.0.0.1:")
+    _, loaded = stand_in.loads
+    wanted = {"model": "mini", "clip_skip": 2, "safety_checker": False, "engine": "torch"}
+    assert {name: loaded[name] for name in wanted} == wanted
 
 
 def test_a_folder_of_sources_is_refused(run):

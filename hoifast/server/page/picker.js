@@ -44,6 +44,7 @@ const isShortcut = (event) =>
 
 class Picker {
   // `onChoose` gets the choices of all regions. `onMore` and `onSelect` get a region's index, and are optional.
+  // Space and the arrow keys scroll as usual, unless the picker `ownsKeys` or has the focus.
   constructor(root, handlers) {
     Object.assign(this, { root, ...handlers, sheet: null, rows: [] });
     // A tile is drawn when it nears the screen: a crowd has hundreds.
@@ -101,6 +102,7 @@ class Picker {
   }
 
   press(event) {
+    if (!/^\d$/.test(event.key) && !this.ownsKeys && !this.root.contains(event.target)) return;
     const step = { ArrowUp: -1, ArrowDown: 1 }[event.key], count = this.sheet.regions[this.active].candidates.length;
     const next = this.order[this.order.indexOf(this.active) + step];
     if (next !== undefined) this.select(next, { scroll: true });

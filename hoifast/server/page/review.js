@@ -2,7 +2,7 @@
 
 const NEAR = [0, 1, 2, 3, -1, -2]; // the pictures that are kept ready, counted from the one that is shown
 const SWIPE = 60; // pixels
-const picker = new Picker($("picker"), { onChoose: choose, onMore: (region) => repaint({ region }), onSelect: outline });
+const picker = new Picker($("picker"), { ownsKeys: true, onChoose: choose, onMore: (region) => repaint({ region }), onSelect: outline });
 const undoable = []; // [picture, its earlier choices]
 // Each has an `id`, a `name` and an `outcome`. Once loaded it has a `sheet`, a `prompt`, its `choices` and those `saved`.
 let pictures = [], position = 0, shown = null, saving = Promise.resolve(), unsaved = 0, repainting = false;
