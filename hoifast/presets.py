@@ -16,6 +16,7 @@ Band = tuple[float, float]
 WEAK_BAND = (0.4, 0.7)  # RTMPose's. It also puts cropped and hidden joints in the frame, with less
 DETECTION_CONSTANTS = {"box_score", "parts", "objects"}  # resampling reads these too; the rest are PIBG's
 
+ANCESTRAL = "ddpm", "euler-a", "euler-a-trailing", "lcm"  # the samplers that add noise in each step
 EXACT: dict[str, Any] = {"merge_degraded": False, "skipped_share": 0.0, "guided_steps": 200}
 
 
@@ -84,12 +85,18 @@ class Guidance(BaseModel):
         default=None, ge=1, description="The most steps that are guided. Each also stands for its neighbours."
     )
 
-    def cheap_schedule(self, *, ancestral: bool) -> dict[str, Any]:
+    def cheap_schedule(self, sampler: str) -> dict[str, Any]:
         """Fewer evaluations, for nearly the same image. Noise in each step, or more strength, needs more."""
         if self.degraded_prompt == "conditional":  # its term weakens the prompt, which matters in every step
             return EXACT | {"merge_degraded": True}
-        steps = (25 if ancestral else 15) * max(1, (self.pose_scale + self.interaction_scale) / 2)
-        return {"merge_degraded": True, "skipped_share": 0.1, "guided_steps": round(min(steps, 200))}
+        # A pipeline's own scheduler may be of high order, as PNDM is, and amplify a term that comes and goes.
+        steps = 200 if sampler == "pipeline" else 25 if sampler in ANCESTRAL else 15
+        strength = max(1, (self.pose_scale + self.interaction_scale) / 2)
+        return {
+            "merge_degraded": True,
+            "skipped_share": 0.1,
+            "guided_steps": round(min(steps * strength, 200)),
+        }
 
     def step_weights(self, steps: int) -> list[int]:
         """What each step's term is multiplied by. The middle step of a run of steps stands for all of it."""

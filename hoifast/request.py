@@ -44,7 +44,6 @@ PromptSyntax = Literal["a1111", "plain"]
 PlacementName = Literal["token", "prompt"]
 
 DISTILLED: tuple[SamplerName, ...] = "euler-trailing", "euler-a-trailing", "lcm"  # Lightning, Turbo and LCM
-ANCESTRAL: tuple[SamplerName, ...] = "ddpm", "euler-a", "euler-a-trailing", "lcm"  # they add noise each step
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
 MAX_CANDIDATES = 16
 OPEN: Any = None  # left to `resolved`. It is typed Any because the methods only see resolved requests
@@ -395,9 +394,9 @@ class Request(Sampling):
 
     @property
     def _schedule(self) -> dict[str, Any]:
-        """PIBG's by default. A diffusers pipeline's own scheduler may add noise."""
-        cheap = self.guidance.cheap_schedule(ancestral=self.sampler in (*ANCESTRAL, "pipeline"))
-        return cheap if self.fast or self.method == "pibg+resample" else EXACT
+        """PIBG's by default."""
+        cheap = self.fast or self.method == "pibg+resample"
+        return self.guidance.cheap_schedule(self.sampler) if cheap else EXACT
 
     def _kept(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """With only the constants that differ from the preset's. A default schedule follows its causes."""

@@ -123,6 +123,7 @@ def test_only_the_default_method_and_fast_guide_cheaply():
         schedule(Request("", guidance={"guided_steps": 9}).resolved().replace(sampler="ddpm"))["guided_steps"]
         == 9
     )
+    assert Request("", sampler="pipeline").resolved().guidance.step_weights(50) == [0] * 5 + [1] * 45
     for more in {"sampler": "euler-a"}, {"preset": "released"}, {"guidance": {"pose_scale": 3}}:
         assert schedule(Request("", **more))["guided_steps"] > cheap["guided_steps"]
 

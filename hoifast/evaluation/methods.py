@@ -108,14 +108,12 @@ def requests_for(methods: Collection[Method], base: Request) -> dict[Method, lis
     requests, iterated = {}, {each.repair for each in methods if each.round is None and each.name in METHODS}
     replays = base.resolved().inversion == "replay"
     for method in methods:
-        changes: dict[str, Any] = {
-            "method": method.repair,
-            "guidance": {**dict(base.guidance), **method.guidance},
-        }
+        changes: dict[str, Any] = {"guidance": {**dict(base.guidance), **method.guidance}}
         # After an inversion, round 1 is no longer a guided pass from the draft's own noise.
         shared = method.name in METHODS and method.repair in iterated and replays
-        single = {} if method.round is None or shared else {"rounds": method.round, "inversion": "replay"}
-        request = base.replace(**changes | single)
+        if method.round is not None and not shared:
+            changes |= {"rounds": method.round, "inversion": "replay"}
+        request = base.replace(method=method.repair, **changes)
         drafts = (request.replace(seed=seed, rounds=0) for seed in seeds_of(method.name, base.seed)[1:])
         requests[method] = [request, *drafts]
     return requests

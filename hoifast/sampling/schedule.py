@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hoifast.errors import InputError
-from hoifast.request import ANCESTRAL, DISTILLED, SamplerName
+from hoifast.presets import ANCESTRAL
+from hoifast.request import DISTILLED, SamplerName
 
 # What a scheduler config says about the model. The rest belongs to whichever sampler it was saved with.
 MODEL_KEYS = {
