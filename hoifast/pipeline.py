@@ -83,12 +83,9 @@ class Pipeline:
         self.models, self._scheduler = models, Scheduler(models.perceiver, models.runtime.closing)
         self._stop = weakref.finalize(self, self._scheduler.close)
         primary = models.primary
-        self.name, self.engine, self.device = (
-            primary.origin.model,
-            primary.origin.engine,
-            primary.engine.device,
-        )
-        self.native_size, self.batch_size = primary.model.native_size, primary.max_batch_size()
+        self.name, self.engine = primary.origin.model, primary.origin.engine
+        self.device, self.batch_size = primary.engine.device, primary.max_batch_size()
+        self.native_size = primary.model.native_size
         self.tasks, self.has_adapter = models.tasks, models.adapter is not None
         self.lora_sets = tuple(models.lora_sets.loaded)
 
@@ -173,9 +170,8 @@ class Pipeline:
     def analyze(
         self, image: ImageSource, prompt: str | Request = "", **options: Unpack[RequestOptions]
     ) -> Analysis:
-        """Scores a picture and lists its parts of low confidence. It changes nothing."""
-        (analysis,) = self._stream(jobs.analyze(self.models, image, Request.of(prompt, options)), {})
-        return analysis
+        """Scores a picture and lists its joints and hands of low confidence. It changes nothing."""
+        return self._wait(jobs.analyze(self.models, image, Request.of(prompt, options)), {})
 
     def inpaint(
         self, image: ImageSource, prompt: str | InpaintRequest, **options: Unpack[InpaintCallOptions]
@@ -273,9 +269,8 @@ class Pipeline:
         """Requests that differ only in how they improve a draft share it, and what was found in it."""
         given = [each if isinstance(each, Variant) else Variant(each) for each in requests]
         given = [each._replace(request=_requests([each.request], options)[0]) for each in given]
-        return self._submit(
-            jobs.variants(self.models, given, _judges(options), tensors_in(options)), options
-        )[0]
+        group = jobs.variants(self.models, given, _judges(options), tensors_in(options))
+        return self._submit(group, options)[0]
 
     def submit_job(self, job: Job[T]) -> Future[T]:
         """Runs a method of your own in the batch, on the primary model: see `hoifast.methods.job`."""
@@ -363,10 +358,8 @@ class Pipeline:
         self, image: ImageSource, prompt: str | Request | None, options: RefineCallOptions
     ) -> JobGroup:
         request = Request.of(prompt or "", _fields(options, "mask", *JUDGES))
-        judges, mask = _judges(options), options.get("mask")
-        return jobs.refine(
-            self.models, image, request, judges, mask, tensors_in(options), has_prompt=prompt is not None
-        )
+        judges, mask, tensors = _judges(options), options.get("mask"), tensors_in(options)
+        return jobs.refine(self.models, image, request, judges, mask, tensors, has_prompt=prompt is not None)
 
     def _inpainting(
         self,
@@ -376,15 +369,8 @@ class Pipeline:
         seeds: Iterable[int] | None = None,
     ) -> JobGroup:
         request = InpaintRequest.of(prompt, _fields(options, "mask", "object_mask"))
-        return jobs.inpaint(
-            self.models,
-            image,
-            request,
-            options.get("mask"),
-            options.get("object_mask"),
-            seeds,
-            tensors_in(options),
-        )
+        mask, object_mask = options.get("mask"), options.get("object_mask")
+        return jobs.inpaint(self.models, image, request, mask, object_mask, seeds, tensors_in(options))
 
     def _stream(
         self,
@@ -393,14 +379,11 @@ class Pipeline:
         batch_size: int | None = None,
         on_error: OnError | None = None,
     ) -> Generator[Any, None, None]:
-        size, progress, timeout = (
-            batch_size or group.batch_size,
-            options.get("progress"),
-            options.get("timeout"),
-        )
+        size = batch_size or group.batch_size
+        progress, timeout = options.get("progress"), options.get("timeout")
         yield from self._scheduler.stream(group.engines, group.jobs, size, progress, timeout, on_error)
 
-    def _wait(self, group: JobGroup, options: Mapping[str, Any]) -> Result:
+    def _wait(self, group: JobGroup, options: Mapping[str, Any]) -> Any:
         (result,) = self._stream(group, options)
         return result
 
@@ -414,10 +397,8 @@ class Pipeline:
     async def _await(self, make: Callable[[], JobGroup], options: Mapping[str, Any]) -> Result:
         group = await asyncio.to_thread(make)  # it may decode a photo, or load a model
         if progress := options.get("progress"):
-            options = {
-                **options,
-                "progress": partial(asyncio.get_running_loop().call_soon_threadsafe, progress),
-            }
+            on_the_loop = partial(asyncio.get_running_loop().call_soon_threadsafe, progress)
+            options = {**options, "progress": on_the_loop}
         return await asyncio.wrap_future(self._submit(group, options)[0])
 
     def _keeping_alive(self, job: Job[T]) -> Job[T]:

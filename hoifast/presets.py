@@ -155,7 +155,7 @@ class Calibration(BaseModel):
 
 
 class PoseCalibration(Calibration):
-    weak_band: Band = WEAK_BAND  # the confidences at which a joint is worth resampling
+    weak_band: Band = WEAK_BAND  # the confidences at which a joint is reported as weak
     whole_figures: bool = False  # if so, its confidences mean nothing where the frame cuts a figure
 
     @classmethod

@@ -1,7 +1,7 @@
 """What a caller asks for, validated and immutable. Nothing here imports torch, so refusals are instant.
 
-A request is plain data: equal requests do the same. A field whose default depends on the task or the model
-holds None until `resolved` fills it, which the pipeline does once, before any work.
+A request is plain data: equal requests make the same picture. A field whose default depends on the task or
+the model holds None until `resolved` fills it, which the pipeline does before any work.
 """
 
 import re
@@ -10,14 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypedDict, Unpack
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hoifast.boxes import Box
 from hoifast.errors import InputError, Option
@@ -45,26 +38,18 @@ PlacementName = Literal["token", "prompt"]
 
 DISTILLED: tuple[SamplerName, ...] = "euler-trailing", "euler-a-trailing", "lcm"  # Lightning, Turbo and LCM
 MAX_PROMPT, MAX_SIDE, MAX_STEPS, MAX_ROUNDS, MAX_BOXES = 10_000, 2048, 200, 20, 256
-MAX_CANDIDATES = 16
 OPEN: Any = None  # left to `resolved`. It is typed Any because the methods only see resolved requests
-
-
-def _within_limit(text: str) -> str:
-    if len(text) > MAX_PROMPT:
-        raise ValueError(f"has {len(text):,} characters, and the limit is {MAX_PROMPT:,}")
-    return text
 
 
 def _ordered(box: Box) -> Box:
     if not (box[0] < box[2] and box[1] < box[3]):
-        raise ValueError(
-            f"should be X1,Y1,X2,Y2 with X1 < X2 and Y1 < Y2, not {','.join(f'{x:g}' for x in box)}"
-        )
+        given = ",".join(f"{x:g}" for x in box)
+        raise ValueError(f"should be X1,Y1,X2,Y2 with X1 < X2 and Y1 < Y2, not {given}")
     return box
 
 
-# Any length bound makes pydantic refuse text that is not Unicode, which no file could store.
-Prompt = Annotated[str, Field(min_length=0), AfterValidator(_within_limit)]
+# A length bound also makes pydantic refuse text that is not Unicode, which no file could store.
+Prompt = Annotated[str, Field(max_length=MAX_PROMPT)]
 Side = Annotated[int, Field(ge=8, le=MAX_SIDE, multiple_of=8)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 MaskArea = Literal["opaque", "transparent"]
@@ -72,6 +57,7 @@ _MaskArea = Annotated[
     MaskArea | None,
     Field(description="Which part of a mask with transparency is meant. Strokes on a clear layer need it."),
 ]
+_ImageSide = Annotated[Side | None, Field(description="In pixels, a multiple of 8. The model's by default.")]
 Corners = Annotated[Box, AfterValidator(_ordered)]
 
 
@@ -139,7 +125,10 @@ class Options(BaseModel):
 
 @dataclass(frozen=True)
 class Repeats:
-    """The picture that a request was read from, if any. Requests are equal whatever it is."""
+    """The picture that a request was read from, if any. Equality ignores it.
+
+    With an `origin`, a setting that the model lacks is replaced, with a warning, and is not refused.
+    """
 
     origin: Any = field(default=None, compare=False)  # its `Origin`
     notes: tuple[str, ...] = field(default=(), compare=False)  # what the request cannot repeat of it
@@ -151,7 +140,7 @@ class Repeats:
 class Sampling(Options):
     """What every request has. None means a field's default."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {  # of the open fields, where nothing else decides them
+    DEFAULTS: ClassVar[dict[str, Any]] = {  # of the open fields, where nothing else decides them
         "prompt_syntax": "a1111",
         "steps": 50,
         "sampler": "ddim",
@@ -266,23 +255,15 @@ class Sampling(Options):
 class Request(Sampling):
     """One image to generate or refine."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {
-        **Sampling.DEFAULTS,
-        "method": "pibg+resample",
-        "rounds": 3,
-        "preset": "standard",
-        "inversion": "replay",
-    }
+    DEFAULTS = dict(
+        Sampling.DEFAULTS, method="pibg+resample", rounds=3, preset="standard", inversion="replay"
+    )
 
-    width: Side | None = Field(
-        default=None, description="In pixels, a multiple of 8. The model's by default."
-    )
-    height: Side | None = Field(
-        default=None, description="In pixels, a multiple of 8. The model's by default."
-    )
+    width: _ImageSide = None
+    height: _ImageSide = None
     method: MethodName = Field(
         default=OPEN,
-        description="How to repair: by the paper's guidance (pibg), by resampling weak regions, by a round "
+        description="How to repair: by the paper's guidance (pibg), by resampling regions, by a round "
         "of guidance and then resampling, by one of the paper's ablations, or by its SAG baseline.",
     )
     rounds: int = Field(
@@ -301,14 +282,9 @@ class Request(Sampling):
 
     # Resampling.
     strength: float = Field(
-        default=0.6,
-        ge=0.05,
-        le=1,
-        description="The most noise that a weak region gets. At 1 nothing of it is left.",
+        default=0.6, ge=0.05, le=1, description="The most noise that a region gets. At 1 nothing is left."
     )
-    candidates: int = Field(
-        default=4, ge=1, le=MAX_CANDIDATES, description="Repaints to choose from, for each weak region."
-    )
+    candidates: int = Field(default=4, ge=1, le=16, description="Repaints to choose from, for each region.")
     resample_steps: Steps | None = Field(
         default=None, description="Denoising steps of a candidate. By default 12, or the model's own."
     )
@@ -322,10 +298,9 @@ class Request(Sampling):
         default=None,
         ge=0,
         le=1,
-        description="A joint under this confidence is taken as hidden, and left alone. "
-        "By default 0.4, or the pose model's own.",
+        description="Skip a limb if no view gives its middle or end joint this confidence. By default 0.15.",
     )
-    faces: bool = Field(default=False, description="Repair weak faces too. By default no face is repainted.")
+    faces: bool = Field(default=False, description="Try faces too. By default no face is repainted.")
     boxes: tuple[Corners, ...] = Field(
         default=(),
         max_length=MAX_BOXES,
@@ -347,28 +322,27 @@ class Request(Sampling):
         return self.sampler if self.sampler in DISTILLED else "dpm++2m"
 
     @property
+    def guided_rounds(self) -> int:
+        """How many of `rounds` are PIBG's. They come first, and the others resample."""
+        return min(self.rounds, {"resample": 0, "pibg+resample": 1}.get(self.method, self.rounds))
+
+    @property
     def resamples(self) -> bool:
-        return self.rounds > {"resample": 0, "pibg+resample": 1}.get(self.method, MAX_ROUNDS)
+        return self.rounds > self.guided_rounds
 
     def for_refining(self) -> Self:
         """With the defaults for a photo: it is resampled, unless an option asks for the paper's way."""
         if self.width or self.height:
-            raise InputError(
-                "a refined picture keeps its own size: leave width and height out", field="width"
-            )
+            raise InputError("a refined picture keeps its own size: give no width or height", field="width")
         if self.method == "sag":
-            raise InputError(
-                "SAG has no rounds, so it cannot refine a picture: use another method", field="method"
-            )
+            raise InputError("SAG has no rounds, so it cannot refine: use another method", field="method")
         method = self.method or ("pibg" if self._asks_for_pibg else "resample")
         if method == "resample":  # with no draft, the sampling options are the candidates'
             return self.with_defaults(
                 method=method, resample_steps=self.steps, resample_guidance_scale=self.guidance_scale
             )
-        # A photo has no sampling run to replay.
-        return self.replace(
-            method=method, inversion="null-text" if self.inversion == "null-text" else "direct"
-        )
+        inversion: InversionName = "null-text" if self.inversion == "null-text" else "direct"
+        return self.replace(method=method, inversion=inversion)  # a photo has no sampling run to replay
 
     def _defaults(self) -> dict[str, Any]:
         defaults = super()._defaults()
@@ -383,7 +357,7 @@ class Request(Sampling):
     @property
     def _asks_for_pibg(self) -> bool:
         """Whether it has an option that only PIBG reads. Resampling does not know an animal's joints."""
-        constants = self._kept({})["guidance"].keys() - DETECTION_CONSTANTS
+        constants = self._own_constants.keys() - DETECTION_CONSTANTS
         return bool(self.preset or self.inversion or constants) or "animal" in self.guidance.parts
 
     def resolved(self) -> Self:
@@ -394,17 +368,21 @@ class Request(Sampling):
 
     @property
     def _schedule(self) -> dict[str, Any]:
-        """PIBG's by default."""
+        """Which steps are guided, unless `guidance` says so."""
         cheap = self.fast or self.method == "pibg+resample"
         return self.guidance.cheap_schedule(self.sampler) if cheap else EXACT
 
-    def _kept(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """With only the constants that differ from the preset's. A default schedule follows its causes."""
+    @property
+    def _own_constants(self) -> dict[str, Any]:
+        """Those of `guidance` that differ from the preset's."""
         usual = _constants(self.preset)
-        constants = {name: each for name, each in self.guidance if each != usual[name]}
-        causes = changes.keys() & {"method", "fast", "preset", "sampler"}
-        decided = self.method and self.sampler and self._schedule.items() <= constants.items()
-        if decided and any(changes[name] != getattr(self, name) for name in causes):
+        return {name: each for name, each in self.guidance if each != usual[name]}
+
+    def _kept(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """A schedule that is the default one is opened again when an option that decided it changes."""
+        constants, deciding = self._own_constants, changes.keys() & {"method", "fast", "preset", "sampler"}
+        is_default = self.method and self.sampler and self._schedule.items() <= constants.items()
+        if is_default and any(changes[name] != getattr(self, name) for name in deciding):
             constants = {name: each for name, each in constants.items() if name not in EXACT}
         return dict(self) | {"guidance": constants}
 
@@ -418,7 +396,7 @@ class Request(Sampling):
         if isinstance(changes, dict):
             options["guidance"] = _constants(options.get("preset")) | changes
             if changes.keys() - DETECTION_CONSTANTS and changes.keys() != Guidance.model_fields.keys():
-                options.setdefault("preset", "standard")  # to single out a constant is to ask for PIBG
+                options.setdefault("preset", "standard")  # giving one of PIBG's constants asks for PIBG
         return options
 
     @model_validator(mode="after")
@@ -437,14 +415,9 @@ class Request(Sampling):
 
 
 class InpaintRequest(Sampling):
-    """One inpainting, but for its pictures. Boxes are in the photo's pixels, and end before X2 and Y2."""
+    """The settings of one inpainting. Boxes are in the photo's pixels, and end before X2 and Y2."""
 
-    DEFAULTS: ClassVar[Mapping[str, Any]] = {
-        **Sampling.DEFAULTS,
-        "steps": 45,
-        "sampler": "ddpm",
-        "strength": 1.0,
-    }
+    DEFAULTS = dict(Sampling.DEFAULTS, steps=45, sampler="ddpm", strength=1.0)
 
     object: str | None = Field(
         default=None,
@@ -481,12 +454,8 @@ class InpaintRequest(Sampling):
         words = map(re.escape, (self.object or "").replace("_", " ").split())
         pattern = r"(?<![A-Za-z0-9])" + r"[\s_-]+".join(words) + r"(?:e?s)?(?![A-Za-z0-9])"
         if not (matches := list(re.finditer(pattern, self.prompt, re.IGNORECASE))):
-            raise InputError(
-                f"Token-Attention reads the object in the prompt, which does not name {self.object!r:.60}: "
-                "add it there, or use ",
-                Option("placement", "prompt"),
-                field="object",
-            )
+            cause = f"Token-Attention reads the object in the prompt, which does not name {self.object!r:.60}"
+            raise InputError(cause, ": add it there, or use ", Option("placement", "prompt"), field="object")
         return matches[-1].span()
 
 
@@ -513,6 +482,9 @@ def refusal(error: ValidationError) -> InputError:
         if isinstance(cause, InputError):
             return cause
         return InputError(Option(name), f" {cause}") if name else InputError(str(cause))
+    if problem["type"] == "string_too_long":
+        length, limit = len(problem["input"]), problem["ctx"]["max_length"]
+        return InputError(Option(name), f" has {length:,} characters, and the limit is {limit:,}")
     if problem["type"] == "missing":
         return InputError(Option(name), " is needed")
     return InputError(Option(name), f" {problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}")

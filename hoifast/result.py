@@ -78,10 +78,9 @@ class Result:
             return f"could not be judged: {self._unjudged}" if self._unjudged else "unchanged"
         if self.repair and best.attempts:
             return self.repair.summary
-        slight = best.gain_over(first) < 0.001
-        return "raised the score" + (
-            " by under 0.001" if slight else f", {first.score:.3f} → {best.score:.3f}"
-        )
+        if best.gain_over(first) < 0.001:
+            return "raised the score by under 0.001"
+        return f"raised the score, {first.score:.3f} → {best.score:.3f}"
 
     @property
     def repairs(self) -> tuple[Repaired, ...]:
@@ -93,9 +92,12 @@ class Result:
 
     @property
     def _unjudged(self) -> str | None:
+        """Why nothing could be judged, if so."""
         if (scene := self.rounds[0].scene) is None:
             return "no round of repair was asked for"
-        return self.repair.unjudged if self.repair else None if scene.people else "no person was found"
+        if self.repair:
+            return self.repair.unjudged
+        return None if scene.people else "no person was found"
 
     def choose(self, attempt: int, candidate: int | None) -> Result:
         """With another candidate of `repair.attempts[attempt]`, or with None the original. Not scored."""
@@ -130,9 +132,8 @@ class Result:
 
         picture, box = Composite.of(self._unflagged(self.best_round).picture), self.rounds[0].box
         if self.trace is not None and box is not None:
-            return explain_inpainting(
-                self.trace, picture.view(box, self.trace.before.size), self.request, self.warnings
-            )
+            after = picture.view(box, self.trace.before.size)
+            return explain_inpainting(self.trace, after, self.request, self.warnings)
         start = "Input" if self.origin.task == "refine" else "Draft"
         return explain(self.rounds, self.best_round, self.request.prompt, start)
 

@@ -3,15 +3,15 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from hoifast.imaging.composite import PixelBox
+
 Colour = tuple[int, int, int]
-Point = Sequence[float]
-Box = tuple[int, int, int, int]
 
 PAPER, INK, MUTED, OUTLINE = (22, 24, 29), (240, 241, 245), (156, 162, 175), (8, 8, 10)
 # From Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
@@ -25,20 +25,21 @@ TITLE_SIZE, TEXT_SIZE, LINE = 44, 28, 44
 
 
 def page(title: str, rows: Sequence[Image.Image]) -> Image.Image:
-    heading = paragraph(title, max(row.width for row in rows), TITLE_SIZE, INK)
+    heading = paragraph(title, max(each.width for each in rows), INK, TITLE_SIZE)
     return stack([heading, *rows], gap=2 * GUTTER, margin=MARGIN).reduce(OVERSAMPLING)
 
 
-def annotated(panels: Sequence[Image.Image], notes: Sequence[str]) -> Image.Image:
-    """A row of panels, with notes under it."""
-    row = stack(panels, gap=GUTTER, across=True)
-    return stack([row, *(paragraph(note, row.width, TEXT_SIZE, INK) for note in notes)], gap=GUTTER // 2)
+def row(panels: Sequence[Image.Image], notes: Sequence[str] = (), colour: Colour = INK) -> Image.Image:
+    """Panels side by side, with notes under them."""
+    top = stack(panels, gap=GUTTER, across=True)
+    return stack([top, *(paragraph(note, top.width, colour) for note in notes)], gap=GUTTER // 2)
 
 
-def shade(tile: Image.Image, share: NDArray[np.floating], colour: Colour, box: Box) -> None:
+def shade(tile: Image.Image, share: NDArray[Any], colour: Colour, box: PixelBox | None = None) -> None:
+    """Tints `box` of `tile`, or all of it, by `share`, which is from 0 to 1."""
     opacity = np.where(share > 0, 0.25 + 0.6 * share, 0)  # a pixel masked once still shows
     mask = Image.fromarray((255 * opacity).astype(np.uint8))
-    left, top, right, bottom = box
+    left, top, right, bottom = box or (0, 0, *tile.size)
     size = (max(right - left, 1), max(bottom - top, 1))
     tile.paste(colour, (left, top), mask.resize(size, Image.Resampling.NEAREST))
 
@@ -49,6 +50,10 @@ def tile_of(image: Image.Image) -> Image.Image:
     return image.convert("RGB").resize(size, Image.Resampling.LANCZOS)
 
 
+def mark_returned(tile: Image.Image) -> None:
+    ImageDraw.Draw(tile).rectangle((0, 0, tile.width - 1, tile.height - 1), outline=RETURNED, width=8)
+
+
 def backdrop(image: Image.Image) -> Image.Image:
     """Grey and dim, so that every colour drawn on it means something."""
     return tile_of(image).convert("L").point(lambda level: 14 + 0.42 * level).convert("RGB")
@@ -56,17 +61,17 @@ def backdrop(image: Image.Image) -> Image.Image:
 
 def panel(tile: Image.Image, heading: str, detail: str, colour: Colour = INK) -> Image.Image:
     framed = Image.new("RGB", (TILE_WIDTH, LINE + tile.height), PAPER)
-    left = paragraph(heading, TILE_WIDTH, TEXT_SIZE, colour)
-    right = paragraph(detail, TILE_WIDTH - left.width - 2 * GUTTER, TEXT_SIZE, MUTED, lines=1)
+    left = paragraph(heading, TILE_WIDTH, colour)
+    right = paragraph(detail, TILE_WIDTH - left.width - 2 * GUTTER, MUTED, lines=1)
     framed.paste(left)
     framed.paste(right, (left.width + GUTTER, 0))
     framed.paste(tile, (0, LINE))
     return framed
 
 
-def paragraph(text: str, width: int, size: int, colour: Colour, lines: int = 2) -> Image.Image:
+def paragraph(text: str, width: int, colour: Colour, size: int = TEXT_SIZE, lines: int = 2) -> Image.Image:
     """`text` wrapped to `width`, and cut short after `lines` lines."""
-    font = _font(size)
+    font = ImageFont.load_default(size)
     rest = _printable(text)
     wrapped: list[str] = []
     while rest and len(wrapped) < lines:
@@ -90,11 +95,6 @@ def _printable(text: str) -> str:
     plain = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
     plain = " ".join(plain.translate(str.maketrans("‘’“”–—", "''\"\"--")).split())
     return re.sub(r"[^ -~]+( [^ -~]+)*", "[...]", plain)
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
 
 
 def stack(

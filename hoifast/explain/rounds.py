@@ -1,56 +1,22 @@
 """What each round saw, what it repaired, and what came of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from hoifast.explain import canvas
 from hoifast.explain.attempts import explain_attempts
-from hoifast.explain.canvas import (
-    CONTACT,
-    CONTOUR,
-    GUTTER,
-    LINE,
-    MUTED,
-    OUTLINE,
-    PAPER,
-    RETURNED,
-    SOUND,
-    TEXT_SIZE,
-    TILE_WIDTH,
-    UNSEEN,
-    WEAK,
-    Box,
-    Colour,
-    Point,
-    annotated,
-    backdrop,
-    page,
-    panel,
-    paragraph,
-    shade,
-    stack,
-    tile_of,
-)
-from hoifast.imaging.composite import Composite
-from hoifast.perception.findings import Finding, find
+from hoifast.explain.canvas import CONTACT, CONTOUR, MUTED, OUTLINE, PAPER, SOUND, UNSEEN, WEAK, Colour
+from hoifast.imaging.composite import Composite, PixelBox
+from hoifast.perception.findings import BONES, FACE, Finding, find
+from hoifast.perception.scene import Scene
+from hoifast.rounds import Round
 
-if TYPE_CHECKING:
-    from hoifast.perception.scene import Scene
-    from hoifast.rounds import Round
-
-# Pairs of COCO's joints: the face, the arms, the trunk and the legs.
-BONES = (
-    *((3, 1), (1, 0), (0, 2), (2, 4)),
-    *((9, 7), (7, 5), (6, 8), (8, 10)),
-    *((5, 6), (5, 11), (6, 12), (11, 12)),
-    *((11, 13), (13, 15), (12, 14), (14, 16)),
-)
-FACE_JOINTS = 5
+Point = Sequence[float]
+# Pairs of COCO's joints, beside the limbs' `BONES`.
+FACE_LINES, TRUNK_LINES = ((3, 1), (1, 0), (0, 2), (2, 4)), ((5, 6), (5, 11), (6, 12), (11, 12))
 
 
 def explain(rounds: Sequence[Round], best_round: int, title: str, start: str = "Draft") -> Image.Image:
@@ -61,7 +27,7 @@ def explain(rounds: Sequence[Round], best_round: int, title: str, start: str = "
     if rounds[0].scene is not None:
         guided = any(entry.masks is not None for entry in rounds)
         rows.append(_legend(max(row.width for row in rows), with_masks=guided))
-    return page(title, rows)
+    return canvas.page(title, rows)
 
 
 def _row(rounds: Sequence[Round], index: int, best_round: int, start: str) -> Image.Image:
@@ -73,32 +39,30 @@ def _row(rounds: Sequence[Round], index: int, best_round: int, start: str) -> Im
     # A returned image is marked once, where it first appears.
     panels = [_result_panel(rounds, source, start, returned=index == 1 and best_round == 0)]
     if scene is not None:
-        panels += [
-            _skeleton_panel(seen, scene, find(scene) if resampled else None),
-            _contact_panel(seen, scene),
-        ]
+        findings = find(scene) if resampled else None
+        panels += [_skeleton_panel(seen, scene, findings), _contact_panel(seen, scene)]
     if entry is not None:
         if entry.masks is not None:
             panels.append(_mask_panel(seen, entry.masks[:, 0], entry.box, "Pose mask", WEAK))
             panels.append(_mask_panel(seen, entry.masks[:, 1], entry.box, "Interaction mask", CONTACT))
         panels.append(_result_panel(rounds, index, start, returned=index == best_round))
     notes = ("This image was not analysed.",) if scene is None else () if resampled else scene.notes
-    return annotated(panels, notes)
+    return canvas.row(panels, notes)
 
 
 def _result_panel(rounds: Sequence[Round], index: int, start: str, *, returned: bool) -> Image.Image:
-    tile, score = tile_of(_picture(rounds[index]).preview()), rounds[index].score
+    tile, score = canvas.tile_of(_picture(rounds[index]).preview()), rounds[index].score
     heading = f"Round {index}" if index else start
     detail = "flagged" if rounds[index].flagged else "" if score is None else f"score {score:.3f}"
     if not returned:
-        return panel(tile, heading, detail)
-    ImageDraw.Draw(tile).rectangle((0, 0, tile.width - 1, tile.height - 1), outline=RETURNED, width=8)
-    return panel(tile, f"{heading}, returned", detail, RETURNED)
+        return canvas.panel(tile, heading, detail)
+    canvas.mark_returned(tile)
+    return canvas.panel(tile, f"{heading}, returned", detail, canvas.RETURNED)
 
 
 def _skeleton_panel(picture: Composite, scene: Scene, findings: Sequence[Finding] | None) -> Image.Image:
     """The weak joints are among `findings` in a round of resampling, and else those that PIBG guides."""
-    tile = backdrop(picture.preview())
+    tile = canvas.backdrop(picture.preview())
     draw = ImageDraw.Draw(tile)
     low, high = scene.guidance.confidence_band if findings is None else scene.calibration.weak_band
     for number, person in enumerate(scene.people):
@@ -109,26 +73,25 @@ def _skeleton_panel(picture: Composite, scene: Scene, findings: Sequence[Finding
             if each.person == number and each.index < len(colours):
                 colours[each.index] = WEAK if each.state == "weak" else UNSEEN
         placed = joints[:, 2] > 0  # the others' positions mean nothing
-        for a, b in BONES:
+        for a, b in (*FACE_LINES, *TRUNK_LINES, *BONES):
             if placed[a] and placed[b]:
                 middle = ((points[a][0] + points[b][0]) / 2, (points[a][1] + points[b][1]) / 2)
                 for end in (a, b):
                     draw.line([points[end], middle], colours[end], 2 if colours[end] == UNSEEN else 5)
         for joint in sorted(np.flatnonzero(placed), key=lambda joint: colours[joint] == WEAK):  # weak on top
-            _marker(draw, points[joint], colours[joint], 0.6 if joint < FACE_JOINTS else 1)
+            _marker(draw, points[joint], colours[joint], 0.6 if joint in FACE else 1)
     guided = set(map(tuple, scene.pose_points[:, :2]))
     for joint in scene.part_joints[scene.part_joints[:, 2] > 0]:
-        colour = (
-            WEAK if tuple(joint[:2].astype(np.float32)) in guided else UNSEEN if joint[2] < low else SOUND
-        )
+        is_guided = tuple(joint[:2].astype(np.float32)) in guided
+        colour = WEAK if is_guided else UNSEEN if joint[2] < low else SOUND
         _marker(draw, _on_tile(joint[None], picture, tile)[0], colour, 0.5)
     people = "1 person" if len(scene.people) == 1 else f"{len(scene.people)} people"
     weak = len(scene.pose_points) if findings is None else sum(each.state == "weak" for each in findings)
-    return panel(tile, "Joints", f"{people}, {weak} weak")
+    return canvas.panel(tile, "Joints", f"{people}, {weak} weak")
 
 
 def _contact_panel(picture: Composite, scene: Scene) -> Image.Image:
-    tile = backdrop(picture.preview())
+    tile = canvas.backdrop(picture.preview())
     draw = ImageDraw.Draw(tile)
     for contour in scene.contours:
         points = _on_tile(contour, picture, tile)
@@ -139,45 +102,40 @@ def _contact_panel(picture: Composite, scene: Scene) -> Image.Image:
     for end in ends:
         _marker(draw, end, CONTACT)
     labels = ", ".join(dict.fromkeys(instance.label for instance in scene.objects))
-    return panel(tile, "Contacts", labels or "no object")
+    return canvas.panel(tile, "Contacts", labels or "no object")
 
 
 def _mask_panel(
-    picture: Composite, masks: NDArray[np.bool_], box: Box | None, heading: str, colour: Colour
+    picture: Composite, masks: NDArray[np.bool_], box: PixelBox | None, heading: str, colour: Colour
 ) -> Image.Image:
     """`masks` is [steps, h, w]. It covers `box` of the image, or all of it."""
-    tile = backdrop(picture.preview())
+    tile = canvas.backdrop(picture.preview())
     corners = np.reshape(box or (0, 0, *picture.size), (2, 2)) * tile.size // picture.size
-    shade(tile, masks.mean(axis=0), colour, tuple(corners.ravel().tolist()))
+    canvas.shade(tile, masks.mean(axis=0), colour, tuple(corners.ravel().tolist()))
     widest = masks.mean(axis=(1, 2)).max()
-    return panel(tile, heading, f"up to {widest:.1%}" if widest else "empty")
+    return canvas.panel(tile, heading, f"up to {widest:.1%}" if widest else "empty")
 
 
 def _legend(width: int, *, with_masks: bool) -> Image.Image:
-    keys = [
-        _key(SOUND, "sound joint"),
-        _key(WEAK, "weak"),
-        _key(UNSEEN, "hidden"),
-        _key(CONTOUR, "contour"),
-        _key(CONTACT, "contact"),
-    ]
+    meanings = {SOUND: "sound joint", WEAK: "weak", UNSEEN: "hidden", CONTOUR: "contour", CONTACT: "contact"}
+    keys = [_key(colour, meaning) for colour, meaning in meanings.items()]
     if with_masks:
         ramp = Image.new("RGB", (160, 28), PAPER)
         for top, colour in enumerate((WEAK, CONTACT)):
-            shade(ramp, np.linspace(0.02, 1, 8)[None], colour, (0, 14 * top, 160, 14 * top + 14))
-        label = paragraph("masked in few steps ... in all", width, TEXT_SIZE, MUTED)
-        keys.append(stack([stack([ramp], margin=6), label], gap=8, across=True))
-    return stack(keys, gap=GUTTER * 2, across=True)
+            canvas.shade(ramp, np.linspace(0.02, 1, 8)[None], colour, (0, 14 * top, 160, 14 * top + 14))
+        label = canvas.paragraph("masked in few steps ... in all", width, MUTED)
+        keys.append(canvas.stack([canvas.stack([ramp], margin=6), label], gap=8, across=True))
+    return canvas.stack(keys, gap=canvas.GUTTER * 2, across=True)
 
 
 def _key(colour: Colour, text: str) -> Image.Image:
-    swatch = Image.new("RGB", (LINE, LINE), PAPER)
+    swatch = Image.new("RGB", (canvas.LINE, canvas.LINE), PAPER)
     draw = ImageDraw.Draw(swatch)
     if colour == CONTOUR:
-        draw.line([(4, 19), (LINE - 8, 19)], colour, 4)
+        draw.line([(4, 19), (canvas.LINE - 8, 19)], colour, 4)
     else:
-        _marker(draw, (LINE / 2, 19), colour)
-    return stack([swatch, paragraph(text, TILE_WIDTH, TEXT_SIZE, MUTED)], across=True)
+        _marker(draw, (canvas.LINE / 2, 19), colour)
+    return canvas.stack([swatch, canvas.paragraph(text, canvas.TILE_WIDTH, MUTED)], across=True)
 
 
 def _marker(draw: ImageDraw.ImageDraw, point: Point, colour: Colour, scale: float = 1) -> None:

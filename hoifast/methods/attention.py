@@ -28,12 +28,9 @@ def attention_masks(
     points = np.zeros((2, max(1, *map(len, maps)), 3))
     for padded, found in zip(points, maps, strict=True):
         padded[: len(found)] = found
-    variances = (
-        np.array([guidance.pose_variance, guidance.interaction_variance]) * height * width / REFERENCE_SIDE**2
-    )
+    variances = np.array([guidance.pose_variance, guidance.interaction_variance])
+    variances = variances * height * width / REFERENCE_SIDE**2
     thresholds = guidance.threshold * (1 + guidance.threshold_swing * np.cos(np.pi * timesteps / 2000))
-    inputs = (
-        torch.tensor(array, dtype=torch.float32, device=device)
-        for array in (points, variances, np.stack([thresholds] * 2))
-    )
+    arrays = points, variances, np.stack([thresholds] * 2)
+    inputs = (torch.tensor(array, dtype=torch.float32, device=device) for array in arrays)
     return kernel(*inputs, height, width, factor).transpose(0, 1)

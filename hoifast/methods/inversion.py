@@ -24,11 +24,8 @@ def invert(model: Model, request: Request, latent: Tensor) -> Job[SamplingPlan]:
     """DDIM inversion with the conditional prediction, then `request.inversion`'s repair of its error."""
     plan = model.plan(request, latent)
     conditional = [context[-1:] for context in plan.contexts]
-    upward = SamplingState(
-        SamplingPlan(plan.schedule.inverted(), plan.times.flip(0), conditional, 1.0, latent),
-        label="inversion",
-    )
-    yield upward
+    inverted = SamplingPlan(plan.schedule.inverted(), plan.times.flip(0), conditional, 1.0, latent)
+    yield (upward := SamplingState(inverted, label="inversion"))
     path = upward.latents[::-1]  # path[i] is where step i should start, and path[-1] is the latent
     plan = replace(plan, start=path[0], path=path[1:])
     if request.inversion == "null-text":

@@ -51,20 +51,11 @@ def tune(engine: Engine, states: Sequence[NullTextState]) -> None:
 
 def _optimised(unet: Denoiser, states: Sequence[NullTextState]) -> list[Tensor]:
     """A fresh Adam for each row, which stops on its own."""
-    columns = zip(
-        *(
-            (
-                state.latent,
-                state.plan.times[state.step],
-                state.table[state.step],
-                state.targets[state.step],
-                state.pairs[state.step][1:],
-            )
-            for state in states
-        ),
-        strict=True,
-    )
-    latents, times, table, targets, conditional = map(torch.stack, columns)
+    latents = torch.stack([state.latent for state in states])
+    times = torch.stack([state.plan.times[state.step] for state in states])
+    table = torch.stack([state.table[state.step] for state in states])
+    targets = torch.stack([state.targets[state.step] for state in states])
+    conditional = torch.stack([state.pairs[state.step][1:] for state in states])
     (conditional_outputs,) = unet(latents, times, conditional)
     tuned = [state.embedding.clone() for state in states]
     optimisers = [
@@ -78,9 +69,7 @@ def _optimised(unet: Denoiser, states: Sequence[NullTextState]) -> list[Tensor]:
             contexts = [states[row].condition(each) for row, each in zip(rows, embeddings, strict=True)]
             (outputs,) = unet(latents[rows], times[rows], torch.stack(contexts)[:, None])
             pairs = torch.cat([outputs, conditional_outputs[rows]], 1)
-            pairs = torch.stack(
-                [states[row].plan.rescaled(pair) for row, pair in zip(rows, pairs, strict=True)]
-            )
+            pairs = torch.stack([states[row].plan.rescaled(pairs[k]) for k, row in enumerate(rows)])
             following, _, _ = guided_update.reference(latents[rows], pairs, table[rows])
             losses = (following - targets[rows]).square().mean((1, 2, 3))
             (slopes,) = torch.autograd.grad(losses.sum(), outputs)
@@ -90,11 +79,8 @@ def _optimised(unet: Denoiser, states: Sequence[NullTextState]) -> list[Tensor]:
         for row, gradient in zip(rows, gradients * sizes.view(-1, 1, 1), strict=True):
             tuned[row].grad = gradient
             optimisers[row].step()
-        rows = [
-            row
-            for row, loss in zip(rows, losses.tolist(), strict=True)
-            if loss >= 1e-5 + 2e-5 * states[row].progress
-        ]
+        loss_of = dict(zip(rows, losses.tolist(), strict=True))
+        rows = [row for row in rows if loss_of[row] >= 1e-5 + 2e-5 * states[row].progress]
         if not rows:
             break
     return tuned

@@ -78,9 +78,8 @@ class Pibg:
 
         if state.flagged(image):
             return Round(None)
-        proposal = yield from state.analyze(
-            crop.lay_back(image, self.region.cpu().numpy()) if crop else image
-        )
+        whole = crop.lay_back(image, self.region.cpu().numpy()) if crop else image
+        proposal = yield from state.analyze(whole)
         return replace(proposal, masks=masks.cpu().numpy(), box=crop.box if crop else None)
 
 

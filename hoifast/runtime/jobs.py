@@ -10,12 +10,12 @@ from hoifast.imaging.composite import Composite
 from hoifast.imaging.edit import Edit
 from hoifast.imaging.masks import broken_part
 from hoifast.imaging.reading import ImageSource, read_photo
-from hoifast.methods import iir
+from hoifast.methods import tasks
 from hoifast.methods.gecho import Canvas, Inpainting
-from hoifast.methods.iir import Drafts
 from hoifast.methods.job import Job, Postprocess
 from hoifast.methods.job_state import JobState
 from hoifast.methods.repair import NO_JUDGES, Judges, RepairState, Score
+from hoifast.methods.tasks import Drafts
 from hoifast.perception.findings import find
 from hoifast.repairing.loop import regions_to_try
 from hoifast.repairing.records import Critic
@@ -59,7 +59,7 @@ def generate(
         state = RepairState(
             loaded.model.with_tensors(tensors), request, loaded.safety, models.perceiver, judges
         )
-        steps = iir.generate(state, (width, height), loaded.photo_sizes, {} if drafts is None else drafts)
+        steps = tasks.generate(state, (width, height), loaded.photo_sizes, {} if drafts is None else drafts)
         return (yield from _with_result(loaded, "generate", state, steps))
 
     batch_size = min((plain.max_batch_size(size) for _, size in sized), default=1)
@@ -118,7 +118,7 @@ def refine(
     state = RepairState(model, request, loaded.photo_safety(), models.perceiver, judges)
     state.judges = replace(judges, regions=regions)  # boxes are stored, so they get no note
     models.load_perception(request.guidance.parts if request.rounds else ())
-    steps = iir.refine(state, Composite(photo), loaded.photo_sizes, has_prompt=has_prompt)
+    steps = tasks.refine(state, Composite(photo), loaded.photo_sizes, has_prompt=has_prompt)
     return JobGroup([loaded.engine], [_with_result(loaded, "refine", state, steps)], loaded.max_batch_size())
 
 
