@@ -49,6 +49,8 @@ class RepairNode:
         options["size"] = options["size"] or (512 if is_small else 1024)
         if (masks := options.pop("mask", None)) is not None:
             masks = F.interpolate(marked(masks), image.shape[1:3], mode="nearest-exact")[:, 0]
+            if len(image) == 1:  # a detector node may give one mask for each thing that it found
+                masks = masks.any(0, keepdim=True)
             masks = one_each(255 * masks, len(image), "mask")
 
         best = image.expand(-1, -1, -1, max(3, image.shape[-1])).cpu().clone()
@@ -61,7 +63,8 @@ class RepairNode:
             result = hoifast.repair(fromarray(source.numpy()), painter, critic, strength=denoise, **options)
             changed[k] = _tensor(result.mask)[0] > 0  # the other pixels keep more than their 8 bits
             best[k, ..., :3][changed[k]] = _tensor(result.image)[0, changed[k]].to(best.dtype)
-            lines.append(result.summary)
+            skipped = f". Too many crops to try: {', '.join(result.skipped)}" if result.skipped else ""
+            lines.append(result.summary + skipped)
             for a, attempt in enumerate(result.attempts):
                 wholes = (result.choose(a, c).image for c in range(len(attempt.candidates)))
                 repaints += [_tensor(whole if uncropped else whole.crop(attempt.box)) for whole in wholes]

@@ -12,6 +12,7 @@ from PIL import Image
 from torchvision.transforms.functional import gaussian_blur
 
 import hoifast
+from hoifast.repairing.records import MAX_REPAINTS
 from tests.comfyui import stand_in
 from tests.comfyui.helpers import FIXED, MINI, PHOTO, SIDE, example, fixed_maps, plain_latent, write_models
 from tests.comfyui.stand_in import Model, Vae, conditioning
@@ -180,6 +181,21 @@ def test_repair_keeps_every_bit_outside_the_mask(package, repair, height, width,
     assert torch.equal(best[..., 3:], image[..., 3:])
     assert torch.equal(changed > 0, (best != image).any(-1)) and changed[1].any()
     assert len(candidates) == 1 and "the mask is empty" in summary.splitlines()[0]
+
+
+def test_repair_of_one_picture_joins_a_detectors_masks(package, repair, monkeypatch):
+    monkeypatch.setattr(package.repair.Painter, "__call__", _paint_it_red)
+    masks = torch.cat([box(10, 10, 40, 40), box(70, 80, 100, 120)])
+    changed = repair(photo(), mask=masks)[1]
+    assert all((changed * mask).any() for mask in masks) and not changed[0, masks.sum(0) == 0].any()
+    assert "the mask is empty" in repair(photo(), mask=masks[:0])[3]
+
+
+def test_repair_names_what_it_did_not_try(package, repair, monkeypatch):
+    monkeypatch.setattr(package.repair.Painter, "__call__", _paint_it_red)
+    regions = [hoifast.Region(f"spot {k}", (8 * k, 0, 8 * k + 8, 8)) for k in range(MAX_REPAINTS + 1)]
+    monkeypatch.setattr(hoifast.PoseCritic, "regions", lambda self, picture: regions)
+    assert repair(photo(), candidates=1)[3].endswith(f"Too many crops to try: spot {MAX_REPAINTS}")
 
 
 def _paint_it_red(painter, picture, mask, box, seeds, strengths):
