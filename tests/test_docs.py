@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import hoifast
 from hoifast import InpaintRequest, Pipeline, Request
 from hoifast.cli import main
+from hoifast.loading.bundle import MINI
 from hoifast.pipeline import InpaintCallOptions, RefineCallOptions
 
 ROOT = Path(__file__).parent.parent
@@ -20,6 +21,7 @@ MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
 STUDIES = "mini.md", "results.md"  # their commands take many minutes
 OTHER_PROGRAMS_OPTIONS = {"--hoi_data_root", "--hoi_type", "--syn_model", "--hoi_path"}
+OTHER_PROGRAMS_NAMES = {"inference2.py", "TORCH_HOME", "CUDAARCHS"}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -122,6 +124,30 @@ def test_the_python_reference_names_every_public_name_and_argument():
     public |= {name for call in calls.values() for name in inspect.signature(call).parameters}
     quoted = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs/python.md")))
     assert public - set(re.findall(r"\w+", quoted)) == {"self", "options"}
+
+
+@each_page(MANUAL)
+def test_the_constants_and_source_files_that_a_page_names_exist(page):
+    folders = "hoifast", "engines", "kernels", "comfyui", "examples", "tools", "tests"
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    words = set(re.findall(r"\w+", " ".join(map(read, [*files, ROOT / "setup.py"]))))
+    assert set(re.findall(r"`([A-Z]+(?:_[A-Z]+)+|[A-Z]{5,})`", prose(page))) - words <= OTHER_PROGRAMS_NAMES
+    for name in set(re.findall(r"`([\w/]+\.py)`", prose(page))) - OTHER_PROGRAMS_NAMES:
+        assert any(file.match(name) for file in files), name
+
+
+def test_the_example_of_a_painter_runs_with_mini_in_place_of_its_models():
+    (code,) = (code for _, code in FENCE.findall(read(ROOT / "docs/repair.md")) if "def painter" in code)
+    for old, new in {
+        '"my-checkpoint"': 'MINI / "generate"',
+        '"photo.jpg"': 'ROOT / "examples/spare-arm.png"',
+        "PoseCritic(), size=512": 'PoseCritic(MINI / "segmenter.onnx", MINI / "pose.onnx"), size=128',
+        "partial(sd, ": "partial(partial(sd, num_inference_steps=4), ",
+    }.items():
+        assert old in code
+        code = code.replace(old, new)
+    exec(code, names := {"hoifast": hoifast, "MINI": MINI, "ROOT": ROOT})
+    assert any(each.patch for attempt in names["repaired"].attempts for each in attempt.candidates)
 
 
 @each_page([page for page in MANUAL if page.name not in STUDIES and any(examples(page))])
