@@ -31,6 +31,7 @@ def pytest_addoption(parser):
     add("--benchmark-cases", metavar="NAMES", help="Engines and baselines, such as triton,tuned-compiled.")
     add("--benchmark-dtype", choices=["fp32", "bf16", "fp16"], help="The precision of both sides.")
     add("--benchmark-steps", type=int, help="Denoising steps: by default 50 on a GPU and 10 on a CPU.")
+    add("--benchmark-size", type=int, metavar="PIXELS", help="The SD 1.5 images' side: 512, or 128 if small.")
     add("--benchmark-repeats", type=int, help="Turns of each whole job.")
     add("--benchmark-table", type=Path, metavar="FILE", help="Also write the table's rows there, as JSON.")
     add("--benchmark-models", type=Path, metavar="DIR", help="Keep the random models here, and reuse them.")
