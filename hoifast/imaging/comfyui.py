@@ -39,8 +39,9 @@ class Graph:
         samplers = sorted(set().union(*map(self._first_samplers, savers or self.nodes)))
         if len({self._prompt(name, "positive") for name in samplers}) != 1:
             raise Unreadable  # nothing says which of them made this picture
-        first = samplers[0]
-        return self._prompt(first, "positive"), self._prompt(first, "negative"), self._settings(first)
+        prompt, negative = (self._prompt(samplers[0], side) for side in _SIDES)
+        negative = "" if negative == prompt else negative  # as in an edit that is guided toward its picture
+        return prompt, negative, self._settings(samplers[0])
 
     def _inputs(self, name: str) -> dict[str, Any]:
         inputs = self.nodes[name]["inputs"]

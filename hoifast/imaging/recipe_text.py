@@ -27,11 +27,13 @@ _POSITION = re.compile(  # its name, and the numbers after it
 )
 # PNG's standard keywords, the copies of EXIF fields that converters make, and Pillow's note on a TIFF.
 _SHARED_NAME = re.compile(
-    r"^(title|author|description|disclaimer|warning|source|label|compression)$|:|comment|caption|keywords|date"
-    r"|time|gps|geo|location|position|place|city|country|address|itude|camera|lens|serial|owner|exif"
+    r"^(title|author|description|disclaimer|warning|source|label|compression|lat|long?|lng|alt)$|:|comment"
+    r"|caption|keywords|date|time|camera|lens|serial|owner|exif"
+    r"|gps|geo|location|position|place|city|country|address|itude|coord|lat.?(lon|lng)"
     rf"|(?-i:^({'|'.join(ExifTags.Base.__members__)}|ISO)$)",
     re.IGNORECASE,
 )
+_NOVELAI_NAMES = "Title", "Description", "Software", "Source", "Generation time", "Comment"
 TEXT_KINDS = b"tEXt", b"zTXt", b"iTXt"
 _XMP, _HEX = "XML:com.adobe.xmp", "Raw profile type"
 _TAGS = ("UserComment", "ImageDescription", "Make", "Model", "MakerNote", "XPComment", "Copyright")
@@ -69,13 +71,13 @@ def by_name(chunks: list[tuple[bytes, bytes]]) -> dict[str, tuple[bytes, bytes]]
 
 def recipe_chunks(image: Image.Image) -> dict[str, str]:
     """By the name of the PNG chunk that a result keeps it in."""
-    is_novelai = image.info.get("Software") == "NovelAI"  # it uses the standard keywords
+    own_names = _NOVELAI_NAMES if image.info.get("Software") == "NovelAI" else ()
     chunks = {
         name: text
         for name, text in image.info.items()
         if isinstance(name, str) and isinstance(text, str) and re.fullmatch(r"[ -~¡-ÿ]{1,79}", name)
         if not name.startswith((_XMP, _HEX))
-        if is_novelai or not _SHARED_NAME.search(name) or RECIPE_WORDS.search(text)
+        if name in own_names or not _SHARED_NAME.search(name) or RECIPE_WORDS.search(text)
     }
     was_compressed = any(isinstance(image.info.get(name), Compressed) for name in (_XMP, f"{_HEX} exif"))
     for text, size in _embedded(image):

@@ -114,6 +114,11 @@ def test_a_graphs_prompt_is_followed_or_left_unread(changes, prompt):
     assert prompts_of(prompt=GRAPH | changes) == (prompt and (prompt, "blurry"))
 
 
+def test_a_prompt_that_is_wired_to_both_sides_is_no_negative_one():
+    sampler = node("KSampler", positive=["4", 0], negative=["4", 0], latent_image=["7", 0])
+    assert prompts_of(prompt=GRAPH | {"2": sampler}) == (PROMPT, "")
+
+
 def test_a_graph_gives_its_models_and_leaves_out_the_prompts_of_areas():
     recipe = recipe_of(
         prompt=GRAPH
