@@ -38,7 +38,14 @@ def test_a_folder_is_reviewed_by_keyboard_and_on_a_phone(page, stand_in):
         written = Image.open("out/a-refined.png").getpixel((62, 59))  # where the two regions overlap
         np.testing.assert_allclose(page.locator("#photo").evaluate(read), written, atol=8)
 
+        tile = page.locator(".tiles canvas").first
+        width = tile.bounding_box()["width"]
+        page.keyboard.press("z")
+        assert tile.bounding_box()["width"] > 2 * width
+        page.keyboard.press("z")
+
         page.keyboard.press("ArrowRight")
+        expect(page.get_by_role("status")).to_be_empty()
         expect(title).to_have_text("2 of 3 · b-refined.png · repaired")
         expect(page.locator("#review")).to_have_attribute("aria-busy", "false")
         press(page, "u")

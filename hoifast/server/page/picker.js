@@ -1,6 +1,6 @@
 // Each region enlarged, with the original and its candidates. A choice is a number: 0 is the original.
 
-const TILE = 384; // pixels of a tile's longer side
+const TILE = 512; // pixels of a tile's longer side
 
 async function decoded(src) {
   const image = element("img", { src });

@@ -44,6 +44,7 @@ async function go(index) {
   $("review").hidden = Boolean(error);
   if (error) return complain(error);
   if (wasHidden) $("error").textContent = ""; // any other error, such as a failed save, must still be read
+  if (!unsaved && !repainting) $("status").textContent = ""; // it spoke of another picture
   shown = picture;
   controls.prompt.value = picture.prompt;
   $("before").ariaPressed = false;
@@ -140,7 +141,7 @@ async function repaint(target) {
   repainting = true;
   $("bar").hidden = false;
   $("error").textContent = "";
-  $("status").textContent = "Repainting…";
+  $("status").textContent = "Repainting… The first time, the model must load.";
   try {
     const fields = { ...target, prompt: prompt.value, ...(strength.value && { strength: strength.value }) };
     const answer = await (await call(`pictures/${picture.id}/candidates`, { method: "POST", ...asForm(fields) })).json();
@@ -161,7 +162,7 @@ async function repaint(target) {
 
 // Keys, clicks and touches.
 
-const KEYS = { arrowleft: "previous", arrowright: "next", u: "undo-choice", p: "paint", b: "before" };
+const KEYS = { arrowleft: "previous", arrowright: "next", u: "undo-choice", p: "paint", b: "before", z: "zoom" };
 addEventListener("keydown", (event) => {
   if (!isShortcut(event)) return;
   const key = event.key.toLowerCase();
@@ -179,6 +180,10 @@ $("paint").onclick = () => setPainting($("canvas").hidden);
 $("before").onclick = () => {
   $("before").ariaPressed = $("before").ariaPressed !== "true";
   if (shown) draw();
+};
+$("zoom").onclick = () => {
+  $("zoom").ariaPressed = $("zoom").ariaPressed !== "true";
+  if (picker.rows.length) picker.select(picker.active, { scroll: true });
 };
 controls.prompt.oninput = () => shown && (shown.prompt = controls.prompt.value);
 $("form").onsubmit = async (event) => {
