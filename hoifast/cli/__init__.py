@@ -25,6 +25,9 @@ from hoifast.cli.train import train
 from hoifast.errors import HoifastError, InputError, spelled
 from hoifast.files import with_remedy
 
+PICTURE_COMMANDS = generate, refine, review, inpaint
+OTHER_COMMANDS = train, sample, evaluate, synthesize, serve, fetch, engines, doctor
+
 
 class Refusal(click.ClickException):
     exit_code = 2
@@ -67,7 +70,11 @@ def _signals_as_interrupts() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=Commands,
+    commands=[*PICTURE_COMMANDS, *OTHER_COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__, prog_name="hoifast")
 @click.pass_context
 def main(context: click.Context) -> None:
@@ -76,20 +83,3 @@ def main(context: click.Context) -> None:
     # all halves the speed of small networks on an idle one.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     context.with_resource(_signals_as_interrupts())
-
-
-for command in (
-    generate,
-    refine,
-    review,
-    inpaint,
-    train,
-    sample,
-    evaluate,
-    synthesize,
-    serve,
-    fetch,
-    engines,
-    doctor,
-):
-    main.add_command(command)

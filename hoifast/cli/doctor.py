@@ -45,7 +45,8 @@ def examine(device_name: str) -> dict[str, dict[str, Any]]:
         engines["auto"] += ", or on x86 openvino for a full-size model"
     for name in get_args(EngineName)[1:]:
         try:
-            backend = selection.choose_backend(name, find_device(device_name, name))
+            own_device = find_device(device_name, name) if name in selection.CPU_ENGINES else device
+            backend = selection.choose_backend(name, own_device)
             engines[name] = f"available, on {backend.library}" if hasattr(backend, "library") else "available"
         except EngineError as error:
             engines[name] = str(error)

@@ -17,7 +17,7 @@ from hoifast.request import InversionName, MethodName, Request
 MAX_IMAGES = 100_000
 
 
-@click.command(short_help="Make a picture, and repair its weak limbs, hands and grips.")
+@click.command(short_help="Make a picture, and repair its limbs.")
 @click.argument("prompt", required=False)
 @click.option(
     "--prompts", "prompts_file", metavar="FILE", help="A UTF-8 file with one prompt a line; - is stdin."
@@ -51,7 +51,7 @@ def generate(
     batch_size: int | None,
     **options: Any,
 ) -> None:
-    """Make a picture of PROMPT, then repair its weak limbs, hands and grips."""
+    """Make a picture of PROMPT, then repaint its limbs, and keep only what is clearly better."""
     stored = None
     if picture is not None:
         from hoifast.imaging.repeat import read_request
@@ -81,13 +81,7 @@ def generate(
             is_first = is_repeat and result.seed == requests[0].seed
             yield compared(result, Path(str(picture)).expanduser()) if is_first else result
 
-    run(
-        work,
-        requests,
-        other_inputs=filter(None, (prompts_file, picture)),
-        task="generate",
-        **settings,
-    )
+    run(work, requests, task="generate", other_inputs=(prompts_file, picture), **settings)
 
 
 def read_prompts(name: str) -> list[str]:

@@ -59,6 +59,6 @@ def inpaint(
         requests,
         task="inpaint",
         photo=Path(image),
-        other_inputs=filter(None, (mask, object_mask)),
+        other_inputs=(mask, object_mask),
         **settings,
     )

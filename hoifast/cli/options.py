@@ -162,7 +162,7 @@ _loading_options = together(
     ),
     choice("--engine", EngineName, "What runs the networks."),
     click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),
-    choice("--dtype", DtypeName, "auto is fp16 on a GPU and fp32 on a CPU."),
+    choice("--dtype", DtypeName, "auto is fp16 on a GPU; on a CPU fp32, or its bf16 for a large model."),
     click.option(
         "--safety-checker/--no-safety-checker", default=True, help="Withhold flagged images.  [default: on]"
     ),
@@ -239,7 +239,11 @@ guidance_options = together(
     request_option(Request, "rounds", int, "3; 1 for --preset released"),
     request_option(Request, "min_gain", float),
     request_option(Request, "preset", PresetName),
-    click.option("--parts", metavar="body,hands,animal", help="Whose joints are repaired.  [default: body]"),
+    click.option(
+        "--parts",
+        metavar="body,hands,animal",
+        help="What is repaired. Hands are off by default, since each costs its own crop.  [default: body]",
+    ),
     click.option(
         "--set",
         "guidance",

@@ -44,7 +44,7 @@ class Output:
     """A file that the user named is replaced, unless it is an input. No other file ever is."""
 
     def __init__(
-        self, output: str, *, images: int, keep_all: bool, explain: bool, inputs: Iterable[str | Path]
+        self, output: str, *, images: int, keep_all: bool, explain: bool, inputs: Iterable[str | Path | None]
     ) -> None:
         path = Path(output).expanduser()
         self.keep_all, self.explain = keep_all, explain
@@ -55,7 +55,7 @@ class Output:
         self.named = is_file and images == 1
         if is_file:
             png.check_name(path)
-        existing = [given for name in inputs if (given := Path(name).expanduser()).exists()]
+        existing = [given for name in inputs if name and (given := Path(name).expanduser()).exists()]
         for target in self.files(path, MAX_ROUNDS) if self.named else []:
             if target.exists() and any(target.samefile(given) for given in existing):
                 raise InputError(f"{target} is an input, and would be overwritten: give -o another name")

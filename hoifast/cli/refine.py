@@ -14,7 +14,7 @@ from hoifast.files import absolute
 from hoifast.request import MaskArea, MethodName, Request
 
 
-@click.command(short_help="Repair the limbs, hands and grips in pictures, or in folders of them.")
+@click.command(short_help="Repair the limbs in pictures, or in folders of them.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--prompt", help="What the pictures show.  [default: each one's own, else what is detected]")
 @click.option("--mask", metavar="FILE", help="What is broken: where it is white, or transparent.")
@@ -36,6 +36,8 @@ def refine(
     paths: Sequence[str], prompt: str | None, mask: str | None, regions: str | None, **options: Any
 ) -> None:
     """Repair each picture that a PATH names, or that lies in that folder.
+
+    Each limb in view is repainted, and only what is clearly better is kept.
 
     A last argument that is no file and has no picture's suffix is the prompt.
     """
@@ -59,7 +61,7 @@ def refine(
         broken_part(read_photo(paths[0]), request, mask)  # or a refusal, before any model loads
     elif mask or request.boxes:
         raise InputError("--mask and --box mark one picture: give that file alone")
-    files = Output(images=1 if is_single else 2, inputs=[*paths, *filter(None, [mask])], **where)
+    files = Output(images=1 if is_single else 2, inputs=[*paths, mask], **where)
     if files.file and not is_single:
         raise InputError("a run over several pictures writes into a folder, so -o should be one too")
     folder = RefinedFolder(files.folder)

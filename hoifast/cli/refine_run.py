@@ -25,7 +25,7 @@ from hoifast.loading.spec import ModelSpec
 from hoifast.request import Request
 from hoifast.result import Result
 from hoifast.review.candidates import Candidates
-from hoifast.review.folder import STORE, RefinedFolder, outcome_of
+from hoifast.review.folder import STORE, RefinedFolder, job_hash, outcome_of
 from hoifast_engines.digests import digest_of, file_digest
 
 if TYPE_CHECKING:
@@ -103,7 +103,15 @@ class RefineRun:
                 self.report.failed(InputError(f"{photo} cannot be read: {error.strerror}"))
             except InputError as error:
                 self.report.failed(error, str(photo))
-        done = sum(self._refine_missing(model | {"loras": each}, request, groups[each]) for each in groups)
+        done = 0
+        for loras, digests in groups.items():
+            try:
+                done += self._refine_missing(model | {"loras": loras}, request, digests)
+            except InputError as error:
+                if loras == tuple(model["loras"]):  # so no picture's own LoRA is to blame
+                    raise
+                for photo in digests:
+                    self.report.failed(error, str(photo))
 
         say, total = self.report.shown.say, len(self.photos)
         if done:
@@ -122,8 +130,8 @@ class RefineRun:
         asked = self.prompt, request.model_dump(mode="json", exclude_defaults=True), models
         asked_in_version_3 = self._asked_in_version_3(request, models)
         for photo, digest in digests.items():
-            hashes = [digest_of([photo.name, digest, each])[:16] for each in (asked, asked_in_version_3)]
-            jobs[photo] = job = next(filter(self._is_done, hashes), hashes[0])
+            old = digest_of([photo.name, digest, asked_in_version_3])[:16]
+            jobs[photo] = job = old if self._is_done(old) else job_hash(photo, digest, asked)
             if self._is_done(job):
                 self.tally[outcome_of(self.folder.files[result := self.folder.results[job]])] += 1
                 self.report.shown.say(f"{photo.name}: done already, as {result}.")

@@ -19,7 +19,7 @@ from hoifast.server import MODULES
 
 @click.command(short_help="Look through a folder that refine wrote, and choose among the candidates.")
 @click.argument("folder")
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: a free one]")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="To listen on.  [default: a free one]")
 @click.option("--open/--no-open", "opens", default=True, help="Open the page in a browser.  [default: on]")
 @shared.model_options
 def review(folder: str, port: int, opens: bool, **options: Any) -> None:

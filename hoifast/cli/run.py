@@ -82,7 +82,7 @@ def run(
     as_json: bool,
     keep_all: bool = False,
     photo: Path | None = None,
-    other_inputs: Iterable[str] = (),
+    other_inputs: Iterable[str | None] = (),
     lora_dir: str | None = None,
     **model: Any,
 ) -> None:
@@ -91,7 +91,7 @@ def run(
 
     if lora_dir is not None:
         model["loras"] = with_named_loras(requests, model["loras"], lora_dir)
-    inputs: list[str | Path] = [*other_inputs, *filter(None, [photo])]
+    inputs = [*other_inputs, photo]
     files = Output(output, images=len(requests), keep_all=keep_all, explain=explain, inputs=inputs)
     with display(len(requests)) as shown, load_pipeline(task=task, **model) as pipeline:
         report = Report(shown, as_json)

@@ -128,7 +128,7 @@ def revised(image: Image.Image, **changes: Any) -> bytes:
     settings = read_settings(image)
     if "job_hash" in changes:
         changes["origin"] = settings.origin.model_copy(update={"job_hash": changes.pop("job_hash")})
-    settings = settings.model_copy(update=changes)
+    settings = settings.model_copy(update={"version": VERSION, **changes})
     return _encoded(image, read_chunks(image) | {KEY: settings.model_dump_json()})
 
 

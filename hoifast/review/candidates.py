@@ -140,13 +140,14 @@ class Candidates(BaseModel):
             source.paste(_decoded(each.picture, source.mode, each.box), each.box[:2])
         return source
 
+    def rendered(self, source: Image.Image, choices: Sequence[int]) -> Image.Image:
+        return Composite(source, tuple(each.patch() for each in self.chosen(choices))).render()
+
     def encoded(self, source: Image.Image, choices: Sequence[int]) -> bytes:
         """The result's PNG with `choices`. With the repair's own, it is the file that the repair wrote."""
-        image = Composite(source, tuple(each.patch() for each in self.chosen(choices))).render()
         complete = self.completed(choices)
-        return png.revised(
-            image, version=png.VERSION, choices=() if complete == self.completed(()) else tuple(complete)
-        )
+        stored = () if complete == self.completed(()) else tuple(complete)
+        return png.revised(self.rendered(source, choices), choices=stored)
 
 
 def parse(kind: type[M], text: bytes, name: str) -> M:

@@ -48,37 +48,44 @@ class RefinedFolder:
     @cached_property
     def results(self) -> dict[str, Path]:
         """Where each job's result is, or was if only its rounds or its explanation are left."""
-        by_rank = sorted(self.files, key=lambda file: (not TAG.search(file.stem), "-refined" in file.stem))
-        return {self.files[file].origin.job_hash or file.name: untagged(file) for file in by_rank}
+
+        def rank(file: Path) -> tuple[bool, bool, int]:
+            """Highest for the result itself, and lower for a copy of it."""
+            return not TAG.search(file.stem), "-refined" in file.stem, -len(file.name)
+
+        files = sorted(self.files, key=rank)
+        return {self.files[file].origin.job_hash or file.name: untagged(file) for file in files}
 
     def made(self, file: Path) -> bool:
         """The explanations of release 0.3.0 hold no settings, and are known by their results."""
         own = self.path / file.name
-        return (
-            own in self.files or untagged(own) in self.files
-        ) and file.parent.resolve() == self.path.resolve()
+        is_result = own in self.files or untagged(own) in self.files
+        return is_result and file.parent.resolve() == self.path.resolve()
 
     def current(self) -> dict[Path, Run | None]:
-        """Each source's result of the latest run that has one, and the results that no run lists."""
+        """Each source's latest result, with its run if one is recorded.
+
+        A source is the same one if it has the same path, or the same name and content.
+        """
         runs = [parse(Run, file.read_bytes(), str(file)) for file in self.store.glob("run-*.json")]
+        runs.sort(key=lambda run: run.started)
         present = {job: file for job, file in self.results.items() if file in self.files}
-        latest = {
-            source: (present[job], run)
-            for run in sorted(runs, key=lambda run: run.started)
-            for source, job in run.jobs.items()
-            if job in present
-        }
-        listed = {job for run in runs for job in run.jobs.values()}
-        unlisted: dict[Path, Run | None] = {file: None for job, file in present.items() if job not in listed}
-        return dict(sorted((unlisted | dict(latest.values())).items()))
+        listed = [(path, job, run) for run in runs for path, job in run.jobs.items() if job in present]
+        by_path = {path: job for path, job, _ in listed}
+        run_of = {job: run for _, job, run in listed}
+        jobs = [job for job in present if job not in run_of]
+        jobs += [job for path, job, _ in listed if by_path[path] == job]
+        by_content = {job.partition("/")[0]: job for job in jobs}
+        return dict(sorted({present[job]: run_of.get(job) for job in by_content.values()}.items()))
 
     def begin(self, spec: ModelSpec, jobs: Mapping[Path, str]) -> None:
-        """Makes these jobs' results the current ones. A folder with nothing to choose from gets no store."""
+        """Makes these jobs' results the current ones. There is no store while the PNGs alone say enough."""
         models = {name: getattr(spec, name) for name in OPTIONS}
         models["loras"] = [astuple(lora) for lora in spec.loras]
         by_source = {digest_of(str(source.resolve()))[:16]: job for source, job in jobs.items()}
         self._unrecorded = Run(models=models, jobs=by_source)
-        if self.store.exists() or self.results.keys() - jobs.values():
+        has_own_files = spec.loras or spec.embeddings or any(isinstance(x, Path) for x in models.values())
+        if has_own_files or self.store.exists() or self.results.keys() - jobs.values():
             self._record()
 
     def candidates(self, job: str | None) -> Candidates | None:
@@ -91,10 +98,8 @@ class RefinedFolder:
 
     def _record(self) -> None:
         if run := self._unrecorded:
-            write_file(
-                self.store / f"run-{digest_of(run.jobs)[:16]}.json",
-                json.dumps(run.model_dump(), default=str).encode(),
-            )
+            text = json.dumps(run.model_dump(), default=str)  # pydantic refuses a path that is not Unicode
+            write_file(self.store / f"run-{digest_of(run.jobs)[:16]}.json", text.encode())
         self._unrecorded = None
 
     def _candidates_file(self, job: str | None) -> Path:
@@ -103,14 +108,16 @@ class RefinedFolder:
 
 def refined(file: Path) -> Settings | None:
     """The settings of a file whose last step was `refine`. A link may lead anywhere, so it has none."""
-    with suppress(InputError):
-        if (
-            file.is_file()
-            and not file.is_symlink()
-            and (settings := read_settings(file)).origin.task == "refine"
-        ):
-            return settings
+    if file.is_file() and not file.is_symlink():
+        with suppress(InputError):
+            if (settings := read_settings(file)).origin.task == "refine":
+                return settings
     return None
+
+
+def job_hash(source: Path, digest: str, asked: object) -> str:
+    """Before its slash it depends on the source alone, so a source's results can be told from the PNGs."""
+    return f"{digest_of([source.name, digest])[:12]}/{digest_of([source.name, digest, asked])[:16]}"
 
 
 def outcome_of(settings: Settings) -> str:

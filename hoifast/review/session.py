@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from PIL import ImageChops, ImageStat
 
 from hoifast.errors import InputError
 from hoifast.files import write_file
@@ -18,6 +19,7 @@ from hoifast.review.candidates import Candidates, RegionCandidates
 from hoifast.review.folder import RefinedFolder, Run, outcome_of, refined
 from hoifast_engines.digests import digest_of, file_digest
 
+ROUNDING = 2  # the levels by which another release of Pillow may lay a patch differently
 # Gives the pipeline for a result, from its run, if that is known, its settings and its file.
 Load = Callable[[Run | None, png.Settings, Path], Any]
 
@@ -49,16 +51,20 @@ class Review:
 
     def choose(self, key: str, choices: Sequence[int]) -> None:
         with self._writing():
-            file, settings, candidates, _ = self._read(key)
-            source = candidates.source(read_photo(file))
+            file, settings, candidates, earlier = self._read(key)
+            source = candidates.source(result := read_photo(file))
+            gaps = ImageChops.difference(candidates.rendered(source, earlier), result)
+            if any(most > ROUNDING for _, most in ImageStat.Stat(gaps).extrema):
+                raise InputError(
+                    f"{file.name} was edited after the repair, and a choice would undo that: "
+                    "refine it as a new picture"
+                )
             if candidates.cover(source, choices):
                 self.folder.keep(str(settings.origin.job_hash), candidates)
             write_file(file, candidates.encoded(source, choices))
 
-    def repaint(
-        self, key: str, region: int | None, mask: ImageSource | None, **options: Any
-    ) -> dict[str, Any]:
-        """Adds candidates to a region, or a region for `mask`. `options` change the picture's request."""
+    def repaint(self, key: str, region: int | None, mask: ImageSource | None, **options: Any) -> list[str]:
+        """Adds candidates to a region, or a region for `mask`, and returns the warnings."""
         file, settings, candidates, _ = self._read(key)
         source = candidates.source(read_photo(file))
         if mask is not None:
@@ -77,7 +83,7 @@ class Review:
         if found is None or not found.regions[0].candidates:
             raise InputError("the safety checker flagged every repaint: try another prompt")
         self._add(key, None if mask is not None else region, found.regions[0])
-        return self.show(key) | {"warnings": [each for each in result.warnings if each != NOT_STORED]}
+        return [each for each in result.warnings if each != NOT_STORED]
 
     def _add(self, key: str, region: int | None, new: RegionCandidates) -> None:
         """The original stays chosen, so the result's pixels do not change."""
@@ -86,7 +92,7 @@ class Review:
             job = settings.origin.job_hash or file_digest(file)[:16]
             has_lost_candidates = settings.choices and not candidates.regions
             if has_lost_candidates or not settings.origin.job_hash:
-                write_file(file, png.revised(read_photo(file), version=png.VERSION, job_hash=job, choices=()))
+                write_file(file, png.revised(read_photo(file), job_hash=job, choices=()))
             for each in new.candidates:
                 each.verdict = "suggested" if each.verdict == "chosen" else each.verdict
             if region is None:

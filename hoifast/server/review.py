@@ -1,16 +1,16 @@
 """What the page's picker calls: on a folder of results, or on a result that the page itself holds."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from fastapi import Body, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, Json, ValidationError
+from pydantic import Json
 
 from hoifast.boxes import area
 from hoifast.errors import HoifastError, InputError, Option, spelled
 from hoifast.imaging.reading import read_photo
-from hoifast.request import refusal
+from hoifast.request import Options
 from hoifast.review.candidates import Candidates, parse
 from hoifast.review.session import Review
 from hoifast.server.access import Access
@@ -23,22 +23,13 @@ from hoifast.server.reading import read_form
 MAX_PATCHES = 256
 
 
-class Form(BaseModel, arbitrary_types_allowed=True):
-    @classmethod
-    def of(cls, fields: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise refusal(error) from None
-
-
-class Choice(Form):
+class Choice(Options, arbitrary_types_allowed=True):
     image: File
     candidates: File
     choices: Json[list[int]]
 
 
-class Repaint(Form):
+class Repaint(Options, arbitrary_types_allowed=True):
     region: int | None = None
     mask: File | None = None
     prompt: str
@@ -47,14 +38,13 @@ class Repaint(Form):
 
 def with_choices(fields: dict[str, Any], max_pixels: int) -> bytes:
     """A refinement's PNG with other choices. The server keeps nothing, so the caller sends all of it back."""
-    form = Choice.of(fields)
+    form = Choice(**fields)
     candidates = parse(Candidates, form.candidates.file.read(), "candidates")
     boxes = [each.box for each in candidates.covered] + [each.box for each in candidates.chosen(form.choices)]
     if len(boxes) > MAX_PATCHES or sum(map(area, boxes)) > 4 * max_pixels:
         raise InputError("the patches are over this server's limit: choose fewer")
-    return candidates.encoded(
-        candidates.source(read_photo(form.image.file, max_pixels=max_pixels)), form.choices
-    )
+    result = read_photo(form.image.file, max_pixels=max_pixels)
+    return candidates.encoded(candidates.source(result), form.choices)
 
 
 def build(review: Review, spell: Callable[[Option], str]) -> FastAPI:
@@ -82,9 +72,11 @@ def build(review: Review, spell: Callable[[Option], str]) -> FastAPI:
     @app.post("/pictures/{key}/candidates")
     async def repaint(key: str, http: Request) -> dict[str, Any]:
         async with read_form(http, Limits.max_upload_mb) as fields:
-            body = Repaint.of(fields)
+            body = Repaint(**fields)
             options = body.model_dump(include={"prompt", "strength"}, exclude_none=True)
             mask = body.mask.file if body.mask else None
-            return await run_in_threadpool(review.repaint, key, body.region, mask, **options)
+            warnings = await run_in_threadpool(review.repaint, key, body.region, mask, **options)
+        shown = await run_in_threadpool(review.show, key)
+        return shown | {"warnings": [spelled(each, spell) for each in warnings]}
 
     return app

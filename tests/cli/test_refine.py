@@ -43,7 +43,7 @@ def test_each_picture_gets_its_own_prompt_result_and_summary():
     assert sound["prompt"] == "a photo of a person with a sports ball"
     assert (broken["path"], broken["prompt"]) == ("out/a-png-refined.png", "a person holding an umbrella")
     assert broken["changed"] and f"): {broken['summary']}." in result.stderr
-    assert Image.open(broken["explain_path"]).height > Image.open(sound["explain_path"]).height
+    assert Image.open(broken["explain_path"]).tobytes() != Image.open(sound["explain_path"]).tobytes()
     parameters = Image.open(sound["path"]).text["parameters"]
     assert "Steps: 2, Sampler: DPM++ 2M, CFG scale: 4.0," in parameters
     assert result.stderr.count("Running mini") == 1

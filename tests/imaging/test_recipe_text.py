@@ -62,10 +62,13 @@ def some_file(rng, recipe):
     exif.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSLatitude] = (48.8584, 0, 0)
     exif.get_ifd(ExifTags.IFD.Exif).update({0xA431: "SN20471", COMMENT: b'{"ARInfo": "Baker Street"}'})
     for name, text in {
-        "Comment": "Baker Street",
+        "Author": "Baker Street",
+        "comment": "Baker Street",
         "Location": "Baker Street",
         "Model": "Canonikon",
         "exif:GPSLatitude": "48.8584",
+        rng.choice(["lat", "Lon", "latlng", "Coordinates"]): "48.8584",
+        "Software": rng.choice(["NovelAI", "Canonikon"]),
         "LensSerial": "SN20471",
         "Make": "Canonikon",
         "note": "GPS: 48.8584 N, 2.2945 E",
@@ -149,7 +152,9 @@ def test_revised_settings_add_no_step_and_can_be_changed_back():
         picked = png.revised(read_photo(first), choices=(2, 0), job_hash="abc")
         (settings,) = png.read_history(picked)
         assert (settings.choices, settings.origin.job_hash) == ((2, 0), "abc")
-        assert png.revised(read_photo(picked), choices=(), job_hash=SETTINGS.origin.job_hash) == first
+        assert settings.version == png.VERSION
+        as_before = {"version": SETTINGS.version, "choices": (), "job_hash": SETTINGS.origin.job_hash}
+        assert png.revised(read_photo(picked), **as_before) == first
 
 
 def test_settings_are_read_without_the_pixels_and_after_them():

@@ -17,6 +17,8 @@ from PIL.PngImagePlugin import PngInfo
 from hoifast import read_settings
 from hoifast.cli import main
 from hoifast.cli.options import flag
+from hoifast.imaging import png
+from hoifast.imaging.reading import read_photo
 from hoifast.review import folder, session
 from hoifast.review.session import Review
 from hoifast.server.review import build
@@ -101,7 +103,7 @@ def test_repaints_add_new_candidates_with_the_runs_model_and_change_no_pixel(run
     first, sources = RESULT.read_bytes(), contents("in")
     with reviewing(run) as (client, picture):
         assert len(run.loads) == 1
-        client.post(f"{picture}/candidates", data={"prompt": "", "region": 1}, files={"none": b""})
+        client.post(f"{picture}/candidates", files={"prompt": (None, ""), "region": (None, "1")})
         answer = client.post(
             f"{picture}/candidates", data={"prompt": ""}, files=spot((24, 20), (20, 0, 24, 5))
         )
@@ -111,6 +113,24 @@ def test_repaints_add_new_candidates_with_the_runs_model_and_change_no_pixel(run
         client.put(f"{picture}/choices", json=[0, 2, 1])
     changed = ImageChops.difference(Image.open(RESULT), Image.open(io.BytesIO(first))).getbbox()
     assert changed == pytest.approx((40, 0, 48, 10), abs=1) and contents("in") == sources
+
+
+def test_a_choice_undoes_no_edit_of_the_result_and_leaves_its_copy_alone(run):
+    shutil.copy(RESULT, copy := Path("out/a-refined_backup.png"))
+    first = copy.read_bytes()
+
+    def retouch(place):
+        (edited := read_photo(RESULT)).putpixel(place, (1, 2, 3))
+        RESULT.write_bytes(png.revised(edited))
+
+    with reviewing(run) as (client, picture):
+        retouch((47, 0))
+        assert client.put(f"{picture}/choices", json=[0, 1]).is_success
+        assert Image.open(RESULT).getpixel((47, 0)) == (1, 2, 3)
+        retouch((30, 30))  # in the leg
+        edited = RESULT.read_bytes()
+        assert "was edited after the repair" in refusal(client.put(f"{picture}/choices", json=[0, 0]), 422)
+    assert (RESULT.read_bytes(), copy.read_bytes()) == (edited, first)
 
 
 def test_a_flagged_candidate_is_not_kept(stand_in):

@@ -14,7 +14,7 @@ from PIL import Image, ImageChops
 from PIL.PngImagePlugin import PngInfo
 from safetensors.numpy import save_file
 
-from hoifast import read_settings
+from hoifast import InputError, read_settings
 from hoifast.cli import output
 from hoifast.review import folder
 from hoifast.review.folder import RefinedFolder
@@ -34,6 +34,11 @@ ODD_NAMES = [
 
 class Killed(BaseException):
     pass
+
+
+def find_no_regions(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in.critic, "regions", lambda _: [])
+    monkeypatch.setattr("hoifast.result.Result.repairs", ())  # the stand-in's scene has no joints to compare
 
 
 def records(result):
@@ -78,6 +83,28 @@ def test_odd_names_kills_and_other_options_leave_one_current_result_for_each_pic
     assert len(results) == 5 * len(set(seeds))
 
 
+@pytest.mark.parametrize("change", ["no regions", "moved", "edited"])
+def test_a_later_run_replaces_the_current_result(stand_in, monkeypatch, change):
+    noise("in/a.png")
+    if change == "no regions":
+        find_no_regions(stand_in, monkeypatch)
+    refine("in", "-o", "out")
+    source = Path("in").rename("moved") if change == "moved" else "in"
+    if change == "edited":
+        noise("in/a.png", 1)
+    refine(str(source), "-o", "out", "--seed", "1")
+    assert list(RefinedFolder(Path("out")).current()) == [Path("out/a-refined-2.png")]
+
+
+def test_a_run_with_no_candidates_still_remembers_its_own_model_files(stand_in, monkeypatch):
+    noise("in/a.png")
+    Path("pose.onnx").write_text("weights")
+    find_no_regions(stand_in, monkeypatch)
+    refine("in", "-o", "out", "--pose-model", "pose.onnx")
+    (run,) = RefinedFolder(Path("out")).current().values()
+    assert run.models["pose_model"] == str(Path("pose.onnx").absolute())
+
+
 def test_several_paths_are_all_pictures_and_a_last_argument_that_is_no_path_is_the_prompt():
     names = "in/a.png", "in/b.png", "more/b.png"
     for number, name in enumerate(names):
@@ -112,7 +139,7 @@ def test_a_result_is_known_by_what_made_it(stand_in):
     assert len(stand_in.loads) == 1
 
 
-def test_each_picture_is_done_with_the_loras_that_it_names_and_again_when_one_changes(stand_in):
+def test_each_picture_is_done_with_the_loras_that_it_names_and_again_when_one_changes(stand_in, monkeypatch):
     def train(seed):
         down, up = np.random.default_rng(seed).random((2, 2, 2), np.float32)
         save_file(
@@ -132,6 +159,15 @@ def test_each_picture_is_done_with_the_loras_that_it_names_and_again_when_one_ch
         "a-refined-3.png": 1,
         "b-refined.png": 0,
     }
+
+    def refuse_loras(**options):
+        if options["loras"]:
+            raise InputError("the LoRA matches nothing")
+        return stand_in.load(**options)
+
+    monkeypatch.setattr("hoifast.cli.refine_run.load_pipeline", refuse_loras)
+    result = refine("in", "-o", "other", "--lora-dir", "in", code=1)
+    assert result.stdout == "other/b-refined.png\n" and "a.png: the LoRA matches nothing" in result.stderr
 
 
 def test_regions_come_from_a_yolo_export_and_another_one_gives_other_results():
