@@ -20,11 +20,13 @@ from tests.support.stand_in import StandIn, refine
 pytestmark = TIMED
 GO = """async (step) => {
   const list = document.getElementById("pictures"), review = document.getElementById("review");
+  const before = list.selectedIndex;
   const key = new KeyboardEvent("keydown", { key: "ArrowRight", bubbles: true });
   if (step === 1) document.body.dispatchEvent(key);
   else (list.selectedIndex += step), list.dispatchEvent(new Event("change"));
   do await new Promise(requestAnimationFrame); while (review.ariaBusy === "true");
   for (const _ of ["the tiles are drawn", "and shown"]) await new Promise(requestAnimationFrame);
+  if (list.selectedIndex !== before + step || review.hidden) throw new Error("no other picture is shown");
 }"""
 
 
