@@ -7,15 +7,17 @@ Each side has its own default precision and engine.
 import base64
 import gc
 import io
-import multiprocessing
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from itertools import cycle
 from statistics import median
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -27,7 +29,7 @@ from hoifast import Pipeline, Request
 from hoifast.server import create_app
 from hoifast_engines.host import trim_heap
 from tests.benchmarks.files import once
-from tests.benchmarks.timing import SAME_RESULT, TIMED, difference, measure, race
+from tests.benchmarks.timing import TIMED, assert_same_results, race
 from tests.benchmarks.workload import HALF, ON_GPU, PROMPT, new_prompts
 from tests.server.support import GENERATIONS, image_of, running
 from tests.support.compare import DEVICE, random
@@ -36,6 +38,7 @@ from tests.support.scenes import FixedDetector
 
 pytestmark = TIMED
 CLIENTS, SERVED_SETS = 8, 4
+ALONE = "http, one at a time"
 
 
 @pytest.fixture(scope="module")
@@ -73,48 +76,35 @@ def stepper(pipeline, name):
     return step
 
 
-def bytes_held(workload, sets):
-    """After a step with the first set and with the last, and the bytes of the U-Net's own weights."""
-    pipeline = load(workload, sets)
-    for name in [*sets][:: len(sets) - 1] or [None]:
-        stepper(pipeline, name)
+def bytes_held():
     gc.collect()
     trim_heap()
-    held = torch.cuda.memory_allocated() if ON_GPU else psutil.Process().memory_info().rss
-    return held, sum(each.nbytes for each in pipeline.models.primary.engine.networks.unet.buffers())
+    return torch.cuda.memory_allocated() if ON_GPU else psutil.Process().memory_info().rss
 
 
-def test_sixteen_sets_add_less_than_a_unet(benchmark, workload, sets):
-    def in_new_process(sets):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            return child.submit(bytes_held, workload, sets).result()
+def test_sixteen_sets(benchmark, workload, sets):
+    """Their pipeline loads first, so what the libraries take at their first use counts against them."""
+    readings = [bytes_held()]
+    step = stepper(pipeline := load(workload, sets), "set15")
+    readings.append(bytes_held())
+    plain_step = stepper(load(workload, {}), None)
+    with_sets, without = np.diff([*readings, bytes_held()])
+    unet = sum(each.nbytes for each in pipeline.models.primary.engine.networks.unet.buffers())
 
-    both = partial(map, in_new_process, [{}, sets])
-    (plain, unet), (held, _) = measure(benchmark, "16 LoRA sets", "two starts", lambda: [*both()], repeats=1)
-    added = held - plain
-    benchmark.extra_info["note"] = f"they add {added / 1e9:.2f} GB, and the U-Net has {unet / 1e9:.2f} GB"
-    assert added < unet or not workload.full
-
-
-def test_a_step_and_a_switch(benchmark, workload, sets):
-    pipeline = load(workload, sets)
     engines = cycle([pipeline.models.for_task("generate", name).engine for name in sets])
-    runs = {
-        "step, no sets": stepper(load(workload, {}), None),
-        "step, 16 sets": stepper(pipeline, "set15"),
-        "switch": lambda: next(engines).activate(),
-    }
-    slow = workload.full and not ON_GPU
-    race(benchmark, f"LoRA sets on {pipeline.engine}", runs, repeats=6, calls=1 if slow else 10)
-    plain, step, switch = benchmark.extra_info["seconds"].values()
-    slower, share = (
-        median(a / b for a, b in zip(*pair, strict=True)) for pair in ((step, plain), (switch, step))
+    runs = {"step, no sets": plain_step, "step, 16 sets": step, "switch": lambda: next(engines).activate()}
+    calls = 1 if workload.full and not ON_GPU else 10
+    race(benchmark, f"LoRA sets on {pipeline.engine}", runs, repeats=max(4, workload.repeats), calls=calls)
+    plain, steps, switches = map(np.array, benchmark.extra_info["seconds"].values())
+    added, slower, share = with_sets - without, median(steps / plain), median(switches / steps)
+    benchmark.extra_info["note"] = (
+        f"they add at most {added / 1e9:.2f} GB to a U-Net of {unet / 1e9:.2f} GB, "
+        f"a step takes {slower:.3f} times as long, and a switch {share:.2f} steps"
     )
-    benchmark.extra_info["note"] = f"a step takes {slower:.3f} times as long, and a switch {share:.2f} steps"
-    assert not workload.full or (slower <= 1.05 and (ON_GPU or share < 1))
+    assert not workload.full or (added < unet and slower <= 1.05 and (ON_GPU or share < 1))
 
 
-def diffusers_app(workload, sets):
+def diffusers_app(workload, sets, side):
     pipeline = StableDiffusionPipeline.from_pretrained(workload.checkpoint, dtype=HALF).to(DEVICE)
     pipeline.scheduler = DDIMScheduler.from_config(pipeline.scheduler.config, clip_sample=False)
     pipeline.set_progress_bar_config(disable=True)
@@ -124,12 +114,11 @@ def diffusers_app(workload, sets):
 
     @app.post(GENERATIONS)
     def generate(body: dict):
-        noise = torch.randn(1, 4, *[workload.size // 8] * 2, generator=torch.manual_seed(body["seed"]))
+        generator = torch.Generator().manual_seed(body["seed"])
+        noise = torch.randn(1, 4, side // 8, side // 8, generator=generator).to(HALF)
         with lock:
             pipeline.set_adapters(body["model"])
-            (image,) = pipeline(
-                body["prompt"], num_inference_steps=body["steps"], latents=noise.to(HALF)
-            ).images
+            (image,) = pipeline(body["prompt"], side, side, body["steps"], latents=noise).images
         image.save(file := io.BytesIO(), "PNG")
         return {"data": [{"b64_json": base64.b64encode(file.getvalue()).decode()}]}
 
@@ -137,57 +126,50 @@ def diffusers_app(workload, sets):
 
 
 def test_eight_clients_with_four_sets(benchmark, workload, sets):
-    """Each client keeps to one set, and asks again when it has its answer. Neither side repairs."""
-    sets = dict([*sets.items()][:SERVED_SETS])
-    slow = workload.full and not ON_GPU
-    pipeline, requests, latencies = load(workload, sets), 1 if slow else 4, {"http": [], "set_adapters": []}
-    if slow:  # a whole warm-up makes every graph of the repair too, which takes minutes
-        pipeline.warmup = lambda *_, **__: pipeline.generate(PROMPT, steps=1, rounds=0)
+    """Each client keeps to one set, and asks again when it has its answer. Neither side repairs.
+
+    `ALONE` is hoifast behind a lock too. Its gain is the engine's, and the rest comes from shared batches.
+    Full-size networks on a CPU get one request from each client, at half the side, and skip that case.
+    """
+    sets, slow = dict([*sets.items()][:SERVED_SETS]), workload.full and not ON_GPU
+    requests, side = (1, workload.size // 2) if slow else (4, workload.size)
+    pipeline, lock, latencies = load(workload, sets), threading.Lock(), defaultdict(list)
+    if slow:  # only the graphs for one and two clients: a whole warm-up makes the repair's too
+        pipeline.warmup = lambda *_, **__: [
+            pipeline.generate_many([PROMPT] * n, width=side, height=side, steps=1, rounds=0) for n in (1, 2)
+        ]
 
     def send(case, index, prompt):
-        began = time.perf_counter()
-        options = {
-            "model": f"set{index % SERVED_SETS}",
-            "prompt": prompt,
-            "seed": index,
-            "steps": workload.steps,
-        }
-        image = image_of(clients[case].post(GENERATIONS, json=options | {"rounds": 0}, timeout=None))
+        body = {"model": f"set{index % SERVED_SETS}", "prompt": prompt, "seed": index, "rounds": 0}
+        body |= {"steps": workload.steps, "size": f"{side}x{side}"}
+        began, client = time.perf_counter(), theirs if case == "set_adapters" else ours
+        with lock if case == ALONE else nullcontext():
+            image = image_of(client.post(GENERATIONS, json=body, timeout=None))
         latencies[case].append(time.perf_counter() - began)
         return image
 
     def crowd(case, prompts):
-        return [
-            *threads.map(
-                lambda index: [send(case, index, each) for each in prompts[index]][-1], range(CLIENTS)
-            )
-        ]
+        return [*threads.map(lambda k: [send(case, k, each) for each in prompts[k]][-1], range(CLIENTS))]
 
     def new_crowd():
         return [[new_prompts(requests) for _ in range(CLIENTS)]]
 
+    runs = {case: partial(crowd, case) for case in ("http", *[ALONE] * (not slow), "set_adapters")}
     with (
-        running(create_app(pipeline, tasks=["generate"])) as ours,
-        running(diffusers_app(workload, sets)) as theirs,
+        running(create_app(pipeline, tasks=["generate"], sizes=[(side, side)])) as ours,
+        running(diffusers_app(workload, sets, side)) as theirs,
         ThreadPoolExecutor(CLIENTS) as threads,
     ):
-        clients = {"http": ours, "set_adapters": theirs}
-        runs = {case: partial(crowd, case) for case in clients}
-        if slow:
-            pipeline.generate_many([PROMPT] * 2, steps=1, rounds=0)  # the graph for a set's two clients
-        for case in () if slow else clients:
-            runs[case](*new_crowd())
-            latencies[case].clear()
+        for run in () if slow else runs.values():
+            run([new_prompts() for _ in range(CLIENTS)])
+        latencies.clear()
         images = race(benchmark, "8 clients, 4 LoRA sets", runs, repeats=workload.repeats, given=new_crowd)
-    seconds, gap = benchmark.extra_info["seconds"], difference(*images.values())
-    benchmark.extra_info["calls"] = CLIENTS * requests
-    benchmark.extra_info["note"] = (
-        f"{pipeline.engine} in {pipeline.models.primary.origin.dtype}; "
-        + "; ".join(
-            f"{case}: {CLIENTS * requests / median(seconds[case]):.3g} images/s, "
-            f"latency {median(each):.3g} s at the median and {max(each):.3g} s at worst"
-            for case, each in latencies.items()
-        )
+    count, primary = CLIENTS * requests, pipeline.models.primary
+    figures = (
+        f"{case}: {count / median(benchmark.extra_info['seconds'][case]):.3g} images/s, "
+        f"latency {median(each):.3g} s at the median and {max(each):.3g} s at worst"
+        for case, each in latencies.items()
     )
-    benchmark.extra_info.update(differences={"http": gap}, compared_with="set_adapters")
-    assert gap < SAME_RESULT[pipeline.models.primary.runtime.dtype]
+    note = f"{side} px, {pipeline.engine} in {primary.origin.dtype}; {'; '.join(figures)}"
+    benchmark.extra_info.update(calls=count, note=note)
+    assert_same_results(benchmark, images, primary.runtime.dtype)
