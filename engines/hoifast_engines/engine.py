@@ -176,8 +176,8 @@ class Engine(DeviceStream):
     def activate(self) -> None:
         """Puts its weights in place, where they stay until an engine that shares them is activated."""
         with self.exclusive():
-            if self.networks.switch and self.networks.switch.to(self._changes):
-                self.backend.weights_changed()
+            if self.networks.switch:
+                self.networks.switch.to(self._changes, self.backend.weights_changed)
 
     def decode(self, latent: Tensor) -> Tensor:
         """[h, w, C] to a picture [H, W, 3] in about [−1, 1]."""

@@ -4,8 +4,7 @@ from typing import Any, get_args
 
 import click
 
-from hoifast.cli.environment import from_environment
-from hoifast.cli.serve import served_model, served_options
+from hoifast.cli.serve import from_environment, served_model, served_options
 from hoifast.files import absolute
 from hoifast.loading.offline import VARIABLE
 from hoifast.loading.spec import ModelSpec

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection
+from copy import copy
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -13,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import click
 
 from hoifast.cli import options as shared
-from hoifast.cli.environment import from_environment
 from hoifast.errors import InputError, needs_extra
 from hoifast.loading.spec import SET_NAME
 from hoifast.presets import PartName
@@ -26,6 +26,16 @@ if TYPE_CHECKING:
 
 KEY_VARIABLE = "HOIFAST_API_KEY"
 PORT = 8000
+
+
+def from_environment(command: click.Command) -> click.Command:
+    """Lets each `--some-option` come from HOIFAST_SOME_OPTION. Commas separate a repeatable one's values."""
+    for option in command.params:
+        option.envvar = "HOIFAST_" + option.opts[-1].removeprefix("--").replace("-", "_").upper()
+        if option.multiple:  # click would split at spaces, which paths may hold
+            option.type = copy(option.type)
+            option.type.envvar_list_splitter = ","  # type: ignore[misc]
+    return command
 
 
 def _limit_options(command: Any) -> Any:
@@ -150,7 +160,7 @@ def _read_key(name: str) -> str:
 def _log_to_stderr(log_format: str) -> None:
     """With times and tracebacks, as a service's log is read later."""
     from hoifast.cli.console import LOGGERS
-    from hoifast.server.logs import JsonFormatter
+    from hoifast.server.monitoring import JsonFormatter
 
     handler = logging.StreamHandler()
     handler.setFormatter(

@@ -1,13 +1,13 @@
 """An adapter folder: GeCHO's ControlNet and LoRA for one inpainting architecture. torch is not imported."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from hoifast.errors import InputError, Option, check_version
+from hoifast.errors import InputError, check_version
 from hoifast.files import absolute, exists
 from hoifast.loading.files import read_header, read_json
 from hoifast.loading.source import Lora, Part
@@ -79,19 +79,3 @@ class Adapter:
                     f"the adapter {self.path} is for another architecture ({name} is {own} there and "
                     f"{value} in this model): use it with {base}, or train one for this model"
                 )
-
-
-def choose_adapter(adapter: str | Path | None, lora_scale: float) -> Adapter | None:
-    if adapter is None or adapter == "none":
-        if lora_scale != 1:
-            raise InputError(
-                Option("adapter_lora"),
-                " needs an adapter: give ",
-                Option("adapter", "DIR"),
-                ", which `hoifast train` makes",
-            )
-        return None
-    opened = Adapter.open(adapter)
-    return replace(
-        opened, lora=replace(opened.lora, scale=lora_scale) if opened.lora and lora_scale else None
-    )

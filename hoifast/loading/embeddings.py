@@ -21,31 +21,31 @@ _A1111_KEYS = {"emb_params", "string_to_param.*", "clip_l", "clip_g"}
 
 
 def add_embeddings(encoders: Sequence[Any], files: Sequence[Path], loras: Sequence[Lora]) -> Triggers:
-    """Appends the vectors to each encoder's table of tokens."""
+    """Appends the vectors to each encoder's table of tokens. A file's word overrides a LoRA's."""
     found = [(lora.path, *each) for lora in loras for each in _bundled(lora.path).items()]
     found += [(file, *each) for file in files for each in _read(file).items()]
-    triggers = {}
+    tables = [encoder.get_input_embeddings().weight for encoder in encoders]
+    first = end = max(map(len, tables))
+    triggers, added = {}, []
     for file, word, tensors in found:
-        tables = [encoder.get_input_embeddings() for encoder in encoders]
-        vectors = [
-            torch.atleast_2d(tensors[key]) for key in sorted(tensors, reverse=True)
-        ]  # clip_l, then clip_g
-        widths, wanted = [each.shape[-1] for each in vectors], [table.embedding_dim for table in tables]
+        vectors = [torch.atleast_2d(tensors[key]) for key in sorted(tensors, reverse=True)]  # clip_l first
+        widths, wanted = ([each.shape[-1] for each in some] for some in (vectors, tables))
         if widths != wanted:
             raise InputError(
                 f"the embedding {word} in {file} has the width {widths}, and the model reads {wanted}; "
                 "use one that was made for this model's family"
             )
-        if any(
-            each.ndim != 2 or len(each) != len(vectors[0]) or not each.float().isfinite().all()
-            for each in vectors
-        ):
+        length = len(vectors[0])
+        if any(each.shape[:-1] != (length,) or not each.float().isfinite().all() for each in vectors):
             raise InputError(f"the embedding {word} in {file} has invalid values; use an undamaged file")
-        first = max(table.num_embeddings for table in tables)
-        triggers[word.lower()] = range(first, first + len(vectors[0]))
-        for encoder, table, added in zip(encoders, tables, vectors, strict=True):
-            known = nn.functional.pad(table.weight, (0, 0, 0, first - table.num_embeddings))
-            encoder.set_input_embeddings(nn.Embedding.from_pretrained(torch.cat([known, added.to(known)])))
+        triggers[word.lower()], end = range(end, end + length), end + length
+        added.append(vectors)
+    for encoder, table, *vectors in zip(encoders, tables, *added, strict=True) if added else ():
+        rows = [
+            nn.functional.pad(table, (0, 0, 0, first - len(table))),
+            *(each.to(table) for each in vectors),
+        ]
+        encoder.set_input_embeddings(nn.Embedding.from_pretrained(torch.cat(rows)))
     return triggers
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from hoifast.errors import InputError
+from hoifast_engines.digests import digest_of, file_digest
 
 PICKLE_SUFFIXES = (".ckpt", ".bin", ".pt", ".pth", ".pkl")
 PICKLE_REMEDY = "which can run code when it is read; use a .safetensors version"
@@ -62,6 +63,11 @@ def read_yaml(path: Path) -> Any:
         return yaml.safe_load(_read(path))
     except (yaml.YAMLError, RecursionError):
         raise InputError(f"{path} is not a valid YAML config; correct or remove it") from None
+
+
+def fingerprint(*files: Path) -> str:
+    """Of their content in this order. Resumed runs know their weights by it, so it must never change."""
+    return digest_of([file_digest(file) for file in files])
 
 
 def check_whole(path: Path) -> None:

@@ -45,21 +45,20 @@ def index_of(name: str) -> Path:
 
 def fetch(name: str, needs: Needs) -> Path:
     """The model's folder in the cache, named by its commit. The hub is asked only if a file is not there."""
-    folder = _cached(name)
-    try:
-        files = needs.files_in(folder) if folder else None
-    except Incomplete:
-        files = None
-    if folder is None or files is None:
+    repository, folder, files = _split(name)[0], _cached(name), list[str]()
+    with suppress(Incomplete):
+        files = [file.relative_to(folder).as_posix() for file in needs.files_in(folder)] if folder else []
+    if not (folder and files):
         return _download(name, needs)
-    pinned = f"{_split(name)[0]}@{folder.name}"
     if offline.is_filling():  # `fetch` is also how a folder is checked
         with _explained(name, "try again"):
             for file in files:
-                _whole(_split(name)[0], file.relative_to(folder).as_posix(), folder.name)
-    if not needs.half and any(_may_have_full_precision(pinned, folder, file) for file in files):
+                _whole(repository, file, folder.name)
+    # For each file's full precision: its path, a mark that the hub has none, or None if that is not known.
+    known = (try_to_load_from_cache(repository, f.replace(".fp16", ""), _cache(), folder.name) for f in files)
+    if not needs.half and None in known:
         with suppress(HoifastError):  # an fp16 run left these, and offline they have to do
-            _download(pinned, needs)
+            _download(f"{repository}@{folder.name}", needs)
     return folder
 
 
@@ -89,12 +88,6 @@ def _download(name: str, needs: Needs) -> Path:
                 with suppress(errors.EntryNotFoundError):  # the cache then remembers that there is none
                     hf_hub_download(repository, full, revision=commit, cache_dir=_cache())
         return index.parent
-
-
-def _may_have_full_precision(name: str, folder: Path, file: Path) -> bool:
-    repository, commit = _split(name)
-    full = file.relative_to(folder).as_posix().replace(".fp16", "")
-    return try_to_load_from_cache(repository, full, _cache(), commit) is None
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -149,10 +142,6 @@ def _cache() -> Path | None:
     return folder and folder / "hub"
 
 
-def _moved(name: str) -> str | None:
-    return next((name.replace(old, new, 1) for old, new in _MIRRORS.items() if name.startswith(old)), None)
-
-
 @contextmanager
 def _explained(what: str, remedy: str) -> Iterator[None]:
     try:
@@ -162,6 +151,7 @@ def _explained(what: str, remedy: str) -> Iterator[None]:
     except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
         detail = f"{type(error).__name__}: {one_line(error)}"
         cause = next((text for kind, text in _CAUSES.items() if isinstance(error, kind)), detail)
-        if isinstance(error, errors.RepositoryNotFoundError) and (moved := _moved(what)):
-            cause, remedy = "it was withdrawn from the hub", f"use its mirror, {moved}"
+        for old, new in _MIRRORS.items():
+            if isinstance(error, errors.RepositoryNotFoundError) and what.startswith(old):
+                cause, remedy = "it was withdrawn from the hub", f"use its mirror, {what.replace(old, new)}"
         raise HoifastError(f"cannot download {what}: {cause}; ", remedy) from error

@@ -64,18 +64,23 @@ class Change:
         if self.rows is not None and self.rows < len(weight):
             return torch.cat([self(weight[: self.rows]), weight[self.rows :]])
         factors = {role: factor.float() for role, factor in self.factors.items()}
-        file = f"the LoRA {self.lora.path}"
+        changed = changed_weight(weight, factors, self.lora.scale, self.gain, self.alpha)
+        if factors:
+            cause = f"mixes {min(factors)} with another kind at {self.layer}"
+            raise InputError(f"the LoRA {self.lora.path} {cause}; {_KINDS}")
+        return changed
+
+    def checked(self, weight: Tensor) -> Tensor:
+        """For the first use, when a failure is the file's fault. Its errors name the file."""
         try:
-            changed = changed_weight(weight, factors, self.lora.scale, self.gain, self.alpha)
-        except KeyError:
-            raise InputError(f"{file} lacks a factor for {self.layer}; use a complete file") from None
-        except torch.OutOfMemoryError:
+            return self(weight)
+        except InputError:
             raise
+        except KeyError:
+            cause = f"lacks a factor for {self.layer}"
+            raise InputError(f"the LoRA {self.lora.path} {cause}; use a complete file") from None
         except (IndexError, RuntimeError, ValueError):
             raise _misfit(self.lora, self.layer) from None
-        if factors:
-            raise InputError(f"{file} mixes {min(factors)} with another kind at {self.layer}; {_KINDS}")
-        return changed
 
     def to(self, device: torch.device | str) -> Self:
         """With its factors on `device`, and no longer mapped from a file that may be replaced."""
@@ -88,7 +93,7 @@ def merge_lora(lora: Lora, unet: nn.Module, *text_encoders: nn.Module) -> None:
     """The sums are made in fp32, and the files on disk stay as they are."""
     for network, name, change in read_changes(lora, unet, *text_encoders):
         parameter = network.get_parameter(name)
-        parameter.data = change(parameter.data.float()).to(parameter.dtype)
+        parameter.data = change.checked(parameter.data.float()).to(parameter.dtype)
 
 
 def read_changes(lora: Lora, unet: Any, *text_encoders: Any) -> Iterator[tuple[nn.Module, str, Change]]:
@@ -115,11 +120,8 @@ def read_changes(lora: Lora, unet: Any, *text_encoders: Any) -> Iterator[tuple[n
             if role in factors:
                 if getattr(module, "bias", None) is None:
                     raise _misfit(lora, name)
-                yield (
-                    network,
-                    f"{name}.bias",
-                    Change(lora, name, {"diff": factors.pop(role).flatten()}, share),
-                )
+                difference = {"diff": factors.pop(role).flatten()}
+                yield network, f"{name}.bias", Change(lora, name, difference, share)
         if factors:
             alpha = factors.pop("alpha").item() if "alpha" in factors else None
             rows = network.config.vocab_size if name.endswith("token_embedding") else None

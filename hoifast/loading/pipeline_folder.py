@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,7 @@ from hoifast.loading.source import Lora, Part
 from hoifast_engines.errors import one_line
 
 
-@dataclass(frozen=True)
-class PipelineFolder:
-    path: Path
-    revision: str | None  # the commit of a hub model
-
-
-def locate_pipeline(place: Path | str, half: bool = False) -> PipelineFolder | None:
+def locate_pipeline(place: Path | str, half: bool = False) -> Path | None:
     """The model's folder, downloaded if need be. None if the model is of no transformer family."""
     if isinstance(place, Path):
         index = place / INDEX
@@ -40,9 +33,8 @@ def locate_pipeline(place: Path | str, half: bool = False) -> PipelineFolder | N
         )
     if isinstance(place, Path):
         WholePipeline().files_in(place)
-        return PipelineFolder(place, None)
-    folder = hub.fetch(place, WholePipeline(half=half))
-    return PipelineFolder(folder, folder.name)
+        return place
+    return hub.fetch(place, WholePipeline(half=half))
 
 
 def load_pipeline(folder: Path, loras: Sequence[Lora], dtype: Any) -> Any:

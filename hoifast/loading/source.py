@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
-from hoifast.loading.files import PICKLE_SUFFIXES, Incomplete, read_header, read_json
+from hoifast.loading.files import PICKLE_SUFFIXES, Incomplete, fingerprint, read_header, read_json
 from hoifast.loading.layout import INDEX, NETWORKS, SUPPORTED, Needs
 from hoifast.loading.single_file_header import CONFIGS, SingleFile
 
@@ -42,13 +42,11 @@ class Lora:
             )
 
     @classmethod
-    def of(cls, given: "Lora | str | Path") -> "Lora":
-        return given if isinstance(given, Lora) else cls.parse(str(given))
-
-    @classmethod
-    def parse(cls, text: str) -> "Lora":
+    def parse(cls, given: "Lora | str | Path") -> "Lora":
         """From `PATH[:SCALE]`. A text that names a file is all path, whatever colons it has."""
-        path, colon, tail = text.rpartition(":")
+        if isinstance(given, Lora):
+            return given
+        path, colon, tail = (text := str(given)).rpartition(":")
         if not colon or exists(absolute(text)) or not exists(absolute(path)):
             return cls(Path(text))
         try:
@@ -103,6 +101,10 @@ class Source:
         return tuple(
             dict.fromkeys([self.unet.config, *self.unet.weights, self.vae.config, *self.vae.weights])
         )
+
+    def fingerprint(self) -> str:
+        second = self.text_encoder_2.weights if self.text_encoder_2 else ()
+        return fingerprint(*self.files, *self.text_encoder.weights, *second)
 
 
 def locate(

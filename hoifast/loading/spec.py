@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 
 from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
-from hoifast.loading.adapter import Adapter, choose_adapter
+from hoifast.loading.adapter import Adapter
 from hoifast.loading.bundle import BUILT_IN, bundle_of
-from hoifast.loading.files import read_header
-from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.files import fingerprint, read_header
 from hoifast.loading.layout import WholePipeline
-from hoifast.loading.pipeline_folder import PipelineFolder, locate_pipeline
+from hoifast.loading.pipeline_folder import locate_pipeline
 from hoifast.loading.source import DEFAULT_MODELS, Lora, ModelTask, Source, locate, place_of
 from hoifast.request import DtypeName, EngineName
 
@@ -76,12 +75,9 @@ class ModelSpec:
         options["lora_sets"] = {_set_name(name): _listed(each) for name, each in sets.items()}
         for name in ("model", "model_config", "vae", "inpaint_model", "adapter", *PERCEPTION_OPTIONS):
             given = options.get(name)
-            if (
-                isinstance(given, str | Path)
-                and given not in ("", "none", *BUILT_IN)
-                and exists(absolute(given))
-            ):
-                options[name] = absolute(given)
+            is_path = isinstance(given, str | Path) and given not in ("", "none", *BUILT_IN)
+            if is_path and exists(path := absolute(str(given))):
+                options[name] = path
         model = options.get("model")
         if isinstance(model, str) and "@" in model and options.get("revision") is None:
             place_of(model)  # a mistyped path is refused as it was written
@@ -89,7 +85,7 @@ class ModelSpec:
         if options.get("revision") is not None and (model in BUILT_IN or isinstance(model, Path)):
             raise InputError(Option("revision"), f" goes with a hub name, and {model} is a local model")
         given_options = {name: value for name, value in options.items() if value is not None}
-        return cls(loras=tuple(map(Lora.of, _listed(loras))), **given_options)
+        return cls(loras=tuple(map(Lora.parse, _listed(loras))), **given_options)
 
     def resolved(self) -> Self:
         """With the defaults filled in, and with a bundle as the files that it names."""
@@ -160,7 +156,7 @@ class ModelSpec:
             half=half,
         )
 
-    def locate_pipeline(self, half: bool = False) -> PipelineFolder | None:
+    def locate_pipeline(self, half: bool = False) -> Path | None:
         """The folder of a family that diffusers runs, such as FLUX. None for those that `locate` finds."""
         folder = locate_pipeline(self._place(self.revision), half)
         for name in "model_config", "vae", "clip_skip", "embeddings", "lora_sets":
@@ -169,7 +165,15 @@ class ModelSpec:
         return folder
 
     def open_adapter(self) -> Adapter | None:
-        return choose_adapter(self.resolved().adapter, self.adapter_lora)
+        folder, scale = self.resolved().adapter, self.adapter_lora
+        if folder is not None and folder != "none":
+            adapter = Adapter.open(folder)
+            lora = replace(adapter.lora, scale=scale) if adapter.lora and scale else None
+            return replace(adapter, lora=lora)
+        if scale != 1:
+            remedy = "give ", Option("adapter", "DIR"), ", which `hoifast train` makes"
+            raise InputError(Option("adapter_lora"), " needs an adapter: ", *remedy)
+        return None
 
     def fingerprint(self) -> dict[str, Any]:
         """What decides the images: local files by content, wherever they lie, and hub models by commit."""
@@ -194,8 +198,8 @@ class ModelSpec:
     def content(self) -> str:
         """The fingerprint of the checkpoint's files."""
         if folder := self.locate_pipeline():
-            return fingerprint(*WholePipeline().files_in(folder.path))
-        return model_fingerprint(self.locate())
+            return fingerprint(*WholePipeline().files_in(folder))
+        return self.locate().fingerprint()
 
     def _place(self, revision: str | None) -> Path | str:
         model = self.resolved().model

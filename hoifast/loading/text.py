@@ -6,17 +6,19 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from hoifast import prompts
 from hoifast.errors import InputError, Option
-from hoifast.loading.checkpoint import Checkpoint
 from hoifast.loading.chunks import Chunker, Token
 from hoifast.loading.embeddings import Triggers
 from hoifast.request import InpaintRequest, PromptSyntax, Sampling
+
+if TYPE_CHECKING:
+    from hoifast.loading.checkpoint import Checkpoint
 
 MAX_CHUNKS = 3  # each length is another graph or engine
 _SD2_LAYERS = 23  # its text encoder is published without its last layer
@@ -50,16 +52,15 @@ class TextEncoder:
             clip.model.to(device, dtype)
         return self
 
-    def embed(self, prompt: str, syntax: PromptSyntax = "a1111", negative: bool = False) -> Embedding:
+    def embed(self, prompt: str, syntax: PromptSyntax = "a1111") -> Embedding:
         """In as few chunks as hold the prompt."""
-        return self._embed(prompt, syntax, negative and not prompt, self._count(prompt, syntax))
+        return self._embed(prompt, syntax, False, self._count(prompt, syntax))
 
     def pair(self, request: Sampling) -> tuple[Embedding, Embedding]:
         """The negative prompt and the prompt, at one length."""
         negative, syntax, count = request.negative_prompt, request.prompt_syntax, self._pair_count(request)
-        return self._embed(negative, syntax, not negative, count), self._embed(
-            request.prompt, syntax, False, count
-        )
+        unwanted = self._embed(negative, syntax, not negative, count)
+        return unwanted, self._embed(request.prompt, syntax, False, count)
 
     def encode(self, texts: Sequence[str]) -> Tensor:
         """[N, L, D], of texts that are read without syntax, as captions are in training."""

@@ -1,19 +1,18 @@
 """Makes a `LoadedModel` of a checkpoint's files, or of a diffusers pipeline that a program has loaded."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hoifast.errors import InputError, Option
+from hoifast.loading.adapter import Adapter
 from hoifast.loading.files import read_json
 from hoifast.loading.pipeline_folder import load_pipeline
 from hoifast.loading.source import HUB_NAME, Source
@@ -21,18 +20,14 @@ from hoifast.loading.spec import ModelSpec
 from hoifast.loading.text import TextEncoder
 from hoifast.presets import ResampleCalibration
 from hoifast.runtime.models import LoadedModel, Runtime
-from hoifast.runtime.origins import additions, identity
 from hoifast.sampling.model import Model
 from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast_engines import live, memory, selection
 from hoifast_engines.autoencoder import wide_dtype
 from hoifast_engines.device import DeviceStream
-from hoifast_engines.digests import Weights
+from hoifast_engines.digests import Weights, file_digest
 from hoifast_engines.engine import Engine, Networks
 from hoifast_engines.host import trim_heap
-
-if TYPE_CHECKING:
-    from hoifast.loading.adapter import Adapter
 
 UNET_MAPS = 32  # one evaluation's peak memory, in maps like its first. A step has two evaluations at a time
 LoraTargets = Callable[[Any], Collection[str]]  # the weights of a `Checkpoint`'s U-Net that sets will change
@@ -49,9 +44,8 @@ def from_files(
     spec: ModelSpec, runtime: Runtime, adapter: Adapter | None, lora_targets: LoraTargets = lambda _: ()
 ) -> LoadedModel:
     """`adapter` is merged into an inpainting checkpoint, and left to the second checkpoint by any other."""
-    folder = spec.locate_pipeline(runtime.half)
-    source = None if folder else spec.locate(runtime.half)
-    inpaints = source is not None and source.inpainting
+    place = spec.locate_pipeline(runtime.half) or spec.locate(runtime.half)
+    inpaints = isinstance(place, Source) and place.inpainting
     if adapter is not None and spec.task == "inpaint" and not inpaints:
         raise InputError(
             f"{spec.name} is no inpainting checkpoint, which an adapter needs: give "
@@ -59,19 +53,16 @@ def from_files(
             Option("adapter", "none"),
             field="model",
         )
-    if source is not None:
-        return _from_checkpoint(spec, source, runtime, adapter if inpaints else None, lora_targets)
-    assert folder is not None
+    if isinstance(place, Source):
+        return _from_checkpoint(spec, place, runtime, adapter if inpaints else None, lora_targets)
     _refuse_engine(spec, "its family runs in diffusers")
     if spec.dtype == "auto" and wide_dtype(runtime.device) == torch.bfloat16:
         runtime = replace(runtime, dtype=torch.bfloat16)  # they were trained in it, and some overflow fp16
-    pipeline = load_pipeline(folder.path, spec.loras, runtime.dtype)
-    model = PipelineModel(pipeline, runtime.device, ResampleCalibration.inside(folder.path), spec.loras)
-    origin = additions(spec) | {"revision": folder.revision}
-    if folder.revision is None:
-        origin["model_hash"] = spec.content()[:10]
-    notes = model.move_to_device()
-    return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, folder.path, notes=notes)
+    pipeline = load_pipeline(place, spec.loras, runtime.dtype)
+    model = PipelineModel(pipeline, runtime.device, ResampleCalibration.inside(place), spec.loras)
+    revision, notes = spec.pinned().revision, model.move_to_device()
+    identity = {"revision": revision} if revision else {"model_hash": spec.content()[:10]}
+    return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, identity, place, notes=notes)
 
 
 def _from_checkpoint(
@@ -108,16 +99,24 @@ def _from_checkpoint(
         safety = load_safety_checker(source, device, dtype)
     _limit_batches(engine, checkpoint.unet.config)
     model = Model(engine, text, checkpoint.scheduler_config, ResampleCalibration.inside(source.configs))
-    origin = identity(spec, source)
-    if adapter is not None:
-        origin |= {"adapter": adapter.path.name, "adapter_lora": adapter.lora and adapter.lora.scale}
-    loaded = LoadedModel(spec, runtime, engine, model, origin, source.path, safety, notes)
-    if checkpoint.latent_size:
-        loaded.default_size = (
-            checkpoint.latent_size[0] * model.factor,
-            checkpoint.latent_size[1] * model.factor,
-        )
+    identity = _identity(spec, source, adapter)
+    loaded = LoadedModel(spec, runtime, engine, model, identity, source.path, safety, notes)
+    if size := checkpoint.latent_size:
+        loaded.default_size = size[0] * model.factor, size[1] * model.factor
     return loaded
+
+
+def _identity(spec: ModelSpec, source: Source, adapter: Adapter | None) -> dict[str, Any]:
+    """The fields of `Origin` that tell the weights apart. A large file is read once, and then remembered."""
+    fields: dict[str, Any] = {"revision": source.revision}
+    if source.revision is None:
+        fields["model_hash"] = (file_digest(source.path) if source.single_file else source.fingerprint())[:10]
+    if spec.vae is not None:
+        name = spec.vae.name if isinstance(spec.vae, Path) else spec.vae
+        fields |= {"vae": name, "vae_hash": file_digest(source.vae.weights[0])[:10]}
+    if adapter is not None:
+        fields |= {"adapter": adapter.path.name, "adapter_lora": adapter.lora and adapter.lora.scale}
+    return fields
 
 
 def _weights(spec: ModelSpec, source: Source, adapter: Adapter | None) -> Weights:
@@ -177,14 +176,14 @@ def from_pipeline(pipeline: Any, spec: ModelSpec, runtime: Runtime) -> LoadedMod
         raise InputError(f"the U-Net's sample_size is {side}: set it to one number", field="pipe")
     checks = spec.safety_checker and getattr(pipeline, "safety_checker", None)
     safety = partial(_flags, pipeline, runtime) if checks else None
-    origin, notes = additions(spec), list[str]()
+    notes: list[str] = []
     if reason := _left_to_diffusers(pipeline):
         _refuse_engine(spec, reason)
         if spec.clip_skip is not None:
             raise InputError(Option("clip_skip"), f" cannot be applied to {spec.name}, because {reason}")
         model = PipelineModel(pipeline, runtime.device, ResampleCalibration())
         notes.append(f"diffusers samples this pipeline, because {reason}.")
-        return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, origin, None, safety, notes)
+        return LoadedModel(spec, runtime, DeviceStream(runtime.device), model, {}, None, safety, notes)
     from hoifast.loading.checkpoint import Checkpoint
 
     sources, unlowered = {}, []
@@ -208,7 +207,7 @@ def from_pipeline(pipeline: Any, spec: ModelSpec, runtime: Runtime) -> LoadedMod
     scale = inspect.signature(pipeline.__call__).parameters["guidance_scale"].default
     defaults = {"prompt_syntax": "plain", "guidance_scale": scale}
     own = Model(engine, text, _stated_config(scheduler), ResampleCalibration(), scheduler, defaults)
-    return LoadedModel(spec, runtime, engine, own, origin, None, safety, notes)
+    return LoadedModel(spec, runtime, engine, own, {}, None, safety, notes)
 
 
 def _denoiser(pipeline: Any) -> Any:

@@ -31,11 +31,9 @@ def fetch(
 
 def _checkpoints(spec: ModelSpec, tasks: Collection[TaskName]) -> Iterator[str]:
     half = spec.dtype == "fp16"  # not `auto`, since the machine that fetches is seldom the one that serves
-    if pipeline := spec.locate_pipeline(half):
-        revision, inpainting, checked = pipeline.revision, False, False
-    else:
-        source = spec.locate(half)
-        revision, inpainting, checked = source.revision, source.inpainting, source.safety_checker is not None
+    source = None if spec.locate_pipeline(half) else spec.locate(half)
+    inpainting, checked = source and source.inpainting, source and source.safety_checker
+    revision = spec.pinned().revision
     yield f"{spec.name}@{revision}" if revision else f"{spec.name} (local, so it is not copied)"
     if "inpaint" in tasks and not inpainting and spec.inpaint_model is not None:
         yield from _checkpoints(spec.for_inpainting(), ["inpaint"])

@@ -21,8 +21,7 @@ from hoifast.loading.source import Lora
 from hoifast.loading.spec import ModelSpec
 from hoifast.loading.text import TextEncoder
 from hoifast.runtime.failures import explained_failures
-from hoifast.runtime.models import LoadedModel
-from hoifast.runtime.origins import additions
+from hoifast.runtime.models import LoadedModel, origin_fields
 from hoifast.sampling.model import Model
 
 if TYPE_CHECKING:
@@ -43,32 +42,28 @@ class LoraSets:
         self._read: dict[str, tuple[Checkpoint, Changes]] = {}
         for name, given in spec.lora_sets.items():
             with self._loading(name):
-                self._specs[name] = replace(spec, loras=(*spec.loras, *map(Lora.of, given)), lora_sets={})
+                self._specs[name] = replace(spec, loras=(*spec.loras, *map(Lora.parse, given)), lora_sets={})
         self._merged = len(spec.loras)
 
-    def choose(self, name: str, plain: LoadedModel) -> LoadedModel:
-        """`plain` as it is now, with the sizes that it was warmed for and its safety checkers."""
+    def choose(self, name: str) -> LoadedModel:
         if name in self._failures:
             raise InputError(Option("lora_set", name), f" could not be loaded: {self._failures[name]}")
         if name not in self.loaded:
             known = f"use one of {', '.join(self.loaded)}" if self.loaded else "none was loaded"
             raise InputError(f"there is no LoRA set {name!r}: {known}", field="lora_set")
-        view, own = copy.copy(plain), self.loaded[name]
-        view.engine, view.model, view.origin = own.engine, own.model, own.origin
-        view.photo_safety = plain.photo_safety  # type: ignore[method-assign]
-        return view
+        return self.loaded[name]
 
     def read(self, checkpoint: Checkpoint) -> set[str]:
         """Before the U-Net is lowered. Returns the names of its weights that any set changes."""
         encoders = [encoder for _, encoder in checkpoint.clips]
         for name, spec in self._specs.items():
-            loras, changes = spec.loras[self._merged :], defaultdict[Any, Any](lambda: defaultdict(list))
+            changes: Changes = defaultdict(lambda: defaultdict(list))
             with self._loading(name):
-                for lora in loras:
+                for lora in spec.loras[self._merged :]:
                     for network, weight, change in read_changes(lora, checkpoint.unet, *encoders):
-                        change.to("meta")(network.get_parameter(weight).to("meta", torch.float32))  # it fits
+                        change.to("meta").checked(network.get_parameter(weight).to("meta", torch.float32))
                         changes[network][weight].append(change)
-                triggers = {**checkpoint.triggers, **add_embeddings(encoders, (), loras)}
+                triggers = add_embeddings(encoders, spec.embeddings, spec.loras)
                 scales = {lora.name: lora.scale for lora in spec.loras}
                 self._read[name] = replace(checkpoint, triggers=triggers, lora_scales=scales), changes
         return {weight for _, changes in self._read.values() for weight in changes[checkpoint.unet]}
@@ -77,24 +72,25 @@ class LoraSets:
         """Makes the sets that were `read` of the networks of `plain`."""
         for name in list(self._read):
             assert isinstance(plain.model, Model)
-            (checkpoint, changes), spec = self._read.pop(name), self._specs[name]
-            with self._loading(name), plain.engine.exclusive():
-                unet = _merges(changes[checkpoint.unet], plain.engine.device)
+            (checkpoint, changes), spec, engine = self._read.pop(name), self._specs[name], plain.model.engine
+            with self._loading(name), engine.exclusive():
+                if unet := _merges(changes[checkpoint.unet], engine.device):
+                    engine = engine.with_changes(unet)
                 checkpoint = replace(
                     checkpoint,
                     text_encoder=_merging(checkpoint.text_encoder, changes),
                     text_encoder_2=_merging(checkpoint.text_encoder_2, changes),
                 )
-                own = self.loaded[name] = copy.copy(plain)
-                own.engine = plain.model.engine.with_changes(unet) if unet else plain.model.engine
-                own.model = plain.model.with_lora_set(own.engine, TextEncoder(checkpoint, spec.clip_skip))
-                own.origin = plain.origin.model_copy(update=additions(spec))
+                model = plain.model.with_lora_set(engine, TextEncoder(checkpoint, spec.clip_skip))
+                self.loaded[name] = plain.variant(model, **origin_fields(spec))
 
-    def load_apart(self, load: Callable[[ModelSpec], LoadedModel]) -> None:
+    def load_apart(self, plain: LoadedModel, load: Callable[[ModelSpec], LoadedModel]) -> None:
         """For an engine whose graphs hold the weights: each set is a model of its own."""
         for name, spec in self._specs.items():
             with self._loading(name):
-                self.loaded[name] = load(replace(spec, safety_checker=False))
+                model = load(replace(spec, safety_checker=False)).model
+                assert isinstance(model, Model)
+                self.loaded[name] = plain.variant(model, **origin_fields(spec))
 
     @contextmanager
     def _loading(self, name: str) -> Iterator[None]:

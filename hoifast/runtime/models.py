@@ -1,13 +1,13 @@
 """One checkpoint on its engine."""
 
-from __future__ import annotations
-
+import copy
+import hashlib
 import logging
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -23,6 +23,7 @@ from hoifast.sampling.model import Model
 from hoifast.sampling.pipeline_model import PipelineModel
 from hoifast_engines import selection
 from hoifast_engines.device import DeviceStream
+from hoifast_engines.digests import file_digest
 from hoifast_engines.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Runtime:
 
 
 class LoadedModel:
-    """`assembly` makes it. `identity` has the fields of `Origin` that tell its weights apart."""
+    """`assembly` makes it. `identity` has the fields of `Origin` that `spec` alone does not give."""
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class LoadedModel:
         self.spec, self.runtime, self.engine, self.model = spec, runtime, engine, model
         self.path, self.safety, self.notes = path, safety, notes
         self.origin = origin = Origin(
+            **origin_fields(spec),
             **identity,
             engine=engine.name if isinstance(engine, Engine) else "diffusers",
             dtype=next(name for name, value in selection.DTYPES.items() if value == runtime.dtype),
@@ -66,22 +68,29 @@ class LoadedModel:
         self.default_size = model.native_size, model.native_size
         self.photo_sizes = working_sizes(model.native_size, model.factor)
         self.warmed: dict[Size, bool] = {}  # and whether for SAG too
-        self._borrows = spec.safety_checker and spec.makes_photos
-        self._borrowed: SafetyCheck | None = None
+        self._borrows = safety is None and spec.safety_checker and spec.makes_photos
+        self._borrowed: list[SafetyCheck] = []  # a list, so that its variants share the checker
         log.info(
             "Running %s on the %s engine (%s, %s).", spec.name, origin.engine, engine.device, origin.dtype
         )
 
+    def variant(self, model: Model, /, **origin: Any) -> Self:
+        """With other LoRAs or another CLIP skip. It shares the warmed sizes and the safety checkers."""
+        view = copy.copy(self)
+        view.model, view.engine, view.origin = model, model.engine, self.origin.model_copy(update=origin)
+        return view
+
     def photo_safety(self) -> SafetyCheck | None:
         """Work on people's photos is checked even where the checkpoint brings no checker."""
-        if self._borrows and self.safety is None and self._borrowed is None:
+        if self._borrows and not self._borrowed:
             from hoifast.loading.safety import load_checker
 
             # Before the engine is taken, so that no one waits for it during a download.
             part = locate_default_checker(self.runtime.half)
             with explained_failures(), self.engine.exclusive():
-                self._borrowed = self._borrowed or load_checker(part, self.runtime.device, self.runtime.dtype)
-        return self.safety or self._borrowed
+                if not self._borrowed:
+                    self._borrowed.append(load_checker(part, self.runtime.device, self.runtime.dtype))
+        return self._borrowed[0] if self._borrowed else self.safety
 
     def resolve_size(self, request: Request) -> tuple[Request, Size]:
         size = width, height = request.width or self.default_size[0], request.height or self.default_size[1]
@@ -112,3 +121,21 @@ class LoadedModel:
         if chosen is None:
             return self.engine.batch_rows(width * height // model.factor**2)
         return max(1, min(chosen, chosen * model.native_size**2 // (width * height)))
+
+
+def origin_fields(spec: ModelSpec) -> dict[str, Any]:
+    """Those of `Origin` that need no checkpoint, with the hashes by which A1111 and Civitai know files."""
+    return {
+        "model": spec.name,
+        "loras": tuple((lora.path.name, lora.scale) for lora in spec.loras),
+        "lora_hashes": tuple(_tensors_digest(lora.path)[:12] for lora in spec.loras),
+        "clip_skip": spec.clip_skip,
+        "embeddings": tuple((file.stem, file_digest(file)[:12]) for file in spec.embeddings),
+    }
+
+
+def _tensors_digest(path: Path) -> str:
+    """SHA-256 of a safetensors file after its header, so that edited metadata leaves it the same."""
+    with path.open("rb") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        return hashlib.file_digest(file, "sha256").hexdigest()

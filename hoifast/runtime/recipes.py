@@ -8,6 +8,7 @@ from PIL import Image
 from hoifast import prompts
 from hoifast.errors import InputError, Message, Option
 from hoifast.imaging.origin import Origin
+from hoifast.imaging.png import read_history
 from hoifast.imaging.reading import photo_notes, read_chunks
 from hoifast.imaging.recipe import Recipe, read_recipe
 from hoifast.imaging.repeat import first_request, last_prompts
@@ -41,7 +42,14 @@ def following_recipe(
     if made := first_request(photo, recipe):
         origin = made.repeats.origin
         loaded = _with_clip_skip(loaded, origin.clip_skip)
-        request = _with_sampling(request, made, loaded)
+        # A server's picture names no LoRA, so only its set tells whether it had the same ones.
+        lora_set = read_history(photo)[0].request.lora_set if origin.is_own and not origin.loras else None
+        if lacks_set := lora_set not in (None, request.lora_set):
+            notes.append(
+                f"The picture was made with the LoRA set {lora_set}, which this repair does not use."
+            )
+        has_weights = origin.has_model_of(loaded.origin) and not origin.loras_missing_from(loaded.origin)
+        request = _with_sampling(request, made, loaded, is_same_model=has_weights and not lacks_set)
         notes += _differences(origin, loaded.origin, request.prompt)
     return loaded, request.repeating(request.repeats.origin, notes), has_prompt
 
@@ -51,16 +59,14 @@ def _with_clip_skip(loaded: LoadedModel, clip_skip: int | None) -> LoadedModel:
         with suppress(InputError):  # too few layers
             model = copy.copy(loaded.model)
             model.text = model.text.with_clip_skip(clip_skip)
-            loaded.photo_safety()  # or each copy would load a checker of its own
-            loaded = copy.copy(loaded)
-            loaded.model, loaded.origin = model, loaded.origin.model_copy(update={"clip_skip": clip_skip})
+            return loaded.variant(model, clip_skip=clip_skip)
     return loaded
 
 
-def _with_sampling(request: Request, made: Request, loaded: LoadedModel) -> Request:
+def _with_sampling(request: Request, made: Request, loaded: LoadedModel, *, is_same_model: bool) -> Request:
     """A distilled model's scale would ruin an ordinary model's repaint, and the other way round."""
     origin, scale = made.repeats.origin, made.guidance_scale
-    if origin.has_model_of(loaded.origin) and origin.model and not origin.loras_missing_from(loaded.origin):
+    if is_same_model and origin.model:
         is_distilled = made.sampler in DISTILLED and (made.steps or 0) in range(1, FEW_STEPS + 1)
         if is_distilled and request.sampler is None and isinstance(loaded.model, Model):
             request = request.with_defaults(sampler=made.sampler, steps=made.steps, resample_steps=made.steps)

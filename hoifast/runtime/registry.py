@@ -43,7 +43,7 @@ class ModelRegistry:
                 primary = assembly.from_pipeline(pipeline, spec, runtime)
             elif isinstance(backend, CompiledBackend):
                 primary = assembly.from_files(spec, runtime, self.adapter)
-                sets.load_apart(lambda merged: assembly.from_files(merged, runtime, self.adapter))
+                sets.load_apart(primary, lambda merged: assembly.from_files(merged, runtime, self.adapter))
             else:
                 primary = assembly.from_files(spec, runtime, self.adapter, sets.read)
                 sets.share(primary)
@@ -72,8 +72,8 @@ class ModelRegistry:
         primary = self.primary
         if task == "generate" and primary.model.inpaints:
             raise InputError(f"{primary.origin.model} is an inpainting checkpoint: give a text-to-image one")
-        if task == "generate" or self.spec.inpaint_model is None:
-            return primary if lora_set is None else self.lora_sets.choose(lora_set, primary)
+        if task == "generate" or primary.model.inpaints or self.spec.inpaint_model is None:
+            return primary if lora_set is None else self.lora_sets.choose(lora_set)
         if lora_set is not None:
             cause = f" is for {self.spec.name}, and edits run on another checkpoint: leave it out"
             raise InputError(Option("lora_set"), cause)

@@ -18,6 +18,7 @@ from hoifast.runtime.executor import JobHandle, OnProgress, Progress, step_batch
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.engine import Engine
 from hoifast_engines.host import release_thread_team
+from hoifast_engines.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -198,11 +199,8 @@ class Scheduler:
             self._thread.join()
 
     def _add(self, group: RequestGroup[Any]) -> None:
-        if (
-            group.waiting
-            and group.waiting[0].device.type == "cpu"
-            and threading.current_thread() is not self._thread
-        ):
+        on_cpu = group.waiting and group.waiting[0].device.type == "cpu"
+        if on_cpu and threading.current_thread() is not self._thread:
             release_thread_team()
         with self._changed:
             if self._closing.is_set():
@@ -251,7 +249,9 @@ class Scheduler:
                 step_batch(engine, self._perceiver, handles)
             except BaseException as error:  # such as a fault of the device: no caller may be left waiting
                 for handle in handles:
-                    handle.fail(HoifastError(f"the batch failed: {error!r}"))
+                    handle.fail(
+                        error if is_out_of_memory(error) else HoifastError(f"the batch failed: {error!r}")
+                    )
                 # A sticky CUDA error fails even an empty step, which ends this thread.
                 step_batch(engine, self._perceiver, [])
             for answer in filter(None, (handle.pending for handle in handles)):

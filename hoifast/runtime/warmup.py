@@ -1,7 +1,7 @@
 """Does ahead of time all that first requests would wait for."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from PIL import Image
 
@@ -11,7 +11,7 @@ from hoifast.loading.source import ModelTask
 from hoifast.methods.inversion import offset_batch
 from hoifast.methods.job import Job
 from hoifast.presets import PartName
-from hoifast.request import InpaintRequest, Request, checked_sizes
+from hoifast.request import InpaintRequest, PlacementName, Request, checked_sizes
 from hoifast.runtime import jobs
 from hoifast.runtime.jobs import JobGroup
 from hoifast.runtime.models import LoadedModel
@@ -53,16 +53,11 @@ def warm_up(
         for size in _photo_sizes(loaded, sizes):
             for each in _with_own_graphs(registry, "inpaint"):
                 _prepare(each, run, size, sag=False)
-            for placement in ("token", "prompt") if registry.adapter else (None,):
-                options: dict[str, Any] = {
-                    "box": (0, 0, *size),
-                    "placement": placement,
-                    "steps": 2,
-                    "seed": 0,
-                }
-                run(
-                    jobs.inpaint(registry, Image.new("RGB", size), InpaintRequest("a", object="a", **options))
+            for placement in get_args(PlacementName) if registry.adapter else (None,):
+                edit = InpaintRequest(
+                    "a", object="a", box=(0, 0, *size), placement=placement, steps=2, seed=0
                 )
+                run(jobs.inpaint(registry, Image.new("RGB", size), edit))
 
 
 def _with_own_graphs(registry: ModelRegistry, task: ModelTask) -> Iterable[LoadedModel]:
@@ -81,7 +76,7 @@ def _photo_sizes(loaded: LoadedModel, sizes: list[Size]) -> list[Size]:
     )
     engine = loaded.engine
     if isinstance(engine, Engine) and engine.name != "torch" and not engine.backend.has_fallback:
-        loaded.photo_sizes = chosen  # on the others, any size runs at once
+        loaded.photo_sizes[:] = chosen  # for its LoRA sets too. On other engines, any size runs at once
     return chosen
 
 

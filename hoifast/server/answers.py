@@ -23,6 +23,7 @@ from hoifast.server.errors import for_clients
 from hoifast.server.limits import Limits
 from hoifast.server.uploads import Region, Uploads
 
+Background = Literal["opaque", "transparent"]
 Crop = tuple[int, int, int, int]
 Phase = Literal["starting", "ready", "draining", "stopping"]
 Points = list[list[float]]
@@ -92,9 +93,7 @@ class Picture(BaseModel):
     sampled_size: str | None = Field(
         None, description="The size that all of it was sampled at, and `rounds` refer to."
     )
-    background: Literal["opaque", "transparent"] = Field(
-        "opaque", description="Whether any of it is transparent."
-    )
+    background: Background = Field("opaque", description="Whether any of it is transparent.")
     region: Region | None = Field(
         None, description="What an edit repainted. `subject` is the detected person and object."
     )
@@ -124,9 +123,7 @@ class Images(BaseModel):
     model: str = Field(description="The checkpoint that made the images.")
     size: str = Field(description="WIDTHxHEIGHT.")
     output_format: str = Field(description="The format of the files.")
-    background: Literal["opaque", "transparent"] = Field(
-        description="Whether any of an image is transparent."
-    )
+    background: Background = Field(description="Whether any of an image is transparent.")
     data: list[Picture] = Field(description="The images, in order.")
 
 
@@ -242,7 +239,10 @@ def _file(
     if image.size != size:
         image = ImageOps.fit(image, size, Image.Resampling.LANCZOS)
     if format == "png":
-        return png.encode(image, png.Settings(request=result.request, origin=result.origin, round=round))
+        settings = png.Settings(
+            request=result.request, origin=result.origin, round=round, outcome=result.outcome
+        )
+        return png.encode(image, settings)
     return encode_lossy(image, format, quality)
 
 

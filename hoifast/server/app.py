@@ -13,7 +13,7 @@ from hoifast.server.answers import Model, Models, Status
 from hoifast.server.bodies import Body, EditBody, GenerationBody, RefinementBody
 from hoifast.server.errors import CODES, refusal_for
 from hoifast.server.exchange import Exchange
-from hoifast.server.logs import Recording, record_of
+from hoifast.server.monitoring import Recording, record_of
 from hoifast.server.pages import page
 from hoifast.server.reading import read_form, read_json
 from hoifast.server.reference import FAILURES, completed, responses

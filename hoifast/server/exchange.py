@@ -19,7 +19,7 @@ from hoifast.result import Result
 from hoifast.server.answers import Picture, Step, picture
 from hoifast.server.bodies import Body, PhotoBody
 from hoifast.server.errors import Refusal, refusal_for
-from hoifast.server.logs import Record
+from hoifast.server.monitoring import Record
 from hoifast.server.service import Service
 from hoifast.server.uploads import GENTLE_STRENGTH, Uploads
 

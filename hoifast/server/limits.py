@@ -85,9 +85,8 @@ def most_work(request: Request | InpaintRequest, model: ImageModel, *, is_marked
     # A photo has no size in its request and no draft. A small draft costs a whole step's launches.
     area = (request.width or 0) * (request.height or 0) / model.native_size**2
     draft = guided_pass if request.method == "sag" else request.steps + DECODING if area else 0
-    guided = request.rounds if not request.resamples else int(request.method == "pibg+resample")
-    rounds = guided * (guided_pass + request.steps * INVERSION_STEP[request.inversion])
-    candidates = (request.rounds - guided) * (1 if is_marked else MAX_REPAINTS) * request.candidates
+    rounds = request.guided_rounds * (guided_pass + request.steps * INVERSION_STEP[request.inversion])
+    crops = (request.rounds - request.guided_rounds) * (1 if is_marked else MAX_REPAINTS)
     # A picture's recipe may replace the model's own steps, with no more than the usual ones.
     steps = request.resample_steps or max(model.calibration.steps, ResampleCalibration().steps)
-    return max(1, area) * (draft + rounds) + candidates * (steps + DECODING)
+    return max(1, area) * (draft + rounds) + crops * request.candidates * (steps + DECODING)

@@ -128,7 +128,7 @@ def run(
         url = stack.enter_context(serving(build(service, access, log_prompts), listener))
         log.info("Listening on %s, and loading the model.", url)
         service.open(stack.enter_context(load()), **offer)
-        with _caught(SIGNALS) as signals:
+        with _caught_signals() as signals:
             service.phase = "ready"  # only now, so that a signal drains whatever was accepted
             log.info("Ready: open %s, or point an OpenAI client at %s/v1.", url, url)
             _wait(lambda: bool(signals or service.pipeline.fault))
@@ -144,11 +144,10 @@ def run(
 
 
 @contextmanager
-def _caught(numbers: list[signal.Signals]) -> Iterator[list[int]]:
+def _caught_signals() -> Iterator[list[int]]:
     caught: list[int] = []
-    wanted = [
-        each for each in numbers if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN
-    ]  # nohup
+    # nohup ignores SIGHUP, and so then does the server.
+    wanted = [each for each in SIGNALS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN]
     before = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in wanted}
     try:
         yield caught

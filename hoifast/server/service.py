@@ -19,7 +19,7 @@ from hoifast.server.answers import Model, Phase
 from hoifast.server.bodies import OPENAI_SIZES, Body
 from hoifast.server.errors import Refusal
 from hoifast.server.limits import Limits
-from hoifast.server.metrics import Metrics
+from hoifast.server.monitoring import Metrics
 from hoifast_engines.host import trim_heap
 
 if TYPE_CHECKING:
@@ -90,7 +90,13 @@ class Service:
             name: self.model.model_copy(update={"id": name, "tasks": on_sets, "lora_sets": []})
             for name in pipeline.lora_sets
         }
-        self.metrics.watch(pipeline)
+        gauge, activity = self.metrics.gauge, pipeline.activity
+        gauge("images_running", "Images in the batch.", lambda: activity().running)
+        gauge("images_waiting", "Images that wait for a place in it.", lambda: activity().waiting)
+        if pipeline.device.type == "cuda":
+            from torch.cuda import memory_reserved
+
+            gauge("gpu_memory_bytes", "What PyTorch has reserved.", lambda: memory_reserved(pipeline.device))
         self.load_notes = frozenset(note for task in offered for note in self._loaded(task).notes)
         for note in self.load_notes:
             log.warning("%s", note)

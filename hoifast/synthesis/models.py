@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from hoifast.errors import HoifastError, InputError, Message, Option
 from hoifast.loading.bundle import bundle_of
-from hoifast.loading.fingerprints import fingerprint
+from hoifast.loading.files import fingerprint
 from hoifast.loading.source import place_of
 from hoifast.loading.spec import PERCEPTION_OPTIONS, ModelSpec
 from hoifast.perception import DEFAULT_CLIP, DEFAULT_SCORER

@@ -11,8 +11,7 @@ from hoifast.errors import InputError, Option
 from hoifast.files import absolute, exists
 from hoifast.loading.adapter import MANIFEST, VERSION, Adapter, Manifest, architecture
 from hoifast.loading.bundle import BUILT_IN
-from hoifast.loading.files import read_json
-from hoifast.loading.fingerprints import fingerprint, model_fingerprint
+from hoifast.loading.files import fingerprint, read_json
 from hoifast.loading.source import DEFAULT_MODELS, Part, Source
 from hoifast.loading.spec import ModelSpec
 from hoifast.run_folder import Layout, RunFolder
@@ -132,7 +131,7 @@ def configure(
         "steps": None if recipe.schedule == "constant" else steps,  # at a constant rate a run can be extended
         "size": size,
         "data": examples.digest,
-        "model": model_fingerprint(source),
+        "model": source.fingerprint(),
         "controlnet": controlnet and fingerprint(*controlnet.weights),
     }
     config = RunConfig(

@@ -2,7 +2,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from hoifast.loading.fingerprints import fingerprint
+from hoifast.loading.files import fingerprint
 from hoifast.loading.spec import ModelSpec
 
 

@@ -41,9 +41,9 @@ def test_a_hub_model_loads_as_it_was_saved_without_its_other_files(hub, flux, sa
     (saved / "flux1.safetensors").write_bytes(b"the same weights in one file")
     hub.models["someone/flux"] = saved
     folder = ModelSpec.of(model="someone/flux").locate_pipeline()
-    assert folder.revision == COMMIT
+    assert folder.name == COMMIT
     assert "flux1.safetensors" not in hub.downloads
-    loaded = load_pipeline(folder.path, [], torch.float32)
+    loaded = load_pipeline(folder, [], torch.float32)
     for name in "transformer", "vae", "text_encoder", "text_encoder_2":
         torch.testing.assert_close(loaded.components[name].state_dict(), flux.components[name].state_dict())
 

@@ -3,7 +3,9 @@
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,12 +13,14 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from hoifast import InputError, Lora, Request
-from hoifast.errors import NotFinite
+from hoifast.errors import NotFinite, OutOfMemory
+from hoifast.imaging import png
 from hoifast.runtime import executor, scheduler
 from tests.support.checkpoints import TINY, clip, random_pipeline, random_xl_pipeline
 from tests.support.compare import pixel_gap
 from tests.support.loras import random_lora
 from tests.support.pipelines import PROMPT, gated, load
+from tests.support.recipes import as_png
 
 QUICK = Request(f"{PROMPT}, zwx", seed=0, steps=2, rounds=0)
 PHOTO, BOX = Image.radial_gradient("L").resize((64, 64)).convert("RGB"), (8, 8, 48, 48)
@@ -113,6 +117,49 @@ def test_other_families_and_a_lora_that_every_set_has(tmp_path, family):
     assert pixel_gap(image, plain) > 5
 
 
+def test_a_set_goes_with_a_clip_skip_and_embeddings(tmp_path):
+    (stock := random_pipeline(TINY | {"text": clip(16, 2, 2)})).save_pretrained(tmp_path)
+    vectors = torch.randn(3, 2, 16, generator=torch.Generator().manual_seed(0))
+    words = [tmp_path / f"{word}.safetensors" for word in ("zwx", "horse")]
+    for path, each in zip(words, vectors, strict=False):
+        save_file({"emb_params": each}, path)
+    bundled = {f"bundle_emb.{word}.emb_params": vectors[2] for word in ("zwx", "person")}
+    lora = random_lora(tmp_path / "ink.safetensors", stock, 0, extra=bundled)
+    loaded = partial(load, tmp_path, embeddings=words, safety_checker=False)
+    own, shared = loaded(loras=[lora], clip_skip=2), loaded(lora_sets={"ink": lora}, clip_skip=2)
+    assert pixel_gap(shared.generate(QUICK, lora_set="ink").image, own.generate(QUICK).image) <= 1
+    assert pixel_gap(shared.generate(QUICK).image, loaded(clip_skip=2).generate(QUICK).image) <= 1
+
+    source = as_png(PHOTO, parameters=f"{QUICK.prompt}\nSteps: 2, Clip skip: 2")
+    few = {"box": BOX, "seed": 0, "steps": 2, "candidates": 1, "rounds": 1}
+    result = loaded(lora_sets={"ink": lora}).refine(source, lora_set="ink", **few)
+    assert result.origin == (alone := own.refine(source, **few)).origin
+    assert pixel_gap(result.choose(0, 0).image, alone.choose(0, 0).image) <= 1
+
+
+@pytest.mark.parametrize("placement", ["token", "prompt"])
+def test_an_inpainting_checkpoint_with_an_adapter_takes_sets(tiny_inpainting, tmp_path, placement):
+    model, adapter, stock = tiny_inpainting
+    lora = random_lora(tmp_path / "ink.safetensors", stock, 0, ".")
+    shared, own = (
+        load(model, adapter=adapter, safety_checker=False, **options)
+        for options in ({"lora_sets": {"ink": lora}}, {"loras": [lora]})
+    )
+    options = {"box": BOX, "seed": 0, "steps": 2, "object": "horse", "placement": placement}
+    plain, image = (shared.inpaint(PHOTO, PROMPT, lora_set=name, **options).image for name in (None, "ink"))
+    assert pixel_gap(image, own.inpaint(PHOTO, PROMPT, **options).image) <= 1 < pixel_gap(image, plain)
+
+
+def test_a_served_pictures_distilled_sampler_is_taken_only_with_its_set(shared):
+    made = shared.generate(QUICK, sampler="lcm", lora_set="ink")
+    origin = made.origin.model_copy(update={"loras": (), "lora_hashes": ()})
+    served = png.encode(made.image, png.Settings(request=made.request, origin=origin, round=0))
+    same, plain = (shared.refine(served, rounds=0, lora_set=name) for name in ("ink", None))
+    assert (same.request.sampler, same.request.guidance_scale, same.warnings) == ("lcm", 0, ())
+    assert (plain.request.sampler, plain.request.guidance_scale) == ("ddim", 7.5)
+    assert "LoRA set ink" in plain.warnings[0]
+
+
 def test_a_thousand_switches_leave_the_plain_models_bytes_and_no_tensor(tmp_path):
     small = {"block_out_channels": [16], "down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
     (stock := random_pipeline(unet=small)).save_pretrained(tmp_path)
@@ -183,12 +230,28 @@ def test_bad_sets_harm_no_other(tiny_folder, stock, sets, expected, tmp_path, ca
     assert all(pixel_gap(each.result(60).image, expected[name]) <= 1 for name, each in futures.items())
 
 
-def test_a_switch_that_fails_halfway_is_made_good(shared, monkeypatch):
+def test_a_switch_that_runs_out_of_memory_halfway_is_made_good(shared, monkeypatch):
     before = shared.generate(QUICK).image
     with monkeypatch.context() as patch:
-        patch.setattr("hoifast_engines.networks.unet.Head", lambda *_: 1 / 0)
-        assert "ZeroDivisionError" in str(shared.submit(QUICK, lora_set="dora").exception(60))
+        patch.setattr("hoifast_engines.networks.unet.Head", Mock(side_effect=torch.OutOfMemoryError))
+        assert isinstance(shared.submit(QUICK, lora_set="dora").exception(60), OutOfMemory)
     assert pixel_gap(shared.generate(QUICK).image, before) == 0
+
+
+def test_no_step_runs_until_the_back_end_has_followed_a_switch(shared, monkeypatch):
+    shared.generate(QUICK)
+    follow = Mock(side_effect=[MemoryError, None])
+    monkeypatch.setattr(shared.models.primary.engine.backend, "weights_changed", follow)
+    assert "MemoryError" in str(shared.submit(QUICK, lora_set="dora").exception(60))
+    shared.generate(QUICK, lora_set="dora")
+    assert follow.call_count == 2
+
+
+def test_a_failure_of_the_machine_is_not_blamed_on_a_sets_file(shared, monkeypatch):
+    """A server passes an `InputError` on to its client, and that one would name the file."""
+    monkeypatch.setattr("hoifast.loading.lora.changed_weight", Mock(side_effect=RuntimeError("no memory")))
+    error = shared.submit("a new prompt", lora_set="words").exception(60)
+    assert (type(error), str(error)) == (RuntimeError, "no memory")
 
 
 def test_a_file_that_is_replaced_later_changes_nothing(tiny_folder, stock, expected, tmp_path):

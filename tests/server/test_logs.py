@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from hoifast.server import create_app
-from hoifast.server.logs import JsonFormatter
+from hoifast.server.monitoring import JsonFormatter
 from tests.server.support import EDITS, GENERATIONS, QUICK, events_of, eventually, running
 
 SECRET = "a person holding a zebu"

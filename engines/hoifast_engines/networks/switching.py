@@ -37,21 +37,25 @@ class Switch:
         )
         self._to, self._kernels = _Recording(to), kernels
         self.unet = UNet(self._to, source)
-        self._active: Changes | None = None  # None if a switch has not ended
         self._stale = set(targets)  # the source weights that the buffers may hold in a changed form
         self.buffers = self._lower(NO_CHANGES)  # all that a switch may write
+        self._active: Changes | None = NO_CHANGES  # None after a switch that failed
 
-    def to(self, changes: Changes) -> bool:
-        """Returns whether it had to write. It does not wait for the device."""
-        return changes is not self._active and bool(self._lower(changes))
+    def to(self, changes: Changes, after_writing: Callable[[], None]) -> None:
+        """It does not wait for the device. After any failure, the next call writes everything again."""
+        if changes is not self._active:
+            self._active = None
+            self._lower(changes)
+            after_writing()
+            self._active = changes
 
     def _lower(self, changes: Changes) -> list[Tensor]:
-        self._active, self._stale = None, self._stale | changes.keys()
+        self._stale |= changes.keys()
         weights = dict(self._source.named_parameters())
         unchanged = {weights[name] for name in self._kernels - self._stale}
         again = _Rewriting(self._to, {weights[name]: change for name, change in changes.items()}, unchanged)
         UNet(again, self._source)
-        self._active, self._stale = changes, set(changes)
+        self._stale = set(changes)
         return again.written
 
 

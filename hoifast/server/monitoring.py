@@ -5,23 +5,44 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hoifast.server.errors import Refusal, refusal_for
-from hoifast.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 REQUEST_ID = r"[A-Za-z0-9_.:=+/-]{1,128}"  # any other is replaced
 PROBES = ("/health", "/ready", "/metrics")
 PRIVATE_FIELDS = ("prompt", "negative_prompt", "object")  # a refusal of one may quote it
+BUCKETS = (0.01, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 7.5, 10, 15, 30, 60, 120, 300, 600)
+
+
+class Metrics:
+    """In a registry apart from that of an app that mounts this one. No label takes a client's value."""
+
+    def __init__(self) -> None:
+        self.registry = own = CollectorRegistry()
+        ProcessCollector(registry=own)
+        self.requests = Counter("hoifast_requests", "Requests answered.", ["route", "status"], registry=own)
+        self.seconds = Histogram(
+            "hoifast_request_seconds",
+            "Time to a whole answer of 200.",
+            ["route"],
+            registry=own,
+            buckets=BUCKETS,
+        )
+        self.images = Counter("hoifast_images", "Images by their end.", ["task", "outcome"], registry=own)
+
+    def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
+        Gauge(f"hoifast_{name}", help, registry=self.registry).set_function(read)
 
 
 @dataclass
@@ -69,7 +90,9 @@ class Recording:
         finally:
             seconds, status = time.perf_counter() - began, status or 500
             route = scope["route"].path if scope.get("route") in self.routes else "other"
-            self.metrics.count(route, status, seconds)
+            self.metrics.requests.labels(route, status).inc()
+            if status == 200:
+                self.metrics.seconds.labels(route).observe(seconds)
             if route not in PROBES or status == 500:
                 fields = {"id": request_id, "method": scope["method"], "path": scope["path"][:200]}
                 self._log(record, **fields, status=status, seconds=round(seconds, 3))
