@@ -37,16 +37,21 @@ def workload(pytestconfig, tmp_path_factory):
     (mmpose_is_missing,) = needs_mmpose.args
     if pose_model is None and (exported.exists() or not mmpose_is_missing):
         pose_model = files.once(exported, export_rtmpose)
-    checkpoint = folder / ("random-full-size" if full else "random-small")
+    size = option("benchmark_size", None)
+    if size is not None and (size < 64 or size % 64):
+        pytest.exit(f"--benchmark-size should be a multiple of 64, not {size}")
+    name = "random-full-size" if full else "random-small"
+    checkpoint = folder / (f"{name}-{size}" if size else name)
     pytestconfig.stash[WORKLOAD] = Workload(
         full,
-        files.once(checkpoint, partial(files.write_checkpoint, full=full)),
+        files.once(checkpoint, partial(files.write_checkpoint, full=full, size=size)),
         files.once(folder / "random-maskrcnn.safetensors", files.write_detector),
         pose_model and pose_model.resolve(),
         cases,
         option("benchmark_dtype") or default_precision(full),
         option("benchmark_steps") or (50 if ON_GPU else 10),
         option("benchmark_repeats") or (1 if full and not ON_GPU else 4),
+        size or (512 if full else 128),
     )
     return pytestconfig.stash[WORKLOAD]
 

@@ -45,8 +45,9 @@ def once(path, write):
     return path
 
 
-def write_checkpoint(path, full):
-    save_halved(random_pipeline(SD15 if full else SMALL, safety="passes"), path)
+def write_checkpoint(path, full, size=None):
+    unet = {"sample_size": size // 8} if size else None
+    save_halved(random_pipeline(SD15 if full else SMALL, safety="passes", unet=unet), path)
 
 
 def write_sd2(path, full):

@@ -2,6 +2,7 @@
 
 import platform
 from importlib.metadata import packages_distributions, version
+from importlib.util import find_spec
 from statistics import median
 from typing import NamedTuple
 
@@ -90,7 +91,7 @@ class Row(NamedTuple):
 
 def rows(benchmarks, passed, workload):
     """`passed` has the ids of the tests that did. `workload` is None if none needed the models."""
-    full = bool(workload and workload.full)
+    full = bool(workload and workload.has_targets)
     targets = SPEED_UPS | BY_STEPS.get(workload.steps, {}) if full else {}
     table = [
         row._replace(passed=run.fullname in passed)
@@ -187,13 +188,15 @@ def duration(seconds):
 
 
 def _method(workload):
-    networks = "SD 1.5's architecture" if workload.full else "Small networks, to which no target applies,"
+    networks = "SD 1.5's architecture" if workload.full else "Small networks"
     yield f"{networks} with random weights: {workload.size} px, {workload.steps} steps, {workload.precision}."
+    if not workload.has_targets:
+        yield "No target applies: they are for SD 1.5's architecture at 512 px."
     cut = "" if workload.full else ", cut down to 128 px and 10 proposals"
     yield f"Counted in whole jobs, on both sides: the safety checker; Mask R-CNN ({DETECTIONS} masks{cut})."
     if ON_GPU:
         yield "hoifast runs Mask R-CNN in fp16 on 300 proposals, and the baselines in fp32 on 1,000."
-    elif "openvino" in workload.cases:
+    elif "openvino" in workload.cases and find_spec("openvino"):
         yield "The openvino engine also runs Mask R-CNN's convolutions. The baselines run it in PyTorch."
         from hoifast_engines.backends.openvino.library import ov
 

@@ -6,8 +6,6 @@ import subprocess
 import sys
 import time
 
-from hoifast_engines import cache
-from hoifast_engines.digests import software
 from tests.benchmarks.interfaces import client_of, pictures_in
 from tests.benchmarks.timing import TIMED, measure
 from tests.benchmarks.workload import ON_GPU, new_prompts
@@ -38,10 +36,8 @@ def test_command(benchmark, contenders, workload, pytestconfig, tmp_path):
         printed = subprocess.check_output(command, input=pickle.dumps(workload), cwd=pytestconfig.rootpath)
         return began, *map(json.loads, printed.splitlines())
 
-    filled = any(entry.cache_key["software"] == software() for entry in cache.entries())
     contenders.unload()
-    if not filled:
-        run(1)
+    run(1)  # fills the cache
     began, result, process = measure(benchmark, JOB, "cli", run, repeats=1)
     assert len(result["rounds"]) == 2
     first, second = process["steps"][:2]  # the first also makes the graph

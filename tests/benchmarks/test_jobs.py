@@ -72,6 +72,7 @@ def time_generate(benchmark, contenders, job, cases, steps, *, images=1, fast=Fa
     )
     for case in sharing[1:]:
         benchmark.extra_info["seconds"][case][0] += shared["seconds"]
+        benchmark.extra_info["note"] = f"{case} is charged the time of {sharing[0]}'s identical draft"
     assert all(all(map(pixel_gap, each[:images], each[images:])) for each in results.values())
     assert_same_results(benchmark, results, workload.dtype, approximate=[default])
 

@@ -47,10 +47,11 @@ class Workload:
     precision: str  # such as "fp32"
     steps: int
     repeats: int  # of a whole job
+    size: int  # an image's side
 
     @property
-    def size(self):
-        return 512 if self.full else 128
+    def has_targets(self):
+        return self.full and self.size == 512
 
     @property
     def dtype(self):

@@ -59,9 +59,6 @@ def test_sdxl_refines_within_the_card(sdxl, gibibytes, windows):
     """Windows has no Triton, and its driver never refuses."""
     with card((gibibytes - TAKEN) * GIB, spills=windows) as gpu:
         engine = refine(sdxl, engine="torch" if windows else "auto")
-        print(
-            gpu.peak / GIB, engine.rows_that_fit(256), sum(e.nbytes for e in engine.networks.unet.buffers())
-        )
     assert gpu.peak <= gpu.total
     assert 5.2e9 < 1024 * sum(weight.nbytes for weight in engine.networks.unet.buffers()) < 5.5e9
 

@@ -27,7 +27,8 @@ def test_stages_go_on_past_a_failure_resume_and_fill_the_page(tmp_path, monkeypa
     count, table, fixed, page = (
         tmp_path / name for name in ("count", "generate.json", "fixed", "results.md")
     )
-    method = "\n".join(benchmarks._method(Workload(True, Path(), Path(), None, ("triton",), "fp16", 50, 1)))
+    workload = Workload(True, Path(), Path(), None, ("triton",), "fp16", 50, 1, 512)
+    method = "\n".join(benchmarks._method(workload))
     planned = [
         script("kernels", f"open({str(fixed)!r})"),
         script("tasks", f"import os, time; os.path.exists({str(fixed)!r}) or time.sleep(60)"),
