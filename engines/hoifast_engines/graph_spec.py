@@ -53,7 +53,7 @@ class GraphSpec:
 
 def device_key(engine: str, device: torch.device, **more: Any) -> CacheKey:
     """For what holds on this hardware and software, whatever the model."""
-    hardware, cuda = platform.machine(), None
+    hardware, cuda = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}", None
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
         cuda = torch.cuda.get_device_capability(device), torch.version.cuda, torch.backends.cudnn.version()

@@ -116,6 +116,8 @@ def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable
         with suppress(EngineError):  # it is not installed on every x86 system
             if networks.dtype in (faster := _openvino(networks.device, warn)).dtypes:
                 backend = faster
+            else:
+                log.warning("On this CPU, %s may be several times slower than fp32.", networks.dtype)
     engine = _verified(networks.with_finite_vae(), backend, named=named, warn=warn)
     if named or networks.switch or networks.device.type != "cuda":  # TensorRT's weights cannot be switched
         return engine

@@ -69,10 +69,11 @@ def convolution_error(dtype, batch, height, width, channels, kernel, stride, pad
     batch=st.integers(1, 3),
     height=st.integers(12, 40),
     width=st.integers(12, 40),
-    channels=st.sampled_from([8, 128]),
+    channels=st.sampled_from([8, 64]),
     form=st.sampled_from([(3, 1, 1), (2, 1, 1), (3, 2, 1), (3, 2, 0)]),
 )
 @example(batch=3, height=67, width=70, channels=128, form=(3, 1, 1))  # several bands, across images
+@example(batch=8, height=5, width=7, channels=64, form=(3, 1, 1))  # small maps, but many
 @example(batch=2, height=7, width=9, channels=352, form=(3, 1, 1))  # these two as one matmul
 @example(batch=2, height=9, width=8, channels=352, form=(3, 2, 0))
 def test_every_form_of_convolution_equals_pytorchs(batch, height, width, channels, form):
@@ -205,17 +206,29 @@ def test_auto_takes_openvino_for_large_models_only(small_folder, monkeypatch):
     assert load(small_folder).engine == "torch"
 
 
-@needs_bf16
 def test_auto_is_bf16_for_a_large_model_where_the_processor_and_the_engine_have_it(small_folder, monkeypatch):
     def chosen(**options):
         return load(small_folder, **options).models.primary.origin.dtype
 
+    monkeypatch.setattr(backend.ov.Core, "get_property", lambda *_: ["FP32", "BF16"])
     assert chosen() == "fp32"
     monkeypatch.setattr(selection, "FULL_SIZE", 1000)
     assert [chosen(), chosen(engine="torch"), chosen(engine="onnx")] == ["bf16", "bf16", "fp32"]
     assert chosen(dtype="fp32") == "fp32"
     monkeypatch.setattr(backend.ov.Core, "get_property", lambda *_: ["FP32", "INT8"])
     assert chosen() == "fp32"
+
+
+def test_bf16_on_a_processor_without_it_says_at_once_that_it_is_slow(small_folder, monkeypatch, caplog):
+    """As when a picture from another machine is repeated."""
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(backend.ov.Core, "get_property", lambda *_: ["FP32"])
+    monkeypatch.setattr(selection, "FULL_SIZE", 1000)
+    monkeypatch.setattr(selection, "OPENVINO_ROOM", 0)
+    assert load(small_folder).engine == "openvino" and "slower" not in caplog.text
+    origin = load(small_folder, dtype="bf16").models.primary.origin
+    assert (origin.engine, origin.dtype) == ("torch", "bf16")
+    assert "several times slower than fp32" in caplog.text
 
 
 def test_the_default_detector_is_offered_to_the_engine(small_folder, tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def test_a_wrong_guidance_kernel_is_refused(networks, name, part):
         verified(networks, backend)
 
 
-@pytest.mark.parametrize("change", [None, "weights", "dtype", "code", "triton", "hardware"])
+@pytest.mark.parametrize("change", [None, "weights", "dtype", "code", "triton", "hardware", "instructions"])
 def test_a_verdict_holds_until_something_changes(stock, networks, tmp_path, monkeypatch, change):
     verified(networks, Skewed())
     weights = weights_in(tmp_path / "model", b"WEIGHTS" if change == "weights" else None)
@@ -60,6 +60,8 @@ def test_a_verdict_holds_until_something_changes(stock, networks, tmp_path, monk
         monkeypatch.setitem(graph_spec.software(), change, "another")
     if change == "hardware":
         monkeypatch.setattr(graph_spec.platform, "machine", lambda: "another")
+    if change == "instructions":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
     backend = Skewed()
     verified(networks_of(stock, weights, torch.float16 if change == "dtype" else torch.float32), backend)
     assert bool(backend.calls) == (change is not None)

@@ -62,15 +62,15 @@ def _tile_side(x: Tensor, weight: Tensor) -> int | None:
     """Of Winograd's input tiles. For a 3×3 kernel, 6 leaves 1/4 of the multiplications and 4 leaves 4/9.
 
     But 6 magnifies rounding too much for bf16. The transformed weights are 4 and 1.8 times as large, so the
-    widest layers get them only in bf16: in fp32 they would cost SD 1.5 another 1.4 GB.
+    widest layers get them only in bf16: in fp32 they would cost SD 1.5 another 1.4 GB. In narrow layers and
+    small maps, the transforms would cost what is saved.
     """
-    width, kernel, pixels = min(weight.shape[:2]), weight.shape[-1], x.shape[1] * x.shape[2]
-    exact = x.dtype == torch.float32
-    if width < (128 if exact else 256) or kernel == 1 or pixels < 16 * 16:
-        return None  # the transforms would cost what is saved
-    if width > 640 and (exact or kernel == 2):
-        return None
-    return 6 if exact and kernel == 3 else 4
+    width, kernel = min(weight.shape[:2]), weight.shape[-1]
+    if x.dtype == torch.float32:
+        tile, gains = 6 if kernel == 3 else 4, 64 <= width <= 640 and x.shape[:3].numel() >= 16 * 16
+    else:
+        tile, gains = 4, width >= 256 and (width <= 640 or kernel == 3) and x.shape[1:3].numel() >= 16 * 16
+    return tile if gains and kernel > 1 else None
 
 
 @cache
