@@ -11,8 +11,8 @@ from torch import Tensor
 from hoifast_engines.backends.pytorch import Backend
 from hoifast_engines.backends.runners import Network, Outputs, Runner
 from hoifast_engines.memory import fits, is_out_of_memory
-from hoifast_engines.networks.vae import Half
-from hoifast_engines.placement import on_device
+from hoifast_engines.networks.lowering import on_device
+from hoifast_engines.networks.vae import VaePart
 from hoifast_kernels.operations import REFERENCE
 
 log = logging.getLogger(__name__)
@@ -26,36 +26,36 @@ def wide_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
-def widened(half: Half, dtype: torch.dtype) -> Half:
+def widened(part: VaePart, dtype: torch.dtype) -> VaePart:
     """A copy in which `dtype` replaces fp16."""
-    narrow = (buffer for buffer in half.buffers() if buffer.dtype == torch.float16)
-    return copy.deepcopy(half, {id(buffer): buffer.to(dtype) for buffer in narrow})
+    narrow = (buffer for buffer in part.buffers() if buffer.dtype == torch.float16)
+    return copy.deepcopy(part, {id(buffer): buffer.to(dtype) for buffer in narrow})
 
 
 def is_finite(outputs: Outputs) -> bool:
     return all(output.isfinite().all() for output in outputs)
 
 
-def run(backend: Backend, runner: Runner, half: Network, x: Tensor) -> Outputs:
-    """`x` is [1, h, w, C]. The back end's `runner` is tried first, and PyTorch's form `half` stands in."""
-    if not isinstance(half, Half):  # diffusers' own module has its own tiling and precision
+def run(backend: Backend, runner: Runner, part: Network, x: Tensor) -> Outputs:
+    """`x` is [1, h, w, C]. Where the back end's `runner` cannot do it, `part` runs in PyTorch."""
+    if not isinstance(part, VaePart):  # diffusers' own module has its own tiling and precision
         return runner(x)
-    outputs = _whole(runner, half, x, fused=backend.ops is not REFERENCE) or tiled(
-        on_device(half, x.device) if backend.compiles else runner, x, *half.scales
+    outputs = _whole(runner, part, x, fused=backend.ops is not REFERENCE) or tiled(
+        on_device(part, x.device) if backend.compiles else runner, x, *part.scales
     )
-    if half.dtype != torch.float16 or is_finite(outputs):
+    if part.dtype != torch.float16 or is_finite(outputs):
         return outputs
     log.info("The VAE overflowed fp16 on this picture, so it runs again with a wider range.")
-    wide = widened(on_device(half, x.device), wide_dtype(x.device))
-    return _whole(wide, wide, x, fused=False) or tiled(wide, x, *half.scales)
+    wide = widened(on_device(part, x.device), wide_dtype(x.device))
+    return _whole(wide, wide, x, fused=False) or tiled(wide, x, *part.scales)
 
 
-def _whole(network: Network, half: Half, x: Tensor, *, fused: bool) -> Outputs | None:
+def _whole(network: Network, part: VaePart, x: Tensor, *, fused: bool) -> Outputs | None:
     """None if it does not fit. It peaks at eight maps of the picture's size: in fp32, unless it is fused."""
-    latent_size = [side // half.scales[0] for side in x.shape[1:3]]
-    one_map = math.prod(latent_size) * max(half.scales) ** 2 * half.channels
+    latent_size = [side // part.scales[0] for side in x.shape[1:3]]
+    one_map = math.prod(latent_size) * max(part.scales) ** 2 * part.channels
     try:
-        if max(latent_size) <= TILE or fits(8 * one_map * (half.dtype.itemsize if fused else 4), x.device):
+        if max(latent_size) <= TILE or fits(8 * one_map * (part.dtype.itemsize if fused else 4), x.device):
             return network(x)
     except RuntimeError as error:
         if not is_out_of_memory(error):

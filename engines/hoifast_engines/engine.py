@@ -15,7 +15,7 @@ from hoifast_engines.cache import CacheKey
 from hoifast_engines.device import DeviceStream
 from hoifast_engines.digests import Weights
 from hoifast_engines.graph_spec import GraphSpec, cache_key
-from hoifast_engines.networks.conditioning import pooled_width
+from hoifast_engines.networks.conditioning import Conditioning, pooled_width
 from hoifast_engines.networks.control import (
     ControlledUNet,
     ControlNet,
@@ -23,14 +23,15 @@ from hoifast_engines.networks.control import (
     ObjectAttention,
     require_attention,
 )
-from hoifast_engines.networks.denoiser import Denoiser
-from hoifast_engines.networks.lowering import Lowering
+from hoifast_engines.networks.lowering import Lowering, on_device
 from hoifast_engines.networks.switching import NO_CHANGES, Changes, Switch
 from hoifast_engines.networks.unet import SalientUNet, UNet
-from hoifast_engines.networks.unlowered import UnloweredUNet, UnloweredVae
-from hoifast_engines.networks.vae import Decoder, Encoder, Half, downscaling
+from hoifast_engines.networks.unlowered import RawConditioning, UnloweredUNet, UnloweredVae
+from hoifast_engines.networks.vae import Decoder, Encoder, downscaling
 from hoifast_engines.overlap import GuidancePairs
-from hoifast_engines.placement import on_device
+
+Denoiser = UNet | UnloweredUNet
+Conditioner = Conditioning | RawConditioning  # a denoiser's `conditioning`
 
 
 class Networks:
@@ -56,7 +57,7 @@ class Networks:
         to = Lowering(device, dtype, consumes=consumes)
         self.device, self.dtype, self.weights = device, dtype, weights or Weights()
         self.switch = Switch(to, unet, lora_targets) if lora_targets else None
-        self.unet: UNet | UnloweredUNet
+        self.unet: Denoiser
         if "unet" in unlowered:
             self.unet = UnloweredUNet(unet, device, dtype)
         else:
@@ -86,21 +87,6 @@ class Networks:
         self.native_size: int = unet.config.sample_size * self.factor
         self.upcast_attention: bool = bool(unet.config.upcast_attention)
         self.embeds_guidance: bool = unet.config.time_cond_proj_dim is not None
-
-    def with_finite_vae(self) -> Self:
-        """The same networks, with a wider VAE if theirs overflows fp16 on a trial picture."""
-        halves = [half for half in (self.decoder, self.encoder) if isinstance(half, Half)]
-        if self.vae_dtype != torch.float16 or not halves:
-            return self
-        shape, generator = (1, 16, 16, self.latent_channels), torch.Generator().manual_seed(0)
-        noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        (picture,) = decoded = self.decoder(noise.to(self.device))
-        if autoencoder.is_finite(decoded + self.encoder(picture.clamp(-1, 1))):
-            return self
-        wide, dtype = copy.copy(self), autoencoder.wide_dtype(self.device)
-        wide.vae_dtype = dtype
-        wide.decoder, wide.encoder = (autoencoder.widened(half, dtype) for half in halves)
-        return wide
 
     def blank_hint(self, width: int, height: int) -> torch.Tensor:
         """Zeros in the shape of a mask's embedding."""

@@ -79,9 +79,6 @@ class LiveWeights(Weights):
         content = hashlib.sha256()
         for tensor in (tensor for network in self._networks for tensor in network.parameters()):
             content.update(tensor.detach().flatten().view(torch.uint8).cpu().numpy().data)
-        configs = [repr(sorted(_public(network.config))) for network in self._networks]
+        public = ({k: v for k, v in network.config.items() if k[0] != "_"} for network in self._networks)
+        configs = [repr(sorted(config.items())) for config in public]
         return digest_of([content.hexdigest(), configs])
-
-
-def _public(config: Any) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in config.items() if not name.startswith("_")]

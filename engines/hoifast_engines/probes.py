@@ -1,9 +1,8 @@
 """Made-up inputs for an engine's runners, to build, compare, time and warm them."""
 
-from __future__ import annotations
-
+import statistics
+import time
 from itertools import product
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,12 +10,11 @@ from torch import Tensor
 from hoifast_engines import overlap
 from hoifast_engines.backends.pytorch import TorchBackend
 from hoifast_engines.backends.runners import StaticRunner
+from hoifast_engines.engine import Engine
 from hoifast_kernels.coefficients import Coefficients
 
-if TYPE_CHECKING:
-    from hoifast_engines.engine import Engine
-
 Inputs = tuple[Tensor, ...]
+WARM_UPS, REPEATS = 3, 20  # of a step that is timed
 
 
 def random(device: torch.device, *shape: int, seed: int = 0) -> Tensor:
@@ -91,3 +89,21 @@ def warm(engine: Engine, size: tuple[int, int], images: int, *, sag: bool = Fals
     pair = torch.stack([latents, latents], 1)
     for degraded, *singles in product((None, pair), *[(None, latents)] * 3):
         engine.ops.guided_update(latents, pair, table, degraded, degraded, *singles)
+
+
+def step_seconds(engine: Engine) -> float:
+    """The median time of a step's U-Net calls: a guidance pair, and for PIBG two degraded latents."""
+    samples = []
+    with engine.exclusive():
+        inputs = probes(engine)
+        name = "controlled_unet" if "controlled_unet" in inputs else "unet"
+        for _ in range(WARM_UPS + REPEATS):
+            began = time.perf_counter()
+            if engine.networks.inpaints:
+                getattr(engine, name)(*inputs[name])
+            else:
+                with engine.guidance_pairs(*inputs[name]):
+                    engine.unet(*lone_prompts(inputs[name], 2))
+            torch.get_device_module(engine.device).synchronize(engine.device)
+            samples.append(time.perf_counter() - began)
+    return statistics.median(samples[WARM_UPS:])

@@ -9,13 +9,13 @@ from contextlib import suppress
 import psutil
 import torch
 
-from hoifast_engines import timing
+from hoifast_engines import cache
 from hoifast_engines.backends.onnx_runtime import OnnxBackend
 from hoifast_engines.backends.pytorch import Backend, TorchBackend, TritonBackend, triton_obstacle
 from hoifast_engines.backends.trt.backend import TrtBackend
 from hoifast_engines.engine import Engine, Networks
 from hoifast_engines.errors import EngineError, Message, Option, one_line
-from hoifast_engines.probes import probes, repeated, warm
+from hoifast_engines.probes import probes, repeated, step_seconds, warm
 from hoifast_engines.verification import verify
 
 log = logging.getLogger(__name__)
@@ -71,20 +71,24 @@ def choose_dtype(name: str, device: torch.device, engine: str = "auto", paramete
     if device.type != "cpu":
         return torch.float16
     with suppress(EngineError):  # OpenVINO knows whether the processor has bf16 instructions
-        if parameters >= FULL_SIZE and engine != "onnx" and torch.bfloat16 in _openvino(device).dtypes:
+        if parameters >= FULL_SIZE and engine != "onnx" and torch.bfloat16 in _openvino().dtypes:
             return torch.bfloat16
     return torch.float32
 
 
 def choose_backend(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Backend:
     """Quick, so that an engine that cannot run is refused before any model loads."""
+    if name in CPU_ENGINES and device.type != "cpu":
+        raise EngineError(
+            f"the {name} engine runs on the CPU, not on {device}. Use ", Option("device", "cpu")
+        )
     backend: Backend = TorchBackend()
     if name == "trt":
         backend = TrtBackend.on(device)
     elif name == "onnx":
         backend = OnnxBackend(device)
     elif name == "openvino":
-        backend = _openvino(device)
+        backend = _openvino()
     elif name == "triton" or (name == "auto" and triton_obstacle(device) is None):
         backend = TritonBackend(device)
     if dtype not in backend.dtypes:
@@ -98,11 +102,7 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype = torch.f
     return backend
 
 
-def _openvino(device: torch.device, warn: Callable[[str], None] | None = None) -> Backend:
-    if device.type != "cpu":
-        raise EngineError(
-            f"the openvino engine runs on the CPU, not on {device}. Use ", Option("device", "cpu")
-        )
+def _openvino(warn: Callable[[str], None] | None = None) -> Backend:
     try:
         from hoifast_engines.backends.openvino.backend import OpenVinoBackend
     except ImportError as error:
@@ -114,11 +114,11 @@ def prepare(networks: Networks, backend: Backend, *, named: bool, warn: Callable
     """An engine that was `named` works or fails. Otherwise `backend` gives way to a faster one."""
     if not named and _suits_openvino(networks):
         with suppress(EngineError):  # it is not installed on every x86 system
-            if networks.dtype in (faster := _openvino(networks.device, warn)).dtypes:
+            if networks.dtype in (faster := _openvino(warn)).dtypes:
                 backend = faster
             else:
                 log.warning("On this CPU, %s may be several times slower than fp32.", networks.dtype)
-    engine = _verified(networks.with_finite_vae(), backend, named=named, warn=warn)
+    engine = _verified(networks, backend, named=named, warn=warn)
     if named or networks.switch or networks.device.type != "cuda":  # TensorRT's weights cannot be switched
         return engine
     return timed_faster(engine) or engine
@@ -150,11 +150,12 @@ def _verified(networks: Networks, backend: Backend, *, named: bool, warn: Callab
 
 def timed_faster(rival: Engine) -> Engine | None:
     """The `trt` engine, if it beat `rival` and its graphs are still there. It will build nothing."""
-    if (library := timing.winner(rival)) is None:
+    timing = (entry := cache.find(rival.cache_key("timing"))) and entry.recall("timing")
+    if not timing or timing["seconds"] >= timing["against"]:
         return None
     with suppress(EngineError):  # such as a TensorRT that has been uninstalled since
         backend = TrtBackend.on(rival.device)
-        if backend.library != library:
+        if backend.library != timing["library"]:
             return None
         backend.stand_in = rival.backend
         engine = _verified(rival.networks, backend, named=True, warn=log.warning)
@@ -185,7 +186,11 @@ def build(engine: Engine, sizes: Iterable[tuple[int, int]], images: int = 1) -> 
         networks, usual = engine.networks.held_on(engine.device), choose_backend("auto", engine.device)
         rival = _verified(networks, usual, named=False, warn=log.warning)
         build(rival, sizes, images)
-        timing.race(engine, rival, backend.library)
+        seconds, against = step_seconds(engine), step_seconds(rival)
+        timing = {"library": backend.library, "seconds": seconds, "against": against}
+        cache.obtain(rival.cache_key("timing"), networks.weights.label).remember("timing", timing)
+        report = "A guided step takes %.2f ms on trt and %.2f ms on %s. `auto` takes the faster."
+        log.info(report, 1e3 * seconds, 1e3 * against, rival.name)
 
 
 def engine_to_build(device: torch.device) -> str:

@@ -1,23 +1,18 @@
 """Before an engine is used, it is compared with `torch` on the user's own model and device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from hoifast_engines import autoencoder, cache
 from hoifast_engines.backends.runners import Network, Outputs, Runner
+from hoifast_engines.engine import Engine
 from hoifast_engines.errors import EngineError, Option, one_line
 from hoifast_engines.graph_spec import GraphSpec, Profile
 from hoifast_engines.probes import lone_prompts, probes, random
 from hoifast_kernels.coefficients import Coefficients
-
-if TYPE_CHECKING:
-    from hoifast_engines.engine import Engine
 
 # Relative L2 error. Both sides round (in fp32, to TF32), and a wrong kernel is off by far more.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}

@@ -30,8 +30,7 @@ from hoifast.sampling.schedule import (
 from hoifast.sampling.solver import Solver
 from hoifast.sampling.state import SamplingPlan
 from hoifast.sampling.tensors import TensorOptions
-from hoifast_engines.engine import Engine
-from hoifast_engines.networks.denoiser import Conditioner
+from hoifast_engines.engine import Conditioner, Engine
 
 Size = tuple[int, int]
 Draw = Callable[[], Tensor]  # gives the next noise, [h, w, C]

@@ -30,18 +30,17 @@ def test_sdxls_vae_leaves_fp16_unless_its_config_says_that_it_is_fixed(force_upc
     assert (networks.dtype, networks.vae_dtype) == (torch.float16, dtype)
 
 
-def test_a_vae_that_always_overflows_is_widened_and_the_engine_is_not_blamed():
+def test_a_vae_that_always_overflows_still_decodes_and_the_engine_is_not_blamed():
     stock, latent = random_pipeline(), random(8, 8, 4, device=CPU)
     stock.vae.decoder.conv_in.weight *= 3e4
     narrow = networks_of(stock, dtype=torch.float16)
     assert not narrow.decoder(latent[None])[0].isfinite().all()
     engine = selection.prepare(narrow, Skewed(), named=True, warn=pytest.fail)
-    assert engine.networks.vae_dtype == torch.float32
     assert relative_error(engine.decode(latent), decoded_by(stock.vae, latent)) < 5e-3
 
 
 def test_a_picture_that_overflows_is_decoded_again(stock):
-    engine = Engine(networks_of(stock, dtype=torch.float16).with_finite_vae(), TorchBackend())
+    engine = Engine(networks_of(stock, dtype=torch.float16), TorchBackend())
     latent = 1e5 * random(8, 8, 4, device=CPU)
     assert not engine.decoder(latent[None])[0].isfinite().all()
     assert relative_error(engine.decode(latent), decoded_by(stock.vae, latent)) < 5e-3

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hoifast_engines.backends.cuda_graphs import GraphCapturer
 from hoifast_engines.backends.runners import StaticRunner, eager, split_into_buckets
-from hoifast_engines.placement import on_device
+from hoifast_engines.networks.lowering import on_device
 from tests.engines.toys import CPU, Mixer, mixer_inputs, networks_of
 
 BUCKETS = (1, 2, 4, 8)

@@ -10,13 +10,13 @@ import torch
 
 from hoifast import Request
 from hoifast.perception.pose import PoseModel
-from hoifast_engines import cache, selection, timing
+from hoifast_engines import cache, selection
 from hoifast_engines.backends.trt import builder, library
 from hoifast_engines.backends.trt.backend import TrtBackend
 from hoifast_engines.digests import Weights
 from hoifast_engines.engine import Engine
 from hoifast_engines.errors import EngineError
-from hoifast_engines.probes import probes
+from hoifast_engines.probes import REPEATS, WARM_UPS, probes, step_seconds
 from tests.engines import stand_in
 from tests.engines.toys import CPU, Mixer, Skewed, mixer_inputs, mixer_usage, weights_in
 from tests.perception import toys
@@ -46,7 +46,7 @@ def test_built_engines_give_the_torch_engines_image_and_auto_takes_them_if_faste
     rival, request = stock.models.primary.engine, Request(PROMPT, seed=1, steps=3, rounds=1)
 
     def race(**seconds):
-        monkeypatch.setattr(timing, "step_seconds", lambda engine: seconds[engine.name])
+        monkeypatch.setattr(selection, "step_seconds", lambda engine: seconds[engine.name])
         pipe.build_engines(pose=False)
         return selection.timed_faster(rival)
 
@@ -224,8 +224,8 @@ def test_a_build_reports_progress_and_stops_at_ctrl_c_or_on_closing(tmp_path, mo
 
 def test_a_step_is_timed_on_a_pair_and_two_degraded_latents(small_folder):
     backend = Skewed()
-    assert timing.step_seconds(Engine(load(small_folder).models.primary.engine.networks, backend)) > 0
-    assert backend.calls == 2 * (timing.WARM_UPS + timing.REPEATS)
+    assert step_seconds(Engine(load(small_folder).models.primary.engine.networks, backend)) > 0
+    assert backend.calls == 2 * (WARM_UPS + REPEATS)
 
 
 @pytest.mark.parametrize(

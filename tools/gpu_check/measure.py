@@ -30,23 +30,23 @@ def tuning(models: Path) -> Rows:
         from tests.simulated_cuda import driver
 
         driver.install()
-    from hoifast_engines import timing
     from hoifast_engines.backends.pytorch import TritonBackend
     from hoifast_engines.engine import Engine
+    from hoifast_engines.probes import step_seconds
     from hoifast_kernels import convolution
 
     def untuned_step(**operations) -> float:
         backend = TritonBackend(engine.device)
         backend.tuner.choices, backend.ops = {}, replace(backend.ops, **operations)
         with ThreadPoolExecutor(1) as thread:  # cuDNN keeps its plans by thread
-            return thread.submit(timing.step_seconds, Engine(engine.networks, backend)).result()
+            return thread.submit(step_seconds, Engine(engine.networks, backend)).result()
 
     with _load(models, engine="triton", batch_size=1) as pipeline:
         engine, began = pipeline.models.primary.engine, time.monotonic()
         pipeline.build_engines(pose=False)
         figures = {"Tuning, in this run": f"{time.monotonic() - began:.0f} s"}
         steps = {
-            "tuned": timing.step_seconds(engine),
+            "tuned": step_seconds(engine),
             "untuned": untuned_step(),
             "untuned, with cuDNN's own search": untuned_step(
                 convolution=partial(convolution.fused, benchmark=True)

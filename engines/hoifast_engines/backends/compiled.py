@@ -18,7 +18,7 @@ from hoifast_engines.backends.export import export
 from hoifast_engines.backends.pytorch import Backend, TorchBackend
 from hoifast_engines.backends.runners import Network, Outputs, Plan, Rows, Runner, StaticRunner
 from hoifast_engines.graph_spec import GraphSpec, Profile, cache_key
-from hoifast_engines.placement import on_device
+from hoifast_engines.networks.lowering import on_device
 from hoifast_engines.verification import GraphCheck
 from hoifast_kernels.operations import Operations
 
@@ -32,7 +32,7 @@ Program = Callable[[list[Tensor]], Plan]  # a loaded graph: it makes a plan for 
 class CompiledBackend(Backend):
     compiles = True
     library: str  # with its version
-    patience: str  # how long a build may take
+    build_time: str  # of a full-size U-Net, in words
     largest_bucket: int
     resident_bytes: int  # of one network's graphs for different image sizes, which each hold its weights
 
@@ -136,7 +136,8 @@ class Graphs:
             return LoadedGraph(self.spare(), 0, complete=False)
 
         def build(folder: Path) -> None:
-            log.info("Building the %s engine of the %s, once. %s", backend.name, title, backend.patience)
+            message = "Building the %s engine of the %s, once. A full-size U-Net may take %s."
+            log.info(message, backend.name, title, backend.build_time)
             began = time.monotonic()
             backend.build(lambda place: self.write(examples, place), profiles, folder)
             log.info("Built it in %.0f s.", time.monotonic() - began)

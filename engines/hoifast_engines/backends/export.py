@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hoifast_engines.backends.runners import Outputs
 from hoifast_engines.errors import EngineError, Option
 from hoifast_engines.graph_spec import GraphSpec
-from hoifast_engines.placement import on_device
+from hoifast_engines.networks.lowering import on_device
 from hoifast_kernels.operations import REFERENCE, Operations
 
 OPSET = 20

@@ -37,16 +37,12 @@ def _explained(call: Callable[..., Any], *arguments: Any) -> Any:
 class OnnxBackend(CompiledBackend):
     name = "onnx"
     library = f"ONNX Runtime {onnxruntime.__version__}"
-    patience = "That takes up to a few minutes."
+    build_time = "a few minutes"
     largest_bucket = 2  # a CPU gains little from more, and every bucket has to be verified
     resident_bytes = 4 * 10**9
     dtypes = (torch.float32, torch.float16)
 
     def __init__(self, device: torch.device) -> None:
-        if device.type != "cpu":
-            raise EngineError(
-                f"the onnx engine runs on the CPU, not on {device}. Use ", Option("device", "cpu")
-            )
         super().__init__(device, REFERENCE)
 
     def build(self, write: Callable[[Path], Path], profiles: list[Profile], folder: Path) -> None:

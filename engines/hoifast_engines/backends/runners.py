@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,11 +10,7 @@ Rows = Sequence[Tensor] | Tensor
 Outputs = tuple[Tensor, ...]
 Network = Callable[..., Outputs]
 Plan = Callable[[], Outputs]  # runs on the buffers it was made for; the next run may overwrite its outputs
-
-
-class Runner(Protocol):
-    def __call__(self, *inputs: Rows) -> Outputs:
-        """Each input has one tensor a row. Each output is [rows, ...] and the caller's to keep."""
+Runner = Callable[..., Outputs]  # takes `Rows`; each output is [rows, ...] and the caller's to keep
 
 
 def eager(network: Network) -> Runner:

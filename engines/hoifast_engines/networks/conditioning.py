@@ -1,7 +1,7 @@
 """The parts of the U-Net that do not see the latent. They run once a schedule and once a prompt.
 
 Whatever the model, a step's timestep is one tensor (`times`) and a prompt is another (`contexts`), so every
-engine and every method handles SD 1.x, 2.x and SDXL alike. These are `Conditioner`s.
+engine and every method handles SD 1.x, 2.x and SDXL alike.
 """
 
 import math

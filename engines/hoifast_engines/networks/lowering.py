@@ -1,12 +1,15 @@
-"""What every layer needs while it is being made from a diffusers module."""
+"""Lowering turns a diffusers module into its inference form. This reads, rounds and places the weights."""
 
+import copy
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hoifast_engines.errors import UnsupportedArchitecture
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Lowering:
@@ -76,3 +79,14 @@ def require(network: str, config: Mapping[str, Any], supported: Mapping[str, Col
                     f"this {network} has {name}={value!r}, which hoifast cannot run: "
                     "use a Stable Diffusion 1.x, 2.x or XL checkpoint"
                 )
+
+
+def on_device(network: M, device: torch.device) -> M:
+    """`network` itself if it is there already, and otherwise a copy. Its carries move too."""
+    carries = [
+        value for layer in network.modules() for value in vars(layer).values() if torch.is_tensor(value)
+    ]
+    tensors: list[Tensor] = [*network.buffers(), *network.parameters(), *carries]
+    if all(tensor.device == device for tensor in tensors):
+        return network
+    return copy.deepcopy(network, {id(tensor): tensor.to(device) for tensor in tensors})

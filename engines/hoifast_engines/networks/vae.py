@@ -39,11 +39,11 @@ class SelfAttention(nn.Module):
 
 
 class Chain(nn.Module):
-    """Either half: a convolution, `blocks` in turn, and the head."""
+    """The layers of the encoder or the decoder: a convolution, `blocks` in turn, and the head."""
 
-    def __init__(self, to: Lowering, half: Any, blocks: list[Any]) -> None:
+    def __init__(self, to: Lowering, source: Any, blocks: list[Any]) -> None:
         super().__init__()
-        layers: list[Any] = [Convolution(to, half.conv_in)]
+        layers: list[Any] = [Convolution(to, source.conv_in)]
         for block in blocks:
             attentions = dict(enumerate(getattr(block, "attentions", [])))
             for index, resnet in enumerate(block.resnets):
@@ -53,7 +53,7 @@ class Chain(nn.Module):
             for kind, name in (Downsample, "downsamplers"), (Upsample, "upsamplers"):
                 for sampler in getattr(block, name, None) or []:
                     layers.append(kind(to, sampler, layers[-1].carry))
-        self.layers = nn.ModuleList([*layers, Head(to, half, layers[-1].carry)])
+        self.layers = nn.ModuleList([*layers, Head(to, source, layers[-1].carry)])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,7 +71,7 @@ def downscaling(config: Any) -> int:
     return 2 ** (len(config.block_out_channels) - 1)
 
 
-class Half(nn.Module):
+class VaePart(nn.Module):
     """The encoder or the decoder."""
 
     chain: Chain
@@ -87,7 +87,7 @@ class Half(nn.Module):
         return self.chain.dtype
 
 
-class Decoder(Half):
+class Decoder(VaePart):
     def __init__(self, to: Lowering, vae: Any) -> None:
         super().__init__(vae.config, (1, downscaling(vae.config)))
         self.weight = to.exact(to.matrix(vae.post_quant_conv) / vae.config.scaling_factor)
@@ -99,7 +99,7 @@ class Decoder(Half):
         return (self.chain(ops, F.linear(latents, self.weight, self.bias)),)
 
 
-class Encoder(Half):
+class Encoder(VaePart):
     def __init__(self, to: Lowering, vae: Any) -> None:
         super().__init__(vae.config, (downscaling(vae.config), 1))
         self.chain = Chain(to, vae.encoder, [*vae.encoder.down_blocks, vae.encoder.mid_block])

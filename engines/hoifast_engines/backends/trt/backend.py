@@ -30,7 +30,7 @@ class TrtBackend(CompiledBackend):
             device, operations.REFERENCE if triton_obstacle(device) else operations.fused(device)
         )
         self.trt, self.library, self.resident_bytes = library, library.title, resident_bytes
-        self.patience = f"A full-size U-Net may take {'several minutes' if library.rtx else 'half an hour'}."
+        self.build_time = "several minutes" if library.rtx else "half an hour"
         self.scratch = Scratch(device)
 
     @classmethod

@@ -23,27 +23,17 @@ REPORT_SECONDS = 20
 
 
 def _monitor(api: Any) -> Any:
+    """TensorRT asks it after each step whether the build is still `wanted`."""
+
     class Monitor(api.IProgressMonitor):
-        def __init__(self) -> None:
-            api.IProgressMonitor.__init__(self)
-            self.phases: dict[str, tuple[int, int]] = {}  # steps done and in all, outermost first
-            self.wanted = True
+        wanted = True
 
-        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            self.phases[phase_name] = 0, num_steps
-
-        def step_complete(self, phase_name: str, step: int) -> bool:
-            if phase_name in self.phases:
-                self.phases[phase_name] = step + 1, self.phases[phase_name][1]
+        def step_complete(self, *_: object) -> bool:
             return self.wanted
 
-        def phase_finish(self, phase_name: str) -> None:
-            self.phases.pop(phase_name, None)
+        def phase_start(self, *_: object) -> None: ...
 
-        def __str__(self) -> str:
-            return "".join(
-                f"; {name} {done}/{steps}" for name, (done, steps) in list(self.phases.items())[:2]
-            )
+        def phase_finish(self, *_: object) -> None: ...
 
     return Monitor()
 
@@ -113,7 +103,7 @@ def build(
             reported = began
             while not wait([task], min(1, REPORT_SECONDS)).done and not (stop and stop.is_set()):
                 if (now := time.monotonic()) - reported >= REPORT_SECONDS:
-                    log.info("%s has been at it for %.0f s%s.", library.title, now - began, monitor)
+                    log.info("%s has been at it for %.0f s.", library.title, now - began)
                     reported = now
         finally:
             monitor.wanted = False
