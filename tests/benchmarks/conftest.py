@@ -37,7 +37,7 @@ def workload(pytestconfig, tmp_path_factory):
     (mmpose_is_missing,) = needs_mmpose.args
     if pose_model is None and (exported.exists() or not mmpose_is_missing):
         pose_model = files.once(exported, export_rtmpose)
-    size = option("benchmark_size", None)
+    size = option("benchmark_size")
     if size is not None and (size < 64 or size % 64):
         pytest.exit(f"--benchmark-size should be a multiple of 64, not {size}")
     name = "random-full-size" if full else "random-small"
