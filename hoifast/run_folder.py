@@ -12,9 +12,8 @@ from typing import Any, Self
 
 import filelock
 
-from hoifast.errors import InputError, Message, Option, check_version
-from hoifast.files import load_json
-from hoifast_engines.storage import atomic_write
+from hoifast.errors import InputError, Option, check_version
+from hoifast.files import load_json, write_file
 
 LOCK = ".hoifast.lock"
 _SCRATCH = f".{'[0-9a-f]' * 32}.part"  # the names that `atomic_write` and `scratch_folder` use
@@ -50,11 +49,6 @@ class RunFolder:
                 break
         return cls(folder, layout, is_new=True)
 
-    @property
-    def elsewhere(self) -> Message:
-        """The remedy that always works."""
-        return Message("give ", Option(self.option), " a new folder")
-
     def read(self) -> Json | None:
         """The manifest, or None if the folder has none of this format. A later version is refused."""
         if not self.layout or not (path := self.path / self.layout.manifest).is_file():
@@ -65,27 +59,24 @@ class RunFolder:
         version = manifest.get("version")
         check_version(version, self.layout.version, str(self.path))
         if version not in range(1, self.layout.version + 1):
-            raise self.refusal(f"{path} is damaged: restore it, or ", self.elsewhere)
+            raise self.refusal(f"{path} is damaged", "restore it")
         return manifest
 
     def write(self, manifest: Mapping[str, Any]) -> None:
         assert self.layout
         stamped = {"format": self.layout.format, "version": self.layout.version, **manifest}
-        with atomic_write(self.path / self.layout.manifest) as scratch:
-            scratch.write_text(json.dumps(stamped, indent=2) + "\n", encoding="utf-8")
+        write_file(self.path / self.layout.manifest, f"{json.dumps(stamped, indent=2)}\n".encode())
 
     def check(self) -> Json | None:
         """Like `read`, but it refuses a folder in which a run would replace someone else's files."""
         if self.path.exists() and not self.path.is_dir():
-            raise self.refusal(f"{self.path} is a file: ", self.elsewhere)
+            raise self.refusal(f"{self.path} is a file")
         manifest = self.read()
         if self.layout and manifest is None:
             for pattern in self.layout.manifest, *self.layout.outputs:
                 if found := min(self.path.glob(pattern), default=None):
-                    raise self.refusal(
-                        f"{self.path} holds files that this command did not make, such as {found.name}: ",
-                        self.elsewhere,
-                    )
+                    cause = f"{self.path} holds files that this command did not make, such as {found.name}"
+                    raise self.refusal(cause)
         return manifest
 
     def check_settings(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -96,11 +87,8 @@ class RunFolder:
             if stored.get(name) != wanted.get(name)
         ]
         if changes:
-            raise self.refusal(
-                f"{self.path} was made with other settings ({'; '.join(changes[:8])}): "
-                "repeat its settings to continue it, or ",
-                self.elsewhere,
-            )
+            cause = f"{self.path} was made with other settings ({'; '.join(changes[:8])})"
+            raise self.refusal(cause, "repeat its settings to continue it")
 
     @contextmanager
     def claim(self, check: Callable[[Json | None], object] = lambda _: None) -> Iterator[Json | None]:
@@ -115,12 +103,10 @@ class RunFolder:
         try:
             lock = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
         except filelock.Timeout:
-            raise self.refusal(
-                f"another run is writing to {self.path}: wait for it, or ", self.elsewhere
-            ) from None
+            raise self.refusal(f"another run is writing to {self.path}", "wait for it") from None
         with lock:
             check(manifest := self.check())  # another run may have come and gone in between
-            self._sweep()
+            self._remove_scratch_files()
             try:
                 yield manifest
             finally:
@@ -128,10 +114,12 @@ class RunFolder:
                     if is_new and [path.name for path in self.path.iterdir()] == [LOCK]:
                         shutil.rmtree(self.path)
 
-    def refusal(self, *parts: str | Option) -> InputError:
-        return InputError(*parts, field=self.option)
+    def refusal(self, cause: str, *remedy: str | Option) -> InputError:
+        """Every refusal also offers the remedy that always works: another folder."""
+        remedies = *remedy, ", or give " if remedy else "give ", Option(self.option), " a new folder"
+        return InputError(f"{cause}: ", *remedies, field=self.option)
 
-    def _sweep(self) -> None:
+    def _remove_scratch_files(self) -> None:
         subfolders = self.layout.subfolders if self.layout else ()
         for pattern in _SCRATCH, *(f"{folder}/{_SCRATCH}" for folder in subfolders):
             for scratch in list(self.path.glob(pattern)):
@@ -143,7 +131,7 @@ class RunFolder:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A temporary folder in a run folder. If the process is killed, the next run sweeps it away."""
+    """A temporary folder in a run folder. If the process is killed, the next run removes it."""
     folder = parent / f".{uuid.uuid4().hex}.part"
     folder.mkdir(parents=True)
     try:

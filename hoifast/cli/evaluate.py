@@ -14,7 +14,6 @@ from hoifast.errors import needs_extra, spelled
 
 if TYPE_CHECKING:
     from hoifast.evaluation.scoring import Evaluation
-    from hoifast.run_folder import RunFolder
 
 
 @click.command(short_help="Score any folder of images on the HOI benchmark's metrics.")
@@ -39,7 +38,9 @@ if TYPE_CHECKING:
     "--clip", metavar="ID|DIR|none", help="For R-accuracy and GeCHO's metrics.  [default: ViT-H/14]"
 )
 @click.option(
-    "--scorer", metavar="FILE|none", help="An ONNX verb classifier, for the built-in HOIF.  [default: --clip]"
+    "--scorer",
+    metavar="ID|DIR|FILE|none",
+    help="A SigLIP, a CLIP or an ONNX verb classifier, for the built-in HOIF.  [default: --clip]",
 )
 @click.option("--inception", metavar="FILE|none", help="torch-fidelity's weights, for FID and KID.")
 @click.option("--dino", metavar="ID|DIR", help="Add the Fréchet distance on this DINOv2's features.")
@@ -68,12 +69,19 @@ def evaluate(
     """
     needs_extra("eval", "scipy", "torch_fidelity")
     from hoifast.cli.console import display
+    from hoifast.cli.output import check_writable
     from hoifast.evaluation import export, scoring
     from hoifast.evaluation.folders import open_folder
     from hoifast.evaluation.models import Models
     from hoifast.evaluation.page import reasons
+    from hoifast.run_folder import RunFolder
 
-    run = _destination(output, open_folder(folders[0]).name)
+    default = f"{open_folder(folders[0]).name[:50]}-evaluation"
+    check_writable(Path(output or ".").expanduser())
+    if output is None:  # the name is taken at once, so that two evaluations never share one
+        run = RunFolder.numbered(Path(default), export.LAYOUT)
+    else:
+        run = RunFolder(Path(output).expanduser(), export.LAYOUT)
     with run.claim(), display(1) as shown:
         evaluation = scoring.evaluate(
             folders,
@@ -92,22 +100,9 @@ def evaluate(
         _print_tables(evaluation)
     for reason, labels in reasons(evaluation).items():
         shown.say(f"Not computed: {'; '.join(labels)} ({reason}).", "dim")
-    for note in (*evaluation.notes, *[scoring.FAVOURED] * (len(evaluation.sets) > 1)):
+    for note in (*evaluation.notes, *[scoring.SELECTION_CAVEAT] * (len(evaluation.sets) > 1)):
         shown.say(note, "yellow")
     shown.say(f"Wrote {run.path / 'report.html'}, with the JSON and CSV files beside it.")
-
-
-def _destination(output: str | None, name: str) -> RunFolder:
-    """A default name is taken at once, so that two evaluations never share one."""
-    from hoifast.cli.output import check_writable
-    from hoifast.evaluation.export import LAYOUT
-    from hoifast.run_folder import RunFolder
-
-    if output is None:
-        check_writable(Path())
-        return RunFolder.numbered(Path(f"{name[:50]}-evaluation"), LAYOUT)
-    check_writable(folder := Path(output).expanduser())
-    return RunFolder(folder, LAYOUT)
 
 
 def _print_tables(evaluation: Evaluation) -> None:
@@ -121,13 +116,8 @@ def _print_tables(evaluation: Evaluation) -> None:
     marks = {"good": ("▲ ", "green"), "bad": ("▼ ", "red"), "": ("", "")}
     console = Console(markup=False, emoji=False, highlight=False, width=10_000)  # a figure is never cut
     for group in evaluation.groups:
-        table = Table(
-            group.name,
-            *(Column(name, justify="right") for name in group.scores),
-            box=box.SIMPLE_HEAD,
-            pad_edge=False,
-            collapse_padding=True,
-        )
+        columns = (Column(name, justify="right") for name in group.scores)
+        table = Table(group.name, *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         table.add_row("Images", *(f"{group.counts[name]:,}" for name in group.scores))
         for key, metric in rows(group.scores).items():
             figures = []

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
@@ -20,6 +19,7 @@ from hoifast.request import InpaintRequest, InversionName, PromptSyntax, Request
 if TYPE_CHECKING:
     from hoifast.evaluation.interactions import Interaction
     from hoifast.evaluation.writing import Summary
+    from hoifast.run_folder import Json
 
 _METHODS_HELP = "A file holds methods of your own. " + " ".join(
     f"For {protocol}: {', '.join(METHODS_OF[protocol])}  [default: {','.join(DEFAULT_METHODS[protocol])}]."
@@ -94,10 +94,9 @@ _OWN_OPTIONS: dict[Protocol, set[str]] = {
 def sample(
     output: str,
     protocol: Protocol,
-    splits: tuple[str, ...],
-    names: tuple[str, ...],
-    table: str | None,
-    methods: tuple[str, ...],
+    n: int | None,
+    annotations: str | None,
+    images: str | None,
     **options: Any,
 ) -> None:
     """Make a benchmark's images for each method, ready for `hoifast evaluate`.
@@ -108,25 +107,24 @@ def sample(
     from hoifast.evaluation.interactions import choose
 
     _check_protocol(protocol, options)
-    named = [name.strip() for text in methods for name in text.split(",")]
+    named = [name.strip() for text in options.pop("methods") for name in text.split(",")]
     chosen = [each for name in named for each in (METHODS_OF[protocol] if name == "all" else [name])]
+    splits, names, table = map(options.pop, ("splits", "names", "table"))
     categories = choose(splits, names, absolute(table) if table else None) if splits or names or table else []
-    model, bundle = options["model"], bundle_of(options["model"])
+    files = [absolute(each) for each in (annotations, images) if each is not None]
     with display(1) as shown:
         run = shared.take(options, (*shared.MODEL_OPTIONS, "batch_size", "ray", "workers"))
-        make = (_sa_hoi if protocol == "sa-hoi" else _gecho)(categories, bundle.categories, **options)
-        summary = make(
-            folder=absolute(output), methods=chosen or DEFAULT_METHODS[protocol], progress=shown.count, **run
-        )
+        run |= {"methods": chosen or DEFAULT_METHODS[protocol], "progress": shown.count}
+        make = _sa_hoi if protocol == "sa-hoi" else _gecho
+        summary = make(absolute(output), categories, n, files, options, run)
         for part in summary.images | summary.withheld:
             flagged = summary.withheld[part]
             withheld = f", and {flagged:,} withheld by the safety checker" if flagged else ""
-            shown.say(
-                f"{part}: {counted(summary.images[part], 'image')}{withheld}", "yellow" if flagged else None
-            )
-        command = shlex.join(["hoifast", "evaluate", output, *["--model", model] * bool(bundle.detector)])
-        onward = f" Next: {command}" if summary.images.keys() - {"real"} else ""
-        shown.say(f"This run sampled {summary.made:,}.{onward}")
+            made = counted(summary.images[part], "image")
+            shown.say(f"{part}: {made}{withheld}", "yellow" if flagged else None)
+        model = ["--model", run["model"]] if bundle_of(run.get("model")).detector else []
+        onward = f" Next: {shlex.join(['hoifast', 'evaluate', output, *model])}"
+        shown.say(f"This run sampled {summary.made:,}.{onward if summary.images.keys() - {'real'} else ''}")
     click.echo(output)
 
 
@@ -141,57 +139,37 @@ def _check_protocol(protocol: Protocol, options: dict[str, Any]) -> None:
 
 
 def _sa_hoi(
-    categories: list[Interaction],
-    drawable: tuple[str, ...],
-    n: int | None,
-    seed: int | None,
-    seeds: tuple[str, ...],
-    annotations: str | None,
-    images: str | None,
-    references: int,
-    size: tuple[int | None, int | None],
-    **fields: Any,
-) -> Callable[..., Summary]:
+    folder: Path, categories: list[Interaction], n: int | None, files: list[Path], options: Json, run: Json
+) -> Summary:
     from hoifast.evaluation import interactions, sampling
     from hoifast.evaluation.references import References
-    from hoifast.evaluation.seeds import read_seeds
 
-    if (annotations is None) != (images is None):
+    seed, seeds, limit, (width, height) = map(options.pop, ("seed", "seeds", "references", "size"))
+    if len(files) == 1:
         raise InputError("real references need both --annotations FILE and --images DIR")
     if seeds and seed is not None:
         raise InputError("--seeds lists the seeds themselves: leave --seed out")
-    listed = {category: each[:n] for category, each in read_seeds(seeds).items()}
-    return partial(
-        sampling.sample,
-        categories=categories or list(listed) or interactions.choose(names=drawable),
+    listed = {category: each[:n] for category, each in sampling.read_seeds(seeds).items()}
+    return sampling.sample(
+        folder,
+        categories or list(listed) or interactions.choose(names=bundle_of(run.get("model")).categories),
         numbers=range(seed or 0, (seed or 0) + (50 if n is None else n)),
         seeds=listed or None,
-        request=Request("", width=size[0], height=size[1], **shared.request_fields(fields)),
-        references=References(absolute(annotations), absolute(images), references)
-        if annotations and images
-        else None,
+        request=Request("", width=width, height=height, **shared.request_fields(options)),
+        references=References(files[0], files[1], limit) if files else None,
+        **run,
     )
 
 
 def _gecho(
-    categories: list[Interaction],
-    _drawable: tuple[str, ...],
-    n: int | None,
-    annotations: str | None,
-    images: str | None,
-    **fields: Any,
-) -> Callable[..., Summary]:
+    folder: Path, categories: list[Interaction], n: int | None, files: list[Path], options: Json, run: Json
+) -> Summary:
     from hoifast.evaluation import gecho
 
-    if annotations is None or images is None:
+    if len(files) < 2:
         raise InputError("--protocol gecho inpaints a test set: give --annotations FILE and --images DIR")
     if n == 0:
         raise InputError("--protocol gecho crops no references: give -n 1 or more")
-    return partial(
-        gecho.sample,
-        annotations=absolute(annotations),
-        images=absolute(images),
-        categories=categories or gecho.DEFAULT_CATEGORIES,
-        limit=n,
-        request=InpaintRequest("", seed=fields.pop("seed", None) or 0, **fields),
-    )
+    request = InpaintRequest("", seed=options.pop("seed") or 0, **options)
+    chosen = categories or gecho.DEFAULT_CATEGORIES
+    return gecho.sample(folder, files[0], files[1], chosen, limit=n, request=request, **run)

@@ -52,22 +52,16 @@ if TYPE_CHECKING:
     metavar="ID|DIR|FILE|mini",
     help="The filter: a transformers detector or an ONNX segmenter.  [default: Grounding DINO; mini's own]",
 )
-@field(Settings, "person_score", float, "The least score of a person.")
-@field(Settings, "object_score", float, "The least score of the object.")
+@field(Settings, "person_score", float, "The minimum score of a person.")
+@field(Settings, "object_score", float, "The minimum score of the object.")
 @click.option(
     "--scorer",
     metavar="ID|DIR|FILE|mini|none",
     help="Scores the verb: a SigLIP, a CLIP or an ONNX classifier.  [default: SigLIP B/16; mini's own]",
 )
-@field(Settings, "verb_score", float, "The least score of the verb.  [default: the scorer's own, if any]")
+@field(Settings, "verb_score", float, "The minimum score of the verb.  [default: the scorer's, if any]")
 @field(Settings, "image_format", ImageFormat, "Of the images. Only a PNG carries its settings.")
-@click.option(
-    "--max-bad",
-    type=click.FloatRange(0, 1),
-    default=0.02,
-    show_default=True,
-    help="The share of the photos that may be missing or unusable.",
-)
+@click.option("--max-bad", default=0.02, show_default=True, help="The share of photos that may be unusable.")
 @click.option(
     "--batch-size",
     type=click.IntRange(1, 1024),
@@ -79,13 +73,7 @@ if TYPE_CHECKING:
 @shared.inpaint_model_options
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON an image, or the plan as JSON.")
 def synthesize(
-    annotations: str,
-    images: str | None,
-    count: int,
-    output: str | None,
-    dry_run: bool,
-    as_json: bool,
-    **options: Any,
+    annotations: str, images: str | None, count: int, output: str | None, as_json: bool, **options: Any
 ) -> None:
     """Repaint the people and objects of a HICO-DET data set, and keep the images that a detector confirms.
 
@@ -94,37 +82,26 @@ def synthesize(
     inpainting = shared.take(options, SHARED_FIELDS)
     settings = Settings(**shared.take(options, tuple(Settings.model_fields)), inpainting=inpainting)
     models = shared.take(options, (*shared.MODEL_OPTIONS, "scorer"))
-    if dry_run:
-        from hoifast.cli.console import display
-        from hoifast.synthesis.models import WorkerSpec
-        from hoifast.synthesis.run import Synthesis
-
-        with display(1):
-            synthesis = Synthesis(annotations, images or ".", output, settings, WorkerSpec.of(**models))
-            forecast = synthesis.forecast(count)
-        _print_plan(forecast, count, sorted(synthesis.photos.missing) if images else None, as_json)
-    elif images is None or output is None:
-        raise InputError("give --images DIR and -o DIR, or --dry-run to see only the plan")
-    else:
-        _run(annotations, images, output, count, settings, as_json, **options, **models)
-
-
-def _run(
-    annotations: str, images: str, output: str, count: int, settings: Settings, as_json: bool, **options: Any
-) -> None:
     from hoifast.cli.console import display
     from hoifast.synthesis import run
     from hoifast.synthesis.folder import IMAGES
+    from hoifast.synthesis.models import WorkerSpec
     from hoifast.synthesis.summary import SUMMARY
+
+    if options.pop("dry_run"):
+        with display(1):
+            synthesis = run.Synthesis(annotations, images or ".", output, settings, WorkerSpec.of(**models))
+            forecast = synthesis.forecast(count)
+        _print_plan(forecast, count, sorted(synthesis.photos.missing) if images else None, as_json)
+        return
+    if images is None or output is None:
+        raise InputError("give --images DIR and -o DIR, or --dry-run to see only the plan")
+    options |= models
 
     def report(outcome: Outcome, tally: Tally) -> None:
         if as_json and (name := outcome.record.file_name):
-            path = {"path": str(Path(output, IMAGES, name))}
-            shown.deliver(
-                json.dumps(
-                    path | outcome.details | outcome.record.model_dump(exclude={"cause", "has_preview"})
-                )
-            )
+            record = outcome.record.model_dump(exclude={"cause", "has_preview"})
+            shown.deliver(json.dumps({"path": str(Path(output, IMAGES, name))} | outcome.details | record))
         shown.count(f"{tally.accepted:,} of {count:,} accepted, {tally.tried:,} tried", tally.accepted, count)
 
     with display(count) as shown:
@@ -137,7 +114,7 @@ def _run(
         )
     if tally.accepted < count:
         raise HoifastError(
-            f"every category was given up at {tally.accepted:,} of {count:,} images: see the reasons in "
+            f"every category was given up at {tally.accepted:,} of {counted(count, 'image')}: see why in "
             f"{Path(output, SUMMARY)}, then try another model, detector, --give-up or --max-per-source in a "
             "new folder"
         )
@@ -152,9 +129,8 @@ def _print_plan(forecast: Tally, count: int, missing: list[str] | None, as_json:
     ]
     if as_json:
         totals = {"images": forecast.accepted, "photos": photos, "most_per_photo": most}
-        click.echo(
-            json.dumps({"sources": len(order.names), "missing": missing, **totals, "categories": rows})
-        )
+        plan = {"sources": len(order.names), "missing": missing, **totals, "categories": rows}
+        click.echo(json.dumps(plan))
         return
     click.echo(f"{'id':>3}  {'category':<32}{'pairs':>7}{'images':>9}{'photos':>9}")
     for row in rows:

@@ -27,7 +27,6 @@ from hoifast.training.settings import (
 
 if TYPE_CHECKING:
     from hoifast.cli.console import Display
-    from hoifast.training.loop import Report
 
 _PATH = click.Path(path_type=Path)
 _LINE_SECONDS = 30
@@ -147,19 +146,15 @@ class _Meter:
         self.shown, self.said = shown, time.monotonic()
         self.starts: dict[str, tuple[float, int]] = {}
 
-    def __call__(self, report: Report) -> None:
-        now, line = time.monotonic(), f"{report.activity} {report.done:,}/{report.total:,}"
-        began, first = self.starts.setdefault(report.activity, (now, report.done))
-        if report.loss is not None:
-            line += f", loss {report.loss:.4f}"
-        if first < report.done < report.total:
-            seconds = (now - began) / (report.done - first) * (report.total - report.done)
+    def __call__(self, activity: str, done: int, total: int, loss: float | None) -> None:
+        now, line = time.monotonic(), f"{activity} {done:,}/{total:,}"
+        began, first = self.starts.setdefault(activity, (now, done))
+        if loss is not None:
+            line += f", loss {loss:.4f}"
+        if first < done < total:
+            seconds = (now - began) / (done - first) * (total - done)
             line += f", {timedelta(seconds=round(seconds))} left"
-        self.shown.bars.update(
-            self.shown.overall, description=line, completed=report.done, total=report.total
-        )
-        if not self.shown.console.is_terminal and (
-            report.done == report.total or now > self.said + _LINE_SECONDS
-        ):
+        self.shown.bars.update(self.shown.overall, description=line, completed=done, total=total)
+        if not self.shown.console.is_terminal and (done == total or now > self.said + _LINE_SECONDS):
             self.shown.say(line)
             self.said = now

@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import Field, FiniteFloat
 
 from hoifast.boxes import Box
-from hoifast.data.geometry import checked_box, image_size
-from hoifast.data.omissions import Omissions, Unusable
+from hoifast.data.checks import Omissions, Unusable, checked_box, image_size, validated
 from hoifast.errors import InputError
 from hoifast.files import load_json
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+Listed = TypeVar("Listed", "_Image", "_Category")
 Id = Annotated[int | str, Field(union_mode="left_to_right")]  # 7 and "7" are one id
 
 
@@ -57,15 +56,14 @@ class _Annotation:
     @property
     def is_crowd(self) -> bool:
         """CVAT, which gives every annotation the attribute "occluded", sets iscrowd on each brush mask."""
-        return bool(self.iscrowd) and not (
-            isinstance(self.attributes, dict) and "occluded" in self.attributes
-        )
+        is_from_cvat = isinstance(self.attributes, dict) and "occluded" in self.attributes
+        return bool(self.iscrowd) and not is_from_cvat
 
 
 @dataclass(slots=True)
 class _Caption:
     image_id: Id
-    caption: Annotated[str, Field(min_length=0)] | None
+    caption: str | None
 
 
 @dataclass
@@ -90,7 +88,7 @@ def parse_instances(content: Any, path: Path) -> list[Instance]:
 
     Crowds and unusable annotations are left out and logged. A file with many unusable ones is refused.
     """
-    file = _validated(_Instances, content, path, "COCO instances, such as instances_train2017.json")
+    file = validated(_Instances, content, path, "COCO instances, such as instances_train2017.json")
     images = _by_id(file.images, {each.image_id for each in file.annotations}, "image", path)
     categories = _by_id(file.categories, {each.category_id for each in file.annotations}, "category", path)
     singles = [(index, each) for index, each in enumerate(file.annotations) if not each.is_crowd]
@@ -120,28 +118,16 @@ def read_captions(path: Path) -> dict[str, tuple[str, ...]]:
     content, wanted = load_json(path), 'COCO captions or {"name.jpg": "caption", ...}'
     found: dict[str, list[str]] = defaultdict(list)
     if is_coco(content):
-        file, omissions = _validated(_Captions, content, path, wanted), Omissions(path, "captions")
+        file, omissions = validated(_Captions, content, path, wanted), Omissions(path, "captions")
         images = _by_id(file.images, {each.image_id for each in file.annotations}, "image", path)
         for index, each in enumerate(file.annotations):
             with omissions.at(f"annotations.{index}"):
                 found[_listed(images, each.image_id, "image").file_name].append(each.caption or "")
         omissions.report(len(file.annotations))
     else:
-        for name, texts in _validated(dict[str, str | list[str]], content, path, wanted).items():
+        for name, texts in validated(dict[str, str | list[str]], content, path, wanted).items():
             found[name] = [texts] if isinstance(texts, str) else texts
     return {name: tuple(filter(None, map(str.strip, texts))) for name, texts in found.items()}
-
-
-def _validated(kind: type[T], content: Any, path: Path, wanted: str) -> T:
-    try:
-        return TypeAdapter(kind).validate_python(content)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"])) or "the top level"
-        raise InputError(f"{path} is malformed at {place} ({fault['msg'].lower()}): give {wanted}") from None
-
-
-Listed = TypeVar("Listed", _Image, _Category)
 
 
 def _by_id(entries: Collection[Listed], used: Iterable[Any], kind: str, path: Path) -> dict[Any, Listed]:
@@ -159,7 +145,7 @@ def _by_id(entries: Collection[Listed], used: Iterable[Any], kind: str, path: Pa
     return table
 
 
-def _listed(table: dict[Any, T], key: Any, kind: str) -> T:
+def _listed(table: dict[Any, Listed], key: Any, kind: str) -> Listed:
     if key not in table:
         raise Unusable(f"the file does not list its {kind}", f"{kind} {key!r}")
     return table[key]

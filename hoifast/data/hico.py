@@ -6,20 +6,23 @@ Both keep HICO-DET's own coordinates, which count from 1 and include x2 and y2.
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hoifast.boxes import Box, iou
+from PIL import Image
+
+from hoifast.boxes import Box, area, iou, overlap
 from hoifast.data.categories import CATEGORIES, COCO_IDS, OBJECTS, VERBS, Category, find
-from hoifast.data.geometry import checked_box, image_size
-from hoifast.data.omissions import Omissions, Unusable
+from hoifast.data.checks import Omissions, Unusable, checked_box, image_size
 from hoifast.errors import InputError
 from hoifast.files import load_json
+from hoifast.imaging.reading import read_image
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-_OBJECT_NAMES = {number: name for name, number in COCO_IDS.items()}
+OBJECT_NAMES = {number: name for name, number in COCO_IDS.items()}
 _VERB_NAMES = dict(enumerate(VERBS, start=1))
 
 
@@ -36,6 +39,25 @@ class Labelled:
     pairs: tuple[Pair, ...]
     size: tuple[int, int] | None = None  # (width, height), which PPDM's files need not state
 
+    @property
+    def boxes(self) -> list[tuple[Box, str]]:
+        """Each with the name of what it holds. One that several pairs share comes once."""
+        ends = (((pair.person, "person"), (pair.object, pair.category.object)) for pair in self.pairs)
+        return list(dict.fromkeys(chain(*ends)))
+
+    def read_photo(self, source: Path | bytes) -> Image.Image:
+        """Raises `Unusable` if it was scaled or turned since it was labelled, as its boxes would be wrong."""
+        try:
+            photo = read_image(source, may_turn=self.size is not None)
+        except InputError as error:
+            raise Unusable("it cannot be read", str(error)) from None
+        size = f"{photo.width}×{photo.height}"
+        if self.size and self.size != photo.size:
+            raise Unusable("it has another size", "{}, but labelled at {}×{}".format(size, *self.size))
+        if any(overlap(box, (0, 0, *photo.size)) < area(box) / 2 for box, _ in self.boxes):
+            raise Unusable("one of its boxes lies mostly outside it", f"it is {size}")
+        return photo
+
 
 def read_hico(path: str | Path) -> list[Labelled]:
     """Pairs that cannot be used are left out and logged. A file with many of them is refused."""
@@ -49,10 +71,8 @@ def parse_hico(content: Any, path: str | Path) -> list[Labelled]:
     elif isinstance(content, dict) and "filenames" in content:
         entries = _from_fredzzhang(content)
     else:
-        raise InputError(
-            f"{path} holds no HICO-DET annotations: give a file laid out as instances_train2015.json or "
-            "trainval_hico.json is"
-        )
+        wanted = "a file laid out as instances_train2015.json or trainval_hico.json is"
+        raise InputError(f"{path} holds no HICO-DET annotations: give {wanted}")
     images: dict[str, Labelled] = {}
     omissions, done, total, renumbered = Omissions(path, "pairs"), 0, 0, 0
     try:
@@ -115,7 +135,7 @@ def _from_ppdm(entry: Json) -> _Entry:
     boxes, links = dict(enumerate(entry["annotations"])), []
     for link in entry["hoi_annotation"]:
         person, thing = (boxes.get(int(link[end]), {"bbox": None}) for end in ("subject_id", "object_id"))
-        subject, object = (_name(_OBJECT_NAMES, each.get("category_id")) for each in (person, thing))
+        subject, object = (_name(OBJECT_NAMES, each.get("category_id")) for each in (person, thing))
         verb, hoi_id = _name(_VERB_NAMES, link.get("category_id")), _number(link.get("hoi_category_id"))
         links.append(_Link(person["bbox"], thing["bbox"], subject or "person", verb, object, hoi_id))
     return entry["file_name"], (entry.get("width"), entry.get("height")), links
@@ -164,11 +184,11 @@ def _corners(box: Box) -> list[float]:
 
 def to_ppdm(image: Labelled) -> Json:
     """One entry of the file's list. Pairs that share a box share its entry."""
-    boxes: dict[tuple[Box, str], int] = {}
+    boxes = image.boxes
     links = [
         {
-            "subject_id": boxes.setdefault((pair.person, "person"), len(boxes)),
-            "object_id": boxes.setdefault((pair.object, pair.category.object), len(boxes)),
+            "subject_id": boxes.index((pair.person, "person")),
+            "object_id": boxes.index((pair.object, pair.category.object)),
             "category_id": VERBS.index(pair.category.verb) + 1,
             "hoi_category_id": pair.category.id,
         }

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from hoifast.distributed import AHEAD, AT_ONCE
+from hoifast.distributed import PENDING_CHUNKS, RUNNING_CHUNKS
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast_engines.errors import one_line
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 TESTED_RAY = "2.61"  # pyproject.toml pins it, because `local_ray` depends on its internals
 RETRIES = 3  # of a chunk whose worker died
-PATIENCE = 120.0  # seconds with no result, after which idle workers take over the others' chunks
+TAKE_OVER_AFTER = 120.0  # seconds with no result, after which idle workers take over the others' chunks
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
@@ -79,10 +79,9 @@ def _join(address: str) -> None:
             socket.create_connection((head.hostname, head.port), timeout=10).close()
         ray.init(address, **_QUIET)
     except (OSError, ValueError) as error:
+        cause = f"there is no Ray cluster at {address} ({_first_line(error)})"
         raise InputError(
-            f"there is no Ray cluster at {address} ({_first_line(error)}): give its head's HOST:PORT, or ",
-            Option("ray", "local"),
-            field="ray",
+            f"{cause}: give its head's HOST:PORT, or ", Option("ray", "local"), field="ray"
         ) from None
     except RuntimeError as error:
         raise HoifastError(
@@ -149,10 +148,9 @@ def on_cluster(
         count, share = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], workers)
         where = "GPUs" if share["num_gpus"] else "CPUs, since Ray reports no GPU"  # workers' logs are hidden
         log.info("Starting %d Ray worker%s on %s.", count, "s" * (count > 1), where)
-        options = share | {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": AT_ONCE}
-        actors: list[Any] = [
-            ray.remote(WorkerActor).options(**options).remote(make_worker) for _ in range(count)
-        ]
+        options = share | {"max_restarts": -1, "max_task_retries": RETRIES, "max_concurrency": RUNNING_CHUNKS}
+        actor_class = ray.remote(WorkerActor).options(**options)
+        actors: list[Any] = [actor_class.remote(make_worker) for _ in range(count)]
         calls: _Calls = {}
         try:
             yield from _in_order(actors, chain(first, chunks), calls)
@@ -164,14 +162,9 @@ def on_cluster(
                 raise HoifastError(
                     f"a Ray worker cannot start ({cause}): install this release of hoifast on every machine"
                 ) from error
-            raise HoifastError(
-                f"a Ray worker died {RETRIES + 1} times on the same work ({_first_line(error)}): if memory "
-                "ran out, use fewer ",
-                Option("workers"),
-                " or a smaller ",
-                Option("batch_size"),
-                "; then run it again",
-            ) from error
+            cause = f"a Ray worker died {RETRIES + 1} times on the same work ({_first_line(error)})"
+            remedy = "use fewer ", Option("workers"), " or a smaller ", Option("batch_size")
+            raise HoifastError(f"{cause}: if memory ran out, ", *remedy, "; then run it again") from error
         finally:
             for call in calls:  # or Ray would report each as a failure, to be retried
                 ray.cancel(call)
@@ -189,7 +182,7 @@ def _in_order(actors: list[Any], chunks: Iterator[Any], calls: _Calls) -> Iterat
         load[actor] += 1
 
     while True:
-        room = min(AHEAD * len(actors) - len(slots), AT_ONCE * len(actors) - len(calls))
+        room = min(PENDING_CHUNKS * len(actors) - len(slots), RUNNING_CHUNKS * len(actors) - len(calls))
         for chunk in islice(chunks, max(room, 0)):
             slots.append(_Slot(chunk))
             start(slots[-1])
@@ -198,14 +191,14 @@ def _in_order(actors: list[Any], chunks: Iterator[Any], calls: _Calls) -> Iterat
             continue
         if not slots and room > 0:
             return
-        done, _ = ray.wait(list(calls), timeout=PATIENCE)
+        done, _ = ray.wait(list(calls), timeout=TAKE_OVER_AFTER)
         for result in done:
             actor, slot = calls.pop(result)
             load[actor] -= 1
             slot.result = slot.result or result
         if not done:  # Ray waits for ever to restart a worker whose machine has gone
             idle = sum(not each for each in load.values())
-            for slot in islice((slot for slot in slots if slot.result is None), idle * AT_ONCE):
+            for slot in islice((slot for slot in slots if slot.result is None), idle * RUNNING_CHUNKS):
                 start(slot)
 
 

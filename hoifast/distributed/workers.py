@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
-from hoifast.distributed import AHEAD, AT_ONCE
+from hoifast.distributed import PENDING_CHUNKS, RUNNING_CHUNKS
 from hoifast.errors import InputError, Option, needs_extra
 from hoifast_engines.host import release_thread_team
 
@@ -22,12 +22,8 @@ def check_workers(ray: str | None, workers: int | None, device: object = None) -
         if workers not in (None, 1):
             raise InputError(f"{workers} workers need Ray: add ", Option("ray"), field="workers")
     elif str(device).startswith("cuda:"):
-        raise InputError(
-            "Ray gives each worker its GPU: leave ",
-            Option("device"),
-            " out, and set CUDA_VISIBLE_DEVICES",
-            field="device",
-        )
+        remedy = "leave ", Option("device"), " out, and set CUDA_VISIBLE_DEVICES"
+        raise InputError("Ray gives each worker its GPU: ", *remedy, field="device")
     else:
         needs_extra("ray", "ray")
 
@@ -57,9 +53,9 @@ def parallel_map(
 
 def _here(make_worker: Callable[[], Callable[[T], R]], chunks: Iterable[T]) -> Generator[R, None, None]:
     chunks = iter(chunks)
-    if not (first := list(islice(chunks, AHEAD))):
+    if not (first := list(islice(chunks, PENDING_CHUNKS))):
         return  # without loading a model
-    worker, threads = make_worker(), ThreadPoolExecutor(AT_ONCE, "hoifast-chunk")
+    worker, threads = make_worker(), ThreadPoolExecutor(RUNNING_CHUNKS, "hoifast-chunk")
 
     def work(chunk: T) -> R:
         try:

@@ -25,21 +25,15 @@ from hoifast.perception.encoders import ClipEncoder
 from hoifast.runtime.failures import explained_failures
 from hoifast_engines.digests import digest_of
 
-Pending = dict[str, dict[str, Subject]]  # what each model has yet to see, by its key in the cache
-
-
-def _pending() -> Pending:
-    return defaultdict(dict)
-
 
 class _Picture:
-    """A file is read once, so the bytes that name a result are the bytes that made it."""
+    """A file is read once, so that a result is cached under the digest of the very bytes that made it."""
 
     def __init__(self, folder: Path, entry: Entry) -> None:
-        self.entry, self.content = entry, (folder / entry.name).read_bytes()
+        self.folder, self.entry, self.content = folder, entry, (folder / entry.name).read_bytes()
         self.mask = (folder / entry.mask).read_bytes() if entry.mask else b""
         self.digest = hashlib.sha256(self.content).hexdigest()
-        self.mask_facts = hashlib.sha256(self.mask).hexdigest() if self.mask else entry.boxes
+        self.mask_key = hashlib.sha256(self.mask).hexdigest() if self.mask else entry.boxes
 
     @cached_property
     def whole(self) -> Image.Image:
@@ -47,10 +41,9 @@ class _Picture:
 
     @property
     def masked(self) -> Image.Image:
-        mask = (
-            read_mask(self.mask, self.whole) if self.mask else draw_boxes(self.entry.boxes, self.whole.size)
-        )
-        return Image.composite(self.whole, Image.new("RGB", self.whole.size), mask)
+        whole = self.whole
+        mask = read_mask(self.mask, whole) if self.mask else draw_boxes(self.entry.boxes, whole.size)
+        return Image.composite(whole, Image.new("RGB", whole.size), mask)
 
     @property
     def region(self) -> Image.Image:
@@ -65,56 +58,54 @@ class Analysis:
     def __init__(self, found: FoundModels, cache: Cache, batch_size: int) -> None:
         self.found, self.extractors, self.cache, self.batch_size = found, found.extractors, cache, batch_size
         self._keys: dict[tuple[Path, str], dict[str, str]] = defaultdict(dict)  # by folder and view, and name
+        self._pending: dict[str, dict[str, Subject]] = defaultdict(dict)  # by model, and key in the cache
 
     def analyse(self, images: ImageSet) -> Iterator[int]:
         """Yields how many more are done. Files that cannot be read move to `images.unreadable`."""
         for start in range(0, len(images.entries), self.batch_size):
-            batch, pictures, pending = images.entries[start : start + self.batch_size], [], _pending()
+            batch, pictures = images.entries[start : start + self.batch_size], []
             for entry in batch:
                 try:
-                    self._queue(images.folder, picture := _Picture(images.folder, entry), pending)
+                    self._queue_views(picture := _Picture(images.folder, entry))
                     pictures.append(picture)
                 except (InputError, OSError):
                     images.unreadable.append(entry.name)
-            self._extract(pending)
-            if "scorer" in self.extractors:  # it needs the boxes that were just found
-                self._extract(self._queue_pairs(images.folder, pictures))
+            self._extract()
+            for picture in pictures if "scorer" in self.extractors else ():
+                self._queue_pair(picture)  # it needs the boxes that were just found
+            self._extract()
             yield len(batch)
         unreadable = set(images.unreadable)
         images.entries = [entry for entry in images.entries if entry.name not in unreadable]
 
-    def _queue(self, folder: Path, picture: _Picture, pending: Pending) -> None:
+    def _queue_views(self, picture: _Picture) -> None:
         entry = picture.entry
         views: dict[str, tuple[str, str, object]] = {  # the model, what it sees, and what else decides
             **{role: (role, "whole", None) for role in ("clip", "inception", "dino")},
-            "masked": ("clip", "masked", picture.mask_facts)
-            if picture.mask_facts
-            else ("clip", "whole", None),
+            "masked": ("clip", "masked" if picture.mask_key else "whole", picture.mask_key or None),
             "body": ("body", "region", [entry.region, entry.category and entry.category.object]),
         }
-        for view, (role, seen, key_parts) in views.items():
-            if role in self.extractors:
-                key = digest_of([self.extractors[role].identity, picture.digest, key_parts])
-                self._keys[folder, view][entry.name] = key
-                if key not in self.cache:
-                    pending[role][key] = Subject(getattr(picture, seen), entry.category)
+        for view, (role, seen, key_part) in views.items():
+            if role in self.extractors and (key := self._uncached(picture, view, role, key_part)):
+                self._pending[role][key] = Subject(getattr(picture, seen), entry.category)
 
-    def _queue_pairs(self, folder: Path, pictures: Iterable[_Picture]) -> Pending:
-        pending = _pending()
-        for picture in pictures:
-            if (category := picture.entry.category) is not None:
-                body = self._keys[folder, "body"][picture.entry.name]
-                key = digest_of([self.extractors["scorer"].identity, body, category.verb])
-                self._keys[folder, "scorer"][picture.entry.name] = key
-                if key not in self.cache:
-                    image = picture.region
-                    boxes = self.cache[body].view(RECORD)[0]["boxes"] * [*image.size, *image.size]
-                    found = [] if np.isnan(boxes).any() else boxes.tolist()
-                    pending["scorer"][key] = Subject(image, category, found)
-        return pending
+    def _queue_pair(self, picture: _Picture) -> None:
+        category, body = picture.entry.category, self._keys[picture.folder, "body"][picture.entry.name]
+        if category and (key := self._uncached(picture, "scorer", "scorer", [body, category.verb])):
+            image = picture.region
+            boxes = self.cache[body].view(RECORD)[0]["boxes"] * [*image.size, *image.size]
+            found = [] if np.isnan(boxes).any() else boxes.tolist()
+            self._pending["scorer"][key] = Subject(image, category, found)
 
-    def _extract(self, pending: Pending) -> None:
-        for role, subjects in pending.items():
+    def _uncached(self, picture: _Picture, view: str, role: str, key_part: object) -> str | None:
+        """Notes the view's key in the cache, and returns it if the cache lacks it."""
+        key = digest_of([self.extractors[role].identity, picture.digest, key_part])
+        self._keys[picture.folder, view][picture.entry.name] = key
+        return None if key in self.cache else key
+
+    def _extract(self) -> None:
+        while self._pending:
+            role, subjects = self._pending.popitem()
             with explained_failures("use a smaller ", Option("batch_size")):
                 self._keep(subjects, self.extractors[role](list(subjects.values())), role)
 
@@ -130,7 +121,7 @@ class Analysis:
         """The fields of `RECORD` that the models at hand can fill."""
         if "body" not in self.extractors or not entries:
             return {}
-        records = self.features("body", images, entries)[np.arange(len(entries))].view(RECORD)[:, 0]
+        records = self.features("body", images, entries)[:].view(RECORD)[:, 0]
         names = [name for name in RECORD.names or () if name != "boxes"]
         return {name: records[name] for name in names if "hands" in self.found.names or "_hand" not in name}
 
@@ -138,7 +129,7 @@ class Analysis:
         """The built-in HOIF, for the `entries` of one category."""
         if "scorer" not in self.extractors or not entries or not entries[0].category:
             return {}
-        return {"hoif_builtin": self.features("scorer", images, entries)[np.arange(len(entries))][:, 0]}
+        return {"hoif_builtin": self.features("scorer", images, entries)[:][:, 0]}
 
     def matches(self, images: ImageSet, entries: Sequence[Entry], group: Iterable[Interaction]) -> Values:
         """CLIP's metrics for the `entries` of one category, which competes with those of its `group`."""

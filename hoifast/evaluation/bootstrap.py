@@ -88,7 +88,7 @@ class Average:
     def __init__(self, first: Draws | None = None) -> None:
         self.totals: Draws = {}
         self.counts: Draws = {}
-        self.lone: set[str] = set()  # metrics that came with no replicate, as from a category of one image
+        self.without_interval: set[str] = set()  # metrics with no replicates, as in a category of one image
         self.add(first or {})
 
     def add(self, draws: Draws) -> None:
@@ -96,7 +96,7 @@ class Average:
             self.totals[metric] = self.totals.get(metric, 0) + np.nan_to_num(values)
             self.counts[metric] = self.counts.get(metric, 0) + 1.0 * ~np.isnan(values)
             if np.isnan(values[1:]).all():
-                self.lone.add(metric)
+                self.without_interval.add(metric)
 
     def estimates(self, *, differences: bool = False) -> dict[str, Estimate]:
         estimates = {}
@@ -104,7 +104,7 @@ class Average:
             counted = self.counts[metric] > 0
             draws = totals[counted] / self.counts[metric][counted]
             value, replicates = float(draws[0]), draws[1:]
-            if metric in self.lone:
+            if metric in self.without_interval:
                 estimates[metric] = Estimate(value)
                 continue
             # Resampling inflates a distance between samples, so its replicates give only the spread.

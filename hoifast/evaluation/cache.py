@@ -1,4 +1,4 @@
-"""Keeps what a model made of an image or a text, under a digest of everything that it depends on."""
+"""Keeps a model's output for an image or a text, under a digest of everything that it depends on."""
 
 import sqlite3
 import time
@@ -54,8 +54,8 @@ class Stored:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
-        return np.stack([self.cache[self.keys[row]] for row in rows])
+    def __getitem__(self, rows: slice) -> NDArray[np.float32]:
+        return np.stack([self.cache[key] for key in self.keys[rows]])
 
 
 @contextmanager

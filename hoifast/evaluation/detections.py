@@ -2,18 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
 
-from hoifast.data.omissions import Omissions, Unusable
+from hoifast.data.checks import Omissions, Unusable, validated
 from hoifast.errors import InputError
 from hoifast.evaluation.bootstrap import Values
-from hoifast.evaluation.folders import ADA_CM_OUTPUT, Entry, ImageSet, precedes
-from hoifast.evaluation.interactions import HICO, Interaction, from_row
+from hoifast.evaluation.folders import ADA_CM_OUTPUT, Entry, ImageSet
+from hoifast.evaluation.interactions import HICO, Interaction, from_row, is_off_by_one
 from hoifast.evaluation.tables import composed, on_line, read_table
 from hoifast.files import inside, load_json
 
@@ -30,9 +29,6 @@ class _Found:
     score: float
 
 
-_HOID = TypeAdapter(dict[str, list[_Found]])
-
-
 class Detections:
     """For each picture of `sets`, the scores of the detections of its own category."""
 
@@ -41,21 +37,24 @@ class Detections:
         self._entries = {each.folder / entry.name: entry for each in sets for entry in each.entries}
         self._sets = sets
         self._scores: dict[Path, list[float]] = {}  # of the pictures that some file names
-        self._seen: set[Path] = (
-            set()
-        )  # the pictures that the detector ran on, whether it found anything or not
+        self._seen: set[Path] = set()  # those that the detector ran on, whether it found anything or not
         keys = [each.key for each in (*HICO, *(e.category for e in self._entries.values())) if each]
         self._verbs, self._objects = map(set, zip(*keys, strict=True))
 
     def covers(self, images: ImageSet) -> bool:
         return any(images.folder / entry.name in self._seen for entry in images.entries)
 
-    def unnamed(self, images: ImageSet) -> int:
-        paths = (images.folder / entry.name for entry in images.entries if entry.category)
-        return sum(path in self._seen and path not in self._scores for path in paths)
-
-    def unseen(self, images: ImageSet) -> int:
-        return sum(images.folder / entry.name not in self._seen for entry in images.entries)
+    def notes_on(self, images: ImageSet) -> Iterator[str]:
+        """The images that the detector may have missed."""
+        paths = {images.folder / entry.name: entry for entry in images.entries}
+        seen = (path for path, entry in paths.items() if entry.category and path in self._seen)
+        if unnamed := [path for path in seen if path not in self._scores]:
+            yield (
+                f"no detection names {len(unnamed):,} of the images, so their HOIF is 0. If the detector has "
+                "not seen them, run it again."
+            )
+        if self.covers(images) and (unseen := paths.keys() - self._seen):
+            yield f"HOIF leaves out {len(unseen):,} of the images, which have no {ADA_CM_OUTPUT}."
 
     def values(self, images: ImageSet, entries: Sequence[Entry]) -> Values:
         """HOIF as the paper defines it, and as its authors' script computes it."""
@@ -84,7 +83,7 @@ class Detections:
                     raise Unusable(f"there is no such picture in {folder}", row["file_name"])
                 own += score * self._add(path, category, score)
                 if "verb" not in row and path in self._entries:
-                    from_zero += score * precedes(category, self._entries[path].category)
+                    from_zero += score * is_off_by_one(category, self._entries[path].category)
         if not total:
             raise InputError(f"{file} holds no detections: write one on each line")
         if from_zero > 3 * own:
@@ -104,10 +103,7 @@ class Detections:
             beside[(images.folder / entry.name).with_name(ADA_CM_OUTPUT)].append(images.folder / entry.name)
         omissions, total = Omissions(f"the {ADA_CM_OUTPUT} files of {images.folder}", "detections"), 0
         for file in filter(Path.is_file, beside):
-            try:
-                content = _HOID.validate_python(load_json(file))
-            except ValidationError:
-                raise InputError(f"{file} is not what SA-HOI's inference2.py writes: run it again") from None
+            content = validated(dict[str, list[_Found]], load_json(file), file, "what inference2.py writes")
             self._seen.update(beside[file])
             for name, found in content.items():
                 path = file.with_name(PurePosixPath(name).name or "?")

@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,18 +12,14 @@ from scipy.special import rel_entr
 from torch_fidelity.metric_fid import KEY_METRIC_FID, fid_statistics_to_metric
 from torch_fidelity.metric_kid import kernel_poly
 
+from hoifast.evaluation.cache import Stored
+
 Array = NDArray[np.floating]
+Features = Array | Stored  # [n, d]
 
 SMOOTHING = 1.0  # the Gaussian's σ, in bins
 FLOOR = 0.01  # this share of each histogram is spread evenly, so that no bin is empty
 BLOCK = 1000  # rows of features that are read together
-
-
-class Features(Protocol):
-    """[n, d], which need not be in memory."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, rows: NDArray[np.intp], /) -> Array: ...
 
 
 def kl_divergence(weights: Array, generated: Array, real: Array, edges: Array) -> Array:
@@ -59,14 +54,13 @@ def wasserstein(weights: Array, generated: Array, real: Array, knots: int | None
 
 
 def _blocks(features: Features) -> Iterator[Array]:
-    for start in range(0, len(features), BLOCK):
-        yield features[np.arange(start, min(start + BLOCK, len(features)))]
+    return (features[start : start + BLOCK] for start in range(0, len(features), BLOCK))
 
 
 def moments(features: Features) -> dict[str, Array]:
     """The mean and the covariance."""
     count = len(features)
-    origin = features[np.arange(1)][0].astype(float)  # sums about a row lose fewer digits than about zero
+    origin = features[:1][0].astype(float)  # sums about a row lose fewer digits than about zero
     total, outer = np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
     for block in _blocks(features):
         rows = block - origin

@@ -1,6 +1,7 @@
 """Writes an evaluation as JSON, as CSV and as a page."""
 
 import csv
+import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,9 +13,9 @@ from hoifast.evaluation.groups import Scores
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.page import page
 from hoifast.evaluation.published import counterparts
-from hoifast.evaluation.scoring import FAVOURED, Evaluation
+from hoifast.evaluation.scoring import SELECTION_CAVEAT, Evaluation
+from hoifast.files import write_file
 from hoifast.run_folder import Layout, RunFolder
-from hoifast_engines.storage import atomic_write
 
 LAYOUT = Layout("metrics.json", "hoifast-evaluation", 1, outputs=("report.html", "metrics.csv", "images.csv"))
 
@@ -28,8 +29,7 @@ def write(evaluation: Evaluation, folder: str | Path) -> None:
 def write_claimed(evaluation: Evaluation, run: RunFolder) -> None:
     html = page(evaluation)
     run.write(to_json(evaluation))  # first, because it marks the other files as hoifast's
-    with atomic_write(run.path / "report.html") as scratch:
-        scratch.write_text(html, encoding="utf-8", errors="replace")
+    write_file(run.path / "report.html", html.encode(errors="replace"))
     _write_csv(run.path / "metrics.csv", _metric_rows(evaluation))
     _write_csv(run.path / "images.csv", _image_rows(evaluation))
 
@@ -53,7 +53,7 @@ def to_json(evaluation: Evaluation) -> dict[str, Any]:
             for each in (*evaluation.sets, *filter(None, [evaluation.real]))
         },
         "not_computed": evaluation.not_computed,
-        "notes": [*evaluation.notes, FAVOURED],
+        "notes": [*evaluation.notes, SELECTION_CAVEAT],
         "splits": {
             group.name: {
                 "images": {name: group.counts[name] for name in group.scores},
@@ -76,10 +76,8 @@ def _metric_rows(evaluation: Evaluation) -> Iterator[Sequence[object]]:
     yield "split", "category", "set", "minus", "metric", "value", "low", "high"
     for group in evaluation.groups:
         tables = [("", "", group.scores), ("", evaluation.baseline, group.differences)]
-        for label, minus, scores in (
-            *tables,
-            *((label, "", each) for label, each in group.by_category.items()),
-        ):
+        tables += [(label, "", each) for label, each in group.by_category.items()]
+        for label, minus, scores in tables:
             for name, own in scores.items():
                 yield from ((group.name, label, name, minus, m, *own[m]) for m in METRICS if m in own)
 
@@ -98,17 +96,12 @@ def _image_rows(evaluation: Evaluation) -> Iterator[Sequence[object]]:
 
 def _write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """The byte-order mark tells spreadsheets that it is UTF-8."""
-    with (
-        atomic_write(path) as scratch,
-        scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
-    ):
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)
+    write_file(path, text.getvalue().encode("utf-8-sig", errors="replace"))
 
 
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return None if math.isnan(value) else float(f"{value:.7g}")
-    # A spreadsheet would run such text as a formula.
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-    )
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value  # or a spreadsheet would run it

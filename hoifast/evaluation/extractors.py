@@ -25,15 +25,7 @@ from hoifast.presets import Guidance, PartName
 from hoifast_engines.digests import digest_of, file_digest, source_digest, version
 
 Vectors = Sequence[NDArray[np.float32]] | NDArray[np.float32]
-LIBRARIES = (
-    "onnxruntime",
-    "opencv-python-headless",
-    "pillow",
-    "torch",
-    "torch-fidelity",
-    "torchvision",
-    "transformers",
-)
+LIBRARIES = "onnxruntime opencv-python-headless pillow torch torch-fidelity torchvision transformers"
 LONGEST_SIDE = 1333  # Mask R-CNN sees no more, and every instance has a mask of the image's size
 
 
@@ -47,7 +39,8 @@ class Extractor:
     def __init__(self, files: Iterable[Path], device: torch.device, *key_parts: object) -> None:
         self.device = device
         code = [file_digest(Path(file)) for file in (__file__, geometry.__file__, reading.__file__)]
-        software = [*code, source_digest([Path(perception.__file__).parent]), *map(version, LIBRARIES)]
+        code.append(source_digest([Path(perception.__file__).parent]))
+        software = [*code, *map(version, LIBRARIES.split())]
         weights = [file_digest(file) for file in files]
         self.identity = digest_of([type(self).__name__, weights, software, device.type, key_parts])
 
@@ -73,10 +66,8 @@ class Poses(Extractor):
         records = {}
         for size, batch in alike.items():
             objects = [each.object if (each := subjects[index].category) else None for index in batch]
-            prompts, guidances = (
-                list(map(geometry.detection_prompt, objects)),
-                list(map(self._guidance, objects)),
-            )
+            prompts = list(map(geometry.detection_prompt, objects))
+            guidances = list(map(self._guidance, objects))
             scenes = self.perceiver.detect_scenes(_pixels(batch.values(), self.device), prompts, guidances)
             for index, scene, object in zip(batch, scenes, objects, strict=True):
                 records[index] = geometry.measure(scene, size, object).reshape(1).view(np.float32)
@@ -102,13 +93,9 @@ class Inception(Extractor):
             torch.load(self.weights, "meta", weights_only=True)  # the library would run a pickle's code
             network = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(self.weights))
         except Exception as error:  # unpickling a foreign file can raise nearly anything
-            raise InputError(
-                f"{self.weights} holds no weights of torch-fidelity's Inception-v3 ({type(error).__name__}): "
-                "give ",
-                Option("inception"),
-                " its weights-inception-2015-12-05 file",
-                field="inception",
-            ) from error
+            cause = f"{self.weights} holds no weights of Inception-v3 ({type(error).__name__})"
+            remedy = "give ", Option("inception"), " torch-fidelity's weights-inception-2015-12-05 file"
+            raise InputError(f"{cause}: ", *remedy, field="inception") from error
         return network.to(self.device)
 
     @torch.inference_mode()

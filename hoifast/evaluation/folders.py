@@ -6,17 +6,26 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from PIL import Image
 
 from hoifast.boxes import Box, union
+from hoifast.data.checks import Omissions
 from hoifast.data.hico import read_hico
-from hoifast.data.omissions import Omissions
 from hoifast.errors import InputError
-from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, from_row, recognise, written_prompt
-from hoifast.evaluation.manifest import MANIFEST, REAL, WITHHELD, Manifest, planned_seed, stored_request
+from hoifast.evaluation import interactions
+from hoifast.evaluation.interactions import HICO, IN_SPLIT, Interaction, from_row, is_off_by_one, recognise
+from hoifast.evaluation.manifest import (
+    MANIFEST,
+    REAL,
+    WITHHELD,
+    Manifest,
+    planned_seed,
+    stored_request,
+    subfolders,
+)
 from hoifast.evaluation.methods import ALL_METHODS
 from hoifast.evaluation.tables import Row, composed, on_line, read_table
 from hoifast.files import absolute, inside, load_json
@@ -27,6 +36,14 @@ ADA_CM_OUTPUT = "hoid.json"
 _SYNTHETIC_LABELS, _SYNTHETIC_IMAGES = "annotations/trainval_hico.json", "images/train2015"
 _SEED = re.compile(r'(?:, Seed|"(?:noise_)?seed"): ?(\d{1,20})')  # as A1111, ComfyUI and hoifast store it
 _MARGIN = 0.25  # of a pair's box, on each side: the context in which its poses are measured
+
+
+class Pairing(NamedTuple):
+    """What an image has in common with its counterpart in another set."""
+
+    category: str
+    stem: str
+    seed: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +65,8 @@ class Entry:
         return self.category.name if self.category else ""
 
     @property
-    def pairing(self) -> tuple[str, str, int | None]:
-        """What it has in common with its counterpart in another set."""
-        return self.category_name, self.stem, self.seed
+    def pairing(self) -> Pairing:
+        return Pairing(self.category_name, self.stem, self.seed)
 
 
 @dataclass
@@ -72,18 +88,13 @@ class ImageSet:
 
 
 def open_sets(folders: Sequence[str | Path]) -> tuple[list[ImageSet], ImageSet | None]:
-    """A folder of `hoifast sample` has a set in each subfolder, and perhaps real images.
-
-    Any other is one set.
-    """
+    """A folder of `hoifast sample` has a set in each subfolder, and perhaps real images. Any other is one."""
     sets, reals = [], []
     for folder in map(open_folder, folders):
         if Manifest.read(folder) is None:
             sets.append(open_set(folder))
             continue
-        parts = [part for part in (*ALL_METHODS, REAL) if any(folder.glob(f"{part}/*/*.png"))]
-        added = (each.name for each in sorted(folder.iterdir()) if each.name not in (*parts, "ada-cm"))
-        parts += [name for name in added if name[0] != "." and any(map(_is_picture, _files(folder / name)))]
+        parts = [part for part in (*subfolders(folder), REAL) if any(map(_is_picture, _files(folder / part)))]
         if parts in ([], [REAL]):
             raise InputError(f"{folder} holds no samples yet: run `hoifast sample` until it has some")
         sets += [open_set(folder / part) for part in parts if part != REAL]
@@ -143,7 +154,8 @@ def open_set(folder: str | Path) -> ImageSet:
 
 def _open_pictures(folder: Path) -> ImageSet:
     run = Manifest.read(folder.parent)
-    manifest = run if folder.name in (*ALL_METHODS, REAL) else None  # it did not make a folder that was added
+    is_sampled = run and folder.name in (*ALL_METHODS, *run.method_versions, REAL)  # and not added by hand
+    manifest = run if is_sampled else None
     names = sorted(_files(folder))
     own = {each.name: each for each in run.categories} if run else _numbered_folders(names)
     images, entries = ImageSet(_printable(folder.name), folder, [], manifest), {}
@@ -180,7 +192,6 @@ def _apply_metadata(entries: dict[str, Entry], folder: Path) -> list[str]:
     """Returns notes on what is left out. The masks that the file names are not images to score."""
     file, masks, total, from_zero = folder / METADATA, set[str](), 0, 0
     omissions, described = Omissions(file, "lines"), dict[str, tuple[int, Row]]()
-
     on_disk = {composed(name): name for name in entries}
 
     def relative(written: str) -> str:
@@ -201,9 +212,9 @@ def _apply_metadata(entries: dict[str, Entry], folder: Path) -> list[str]:
             if first_row != row:
                 raise InputError(f"{name!r:.80} is described otherwise on line {first_line}: keep one line")
             entry, stated = entries[name], from_row(row)
-            from_zero += "verb" not in row and precedes(stated, entry.category)
+            from_zero += "verb" not in row and is_off_by_one(stated, entry.category)
             category = stated or entry.category
-            caption = written_prompt(row) or (category.prompt if category else None)
+            caption = interactions.written_prompt(row) or (category.prompt if category else None)
             if not re.fullmatch(r"\d{0,20}", seed := row.get("seed", "").removesuffix(".0")):
                 raise InputError(f"the seed should be a whole number, not {seed!r:.40}")
             entry = replace(entry, seed=int(seed)) if seed else entry
@@ -213,14 +224,6 @@ def _apply_metadata(entries: dict[str, Entry], folder: Path) -> list[str]:
     for mask in masks:
         entries.pop(mask, None)
     return omissions.notes(total)
-
-
-def precedes(stated: Interaction | None, meant: Interaction | None) -> bool:
-    """Whether `stated` is what the id of `meant` gives if it counts from 0."""
-    return bool(stated and meant and _NEXT.get(stated.name) == meant.name)
-
-
-_NEXT = {each.name: following.name for each, following in pairwise(HICO)}
 
 
 def _is_synthetic(folder: Path) -> bool:
@@ -238,9 +241,8 @@ def _open_synthetic(folder: Path) -> ImageSet:
         category, (x1, y1, x2, y2) = HICO[pair.category.id - 1], union(pair.person, pair.object)
         across, down = _MARGIN * (x2 - x1), _MARGIN * (y2 - y1)
         region = x1 - across, y1 - down, x2 + across, y2 + down
-        images.entries.append(
-            Entry(name, category, category.prompt, None, (pair.person, pair.object), region)
-        )
+        boxes = pair.person, pair.object
+        images.entries.append(Entry(name, category, category.prompt, boxes=boxes, region=region))
     images.notes.append(
         "A filter chose these images, so it favours them on any metric that uses its detector or its scorer."
     )

@@ -36,7 +36,7 @@ RECORD = np.dtype(
 def measure(scene: Scene, size: tuple[int, int], object: str | None) -> NDArray[np.void]:
     """`object` is the one that the image should show. With None, the one nearest a person counts."""
     record = np.full(RECORD.itemsize // 4, np.nan, "f4").view(RECORD).reshape(())
-    thing = next((each for each in scene.objects if object is None or _is(each, object)), None)
+    thing = next((each for each in scene.objects if object is None or _is_named(each, object)), None)
     hands = joint_rows([person.hands for person in scene.people])
     record["person_found"], record["object_found"] = bool(scene.people), thing is not None
     record["pcs_body"], record["pcs_hand"] = scene.score, hands[:, 2].mean() if len(hands) else 0
@@ -49,11 +49,8 @@ def measure(scene: Scene, size: tuple[int, int], object: str | None) -> NDArray[
     # The subject is whoever is nearest the object. Among equals, `argmin` takes the best-scoring.
     gaps = [least_distance(joint_rows([person.joints]), contours, ARM_CONFIDENCE) for person in people]
     nearest = int(np.nan_to_num(gaps, nan=math.inf).argmin())
-    subject, joints, side = (
-        people[nearest],
-        joint_rows([people[nearest].joints]),
-        math.sqrt(size[0] * size[1]),
-    )
+    subject = people[nearest]
+    joints, side = joint_rows([subject.joints]), math.sqrt(size[0] * size[1])
     record["pdd_body"], record["hodd_body"] = normalise(joints, subject.box, HIPS), gaps[nearest] / side
     if thing is not None:
         record["boxes"] = np.divide([subject.box, thing.box], [*size, *size])
@@ -76,21 +73,16 @@ def normalise(joints: Points, box: Sequence[float], origin: list[int]) -> Points
 
 def least_distance(joints: Points, contours: Sequence[Points], confidence: float) -> float:
     """In pixels, from any joint over `confidence` to any edge of the contours."""
-    return min(
-        (
-            abs(cv2.pointPolygonTest(contour.astype(np.float32), (x, y), measureDist=True))
-            for contour in contours
-            for x, y in joints[joints[:, 2] > confidence, :2].tolist()
-        ),
-        default=math.nan,
-    )
+    places = joints[joints[:, 2] > confidence, :2].tolist()
+    outlines = [each.astype(np.float32) for each in contours]
+    signed = (cv2.pointPolygonTest(each, place, measureDist=True) for each in outlines for place in places)
+    return min(map(abs, signed), default=math.nan)
 
 
-def _is(instance: Instance, object: str) -> bool:
+def _is_named(instance: Instance, object: str) -> bool:
     """A scene falls back on the nearest thing where the named one is missing, which must not count here."""
-    return any(
-        instance.label in labels for labels in named_labels(detection_prompt(object), [instance.label])
-    )
+    named = named_labels(detection_prompt(object), [instance.label])
+    return any(instance.label in labels for labels in named)
 
 
 def detection_prompt(object: str | None) -> str:

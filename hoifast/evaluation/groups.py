@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from hoifast.evaluation.analysis import Analysis
 from hoifast.evaluation.bootstrap import Average, Draws, Estimate, Values, draw, draw_whole, seed_of
 from hoifast.evaluation.detections import Detections
-from hoifast.evaluation.distances import Array, frechet_distance, kernel_terms, mean_kernels, moments
+from hoifast.evaluation.distances import frechet_distance, kernel_terms, mean_kernels, moments
 from hoifast.evaluation.folders import Entry, ImageSet
 from hoifast.evaluation.interactions import IN_SPLIT, Interaction
 from hoifast.evaluation.metrics import BINS, METRICS
@@ -20,7 +20,7 @@ from hoifast.evaluation.metrics import BINS, METRICS
 Scores = dict[str, dict[str, Estimate]]  # by set and metric
 DrawsBySet = dict[str, Draws]
 NO_CATEGORY = "no category"
-LEAST_PAIRS = 10  # with fewer, a bootstrap interval excludes zero by chance far more than once in twenty
+MIN_PAIRS = 10  # with fewer, a bootstrap interval excludes zero by chance far more than once in twenty
 
 
 class Measured(NamedTuple):
@@ -29,8 +29,8 @@ class Measured(NamedTuple):
     entries: Sequence[Entry]
     values: Values
 
-    def only(self, wanted: Callable[[str], bool]) -> "Measured":
-        return Measured(self.entries, {name: rows for name, rows in self.values.items() if wanted(name)})
+    def only(self, names: Container[str]) -> "Measured":
+        return Measured(self.entries, {name: rows for name, rows in self.values.items() if name in names})
 
 
 @dataclass
@@ -56,14 +56,12 @@ def form_groups(sets: Iterable[ImageSet], *, splits: bool = True) -> list[Group]
     for split, members in IN_SPLIT.items() if splits else ():
         names = [each.name for each in members if each.name in present]
         if len(names) > len(members) / 2:
-            groups.append(
-                Group(split, [present[name] for name in names], [present.get(m.name) or m for m in members])
-            )
+            candidates = [present.get(each.name) or each for each in members]
+            groups.append(Group(split, [present[name] for name in names], candidates))
             rest = {name: each for name, each in rest.items() if name not in names}
     if rest:
-        groups.append(
-            Group("other" if groups else "all", list(rest.values()), list(filter(None, rest.values())))
-        )
+        others = list(rest.values())
+        groups.append(Group("other" if groups else "all", others, list(filter(None, others))))
     return groups
 
 
@@ -80,13 +78,13 @@ class Comparison:
     detections: Detections
 
     @property
-    def everyone(self) -> list[ImageSet]:
+    def all_sets(self) -> list[ImageSet]:
         return [*self.sets, *filter(None, [self.real])]
 
     @cached_property
     def pools_poses(self) -> bool:
         """Whether distributions are compared whole, because one side has no categories."""
-        return not all(map(has_categories, self.everyone))
+        return not all(map(has_categories, self.all_sets))
 
     @cached_property
     def detected(self) -> set[str]:
@@ -97,9 +95,15 @@ class Comparison:
         """Whether a mean is over images, as in GeCHO's tables, and not over categories, as in SA-HOI's."""
         return any(each.is_inpainted or not has_categories(each) for each in self.sets)
 
+    @cached_property
+    def image_means(self) -> set[str]:
+        """The metrics that are means over all images. SA-HOI's script always takes such a mean."""
+        means = {key for key, each in METRICS.items() if each.is_mean}
+        return means if self.weighs_images else {"hoif_script"}
+
     def score(self, group: Group) -> None:
         """Fills in `group`. Only one category's poses and features are in memory at a time."""
-        chosen = {each.name: _by_category(each, group) for each in self.everyone}
+        chosen = {each.name: _by_category(each, group) for each in self.all_sets}
         present = [each for each in self.sets if any(chosen[each.name].values())]
         needed = present if all(map(has_categories, self.sets)) else []
         averages: dict[str, Average] = defaultdict(Average)
@@ -107,14 +111,14 @@ class Comparison:
         covered: dict[str, list[Measured]] = defaultdict(list)
         measured = Counter[str]()  # categories, by metric
 
-        def add(draws: DrawsBySet, gaps: DrawsBySet, wanted: Callable[[str], bool] = lambda _: True) -> None:
+        def add(draws: DrawsBySet, gaps: DrawsBySet, metrics: Container[str] = METRICS) -> None:
             for totals, own in (averages, draws), (differences, gaps):
                 for name, each in own.items():
-                    totals[name].add({metric: values for metric, values in each.items() if wanted(metric)})
+                    totals[name].add({metric: values for metric, values in each.items() if metric in metrics})
 
         for category in group.members:
             label, key = (category.label, category.name) if category else (NO_CATEGORY, "")
-            parts = {each.name: self._measure(each, chosen[each.name][key], group) for each in self.everyone}
+            parts = {each.name: self._measure(each, chosen[each.name][key], group) for each in self.all_sets}
             draws, gaps = self._draws(parts, seed_of(label))
             group.by_category[label] = {name: Average(each).estimates() for name, each in draws.items()}
             reference = parts[self.real.name].values if self.real else {}
@@ -123,84 +127,75 @@ class Comparison:
             if not all(parts[each.name].entries for each in needed):
                 group.unshared.append(label)
                 continue
-            add(draws, gaps, (averaged := self._averaged(draws, needed)).__contains__)
+            add(draws, gaps, averaged := self._averaged(draws, needed))
             found = {key for each in self.sets for key in draws.get(each.name, ())}
-            measured.update(key for key in found if key in averaged or self._is_mean_over_images(key))
+            measured.update(key for key in found if key in averaged or key in self.image_means)
             for name, part in parts.items():
-                covered[name].append(group.by_image[name][-1].only(self._is_mean_over_images))
+                covered[name].append(group.by_image[name][-1].only(self.image_means))
                 group.counts[name] += len(part.entries)
                 group.pairs[name] += len(_paired(part.entries, parts[self.baseline].entries))
 
         shared = len(group.members) - len(group.unshared)
         group.partial = {key: f"{n} of {shared} categories" for key, n in measured.items() if n < shared}
-        means = {each.name: _joined(covered[each.name]) for each in self.everyone}
+        means = {each.name: _joined(covered[each.name]) for each in self.all_sets}
         add(*self._draws(means, 0))
         whole = {name: part.entries for name, part in means.items()}
         if self.real and self.pools_poses:
             whole[self.real.name] = self.real.entries
-            poses = {
-                e.name: Measured(whole[e.name], self.analysis.poses(e, whole[e.name])) for e in self.everyone
-            }
-            add(*self._draws({name: each.only(BINS.__contains__) for name, each in poses.items()}, 0))
+            poses = {each.name: self.analysis.poses(each, whole[each.name]) for each in self.all_sets}
+            add(*self._draws({name: Measured(whole[name], poses[name]).only(BINS) for name in poses}, 0))
         if self.real and len(whole[self.real.name]) > 1:
             add(self._frechet(self.real, whole), {})
-            add(*self._kid(self.real, whole))
+            if "inception" in self.analysis.extractors:
+                add(*self._kid(self.real, whole))
 
-        group.scores = {e.name: averages[e.name].estimates() for e in self.everyone if group.counts[e.name]}
+        group.scores = {e.name: averages[e.name].estimates() for e in self.all_sets if group.counts[e.name]}
         group.differences = {name: each.estimates(differences=True) for name, each in differences.items()}
         for name, own in group.differences.items():
-            if group.pairs[name] < LEAST_PAIRS:
+            if group.pairs[name] < MIN_PAIRS:
                 group.differences[name] = {metric: Estimate(each.value) for metric, each in own.items()}
-
-    def _is_mean_over_images(self, metric: str) -> bool:
-        return (
-            metric in METRICS and METRICS[metric].is_mean and (self.weighs_images or metric == "hoif_script")
-        )
 
     def _averaged(self, draws: DrawsBySet, needed: Sequence[ImageSet]) -> set[str]:
         """The metrics in which a category counts: those that it has in every set that can have them."""
         detected = [each for each in needed if each.name in self.detected]
-        return {
-            key
-            for key, metric in METRICS.items()
-            if not self._is_mean_over_images(key)
-            and all(
-                key in draws.get(s.name, {}) for s in (detected if "detections" in metric.needs else needed)
-            )
-        }
+        sets = {key: detected if "detections" in each.needs else needed for key, each in METRICS.items()}
+        shared = {key for key in METRICS if all(key in draws.get(each.name, {}) for each in sets[key])}
+        return shared - self.image_means
 
     def _measure(self, images: ImageSet, entries: Sequence[Entry], group: Group) -> Measured:
-        pooled = BINS.keys() if self.pools_poses else ()
-        values = {
-            name: rows for name, rows in self.analysis.poses(images, entries).items() if name not in pooled
-        }
+        poses = self.analysis.poses(images, entries)
+        values = {name: rows for name, rows in poses.items() if not (self.pools_poses and name in BINS)}
         values |= self.analysis.matches(images, entries, group.candidates)
         values |= self.analysis.verbs(images, entries)
         values |= self.detections.values(images, entries)
         return Measured(entries, values)
 
-    def _draws(self, parts: Mapping[str, Measured], seed: int) -> tuple[DrawsBySet, DrawsBySet]:
-        """Each set's, and those of its difference from the baseline."""
-        reference = parts[self.real.name].values if self.real else {}
-        draws = {each.name: draw(parts[each.name].values, reference, seed) for each in self.sets}
+    def _compared(
+        self, entries: Mapping[str, Sequence[Entry]], draws_of: Callable[[str, tuple[int, ...]], Draws]
+    ) -> tuple[DrawsBySet, DrawsBySet]:
+        """Each set's draws, and their difference from the baseline's on the images that pair up.
 
-        def on(name: str, rows: list[int]) -> Draws:
-            if rows == list(range(len(parts[name].entries))):
-                return draws[name]
-            return draw(
-                {quantity: each[rows] for quantity, each in parts[name].values.items()}, reference, seed
-            )
-
-        gaps: DrawsBySet = {}
+        `draws_of` takes a set's name, and the places of the images to use among its `entries`.
+        """
+        draws_of, gaps = cache(draws_of), {}
+        draws = {each.name: draws_of(each.name, tuple(range(len(entries[each.name])))) for each in self.sets}
         for name in draws:
-            if name != self.baseline and (
-                pairs := _paired(parts[name].entries, parts[self.baseline].entries)
-            ):
-                ours, theirs = on(name, list(pairs)), on(self.baseline, list(pairs.values()))
+            if name != self.baseline and (pairs := _paired(entries[name], entries[self.baseline])):
+                ours, theirs = draws_of(name, tuple(pairs)), draws_of(self.baseline, tuple(pairs.values()))
                 gaps[name] = {metric: ours[metric] - theirs[metric] for metric in ours if metric in theirs}
-        if self.real:
-            draws[self.real.name] = draw(reference, {}, seed)
         return {name: each for name, each in draws.items() if each}, gaps
+
+    def _draws(self, parts: Mapping[str, Measured], seed: int) -> tuple[DrawsBySet, DrawsBySet]:
+        """`_compared` for the quantities that each image has. The real images get their means too."""
+        reference = parts[self.real.name].values if self.real else {}
+
+        def draws_of(name: str, rows: tuple[int, ...]) -> Draws:
+            return draw({key: each[list(rows)] for key, each in parts[name].values.items()}, reference, seed)
+
+        draws, gaps = self._compared({name: part.entries for name, part in parts.items()}, draws_of)
+        if self.real and (means := draw(reference, {}, seed)):
+            draws[self.real.name] = means
+        return draws, gaps
 
     def _frechet(self, real: ImageSet, whole: Mapping[str, Sequence[Entry]]) -> DrawsBySet:
         """Values without replicates: their bias, which resampling cannot show, outweighs their spread."""
@@ -214,26 +209,17 @@ class Comparison:
         return found
 
     def _kid(self, real: ImageSet, whole: Mapping[str, Sequence[Entry]]) -> tuple[DrawsBySet, DrawsBySet]:
-        """Each set's, and those of its difference from the baseline."""
-        if "inception" not in self.analysis.extractors:
-            return {}, {}
         reference = self.analysis.features("inception", real, whole[real.name])
         among_real, sets = float(mean_kernels(reference).mean()), {each.name: each for each in self.sets}
 
-        @cache
-        def on(name: str, rows: tuple[int, ...]) -> Array:
-            entries = [whole[name][row] for row in rows]
+        def draws_of(name: str, rows: tuple[int, ...]) -> Draws:
+            if len(entries := [whole[name][row] for row in rows]) < 2:
+                return {}
             features = self.analysis.features("inception", sets[name], entries)
             terms = kernel_terms(features, reference, among_real)
-            return draw_whole(terms, [entry.category_name for entry in entries])
+            return {"kid": draw_whole(terms, [entry.category_name for entry in entries])}
 
-        draws: DrawsBySet = {}
-        gaps: DrawsBySet = {}
-        for name in (name for name in sets if len(whole[name]) > 1):
-            draws[name] = {"kid": on(name, tuple(range(len(whole[name]))))}
-            if name != self.baseline and len(pairs := _paired(whole[name], whole[self.baseline])) > 1:
-                gaps[name] = {"kid": on(name, tuple(pairs)) - on(self.baseline, tuple(pairs.values()))}
-        return draws, gaps
+        return self._compared(whole, draws_of)
 
 
 def _paired(ours: Sequence[Entry], theirs: Sequence[Entry]) -> dict[int, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from hoifast.data.categories import CATEGORIES, SPLITS, gerund, object_key, prompt_for
@@ -47,6 +48,7 @@ def _spelling(text: str) -> tuple[str, ...]:
 
 HICO = tuple(Interaction(each.verb, each.object, each.prompt) for each in CATEGORIES)
 IN_SPLIT = {split: [HICO[each.id - 1] for each in CATEGORIES if split in each.splits] for split in SPLITS}
+_NEXT = {each.name: following.name for each, following in pairwise(HICO)}
 _SPELLINGS = {
     _spelling(text): each
     for each in HICO
@@ -77,6 +79,11 @@ def by_id(text: str) -> Interaction:
     if not (number.isdecimal() and len(number) < 9 and 1 <= int(number) <= len(HICO)):
         raise InputError(f"hoi_id should be from 1 to {len(HICO)}, not {number!r:.40}")
     return HICO[int(number) - 1]
+
+
+def is_off_by_one(stated: Interaction | None, meant: Interaction | None) -> bool:
+    """Whether `stated` is what the id of `meant` gives if it counts from 0."""
+    return bool(stated and meant and _NEXT.get(stated.name) == meant.name)
 
 
 def written_prompt(row: Row) -> str:

@@ -34,7 +34,8 @@ class Manifest(BaseModel):
     networks: dict[str, Any]  # `ModelSpec.fingerprint`, `shortened`
     references: dict[str, Any] = {}  # what the real crops, or the photos to inpaint, were chosen from
     categories: list[Interaction]
-    allows_bare_images: bool = False  # without settings inside, which version 1 never asked for
+    method_versions: dict[str, str] = {}  # the `Method.fingerprint` of each that can change
+    allows_bare_images: bool = False  # PNGs with no settings inside, which version 1 accepted
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -46,27 +47,35 @@ class Manifest(BaseModel):
             kind = InpaintRequest if stored["protocol"] == "gecho" else Request
             return cls.model_validate(stored | {"request": kind.from_stored(stored["request"])})
         except (KeyError, TypeError, ValueError, AttributeError):
-            raise run.refusal(f"{folder / MANIFEST} is damaged: restore it, or ", run.elsewhere) from None
+            raise run.refusal(f"{folder / MANIFEST} is damaged", "restore it") from None
 
-    def continuing(self, stored: Self, run: RunFolder) -> Self:
-        """This run's manifest, for a folder that has `stored`. It may add images but change no setting.
+    def continuing(self, run: RunFolder) -> Self:
+        """This manifest, merged with the one in `run`. A later run may add images but change no setting.
 
-        Only what has made a file binds, so a run that failed to start can be corrected.
+        Only the settings that have made a file are compared, so a run that failed to start can be corrected.
         """
+        if (stored := self.read(run.path)) is None:
+            return self
         if made := methods_in(run.path):
-            skipped = () if set(made) - (set(ALL_METHODS) - {"resample"}) else _RESAMPLING
+            may_resample = set(made) - (set(ALL_METHODS) - {"resample"})
+            skipped = () if may_resample else _RESAMPLING
             adopted = {"revision": self.networks["revision"]}  # version 1 recorded none
             run.check_settings(adopted | stored._settings(skipped), self._settings(skipped))
+        for name, fingerprint in self.method_versions.items():
+            if name in made and stored.method_versions.get(name) != fingerprint:
+                cause = f"the method {name} has changed since it made {run.path / name}"
+                raise run.refusal(cause, "move that folder away")
         uses_references = holds(run.path, made if self.protocol == "gecho" else [REAL])
         if uses_references and stored.references and self.references:
             run.check_settings(stored.references, self.references)
         used = [each for each in stored.categories if holds(run.path, [*made, REAL], each.name)]
-        categories = distinct(used + self.categories, f"{run.path} has the first, so ", run.elsewhere)
-        kept = {
+        merged = {
+            "categories": distinct(used + self.categories, f"keep to the first, which {run.path} has"),
             "references": self.references or stored.references,
+            "method_versions": stored.method_versions | self.method_versions,
             "allows_bare_images": stored.allows_bare_images,
         }
-        return self.model_copy(update={"categories": categories, **kept})
+        return self.model_copy(update=merged)
 
     def _settings(self, skipped: Iterable[str]) -> Json:
         """In the order in which a difference is best named: a preset before its constants."""
@@ -100,23 +109,27 @@ def shortened(fingerprint: Json) -> Json:
     return json.loads(re.sub(r'"([0-9a-f]{16})[0-9a-f]{48}"', r'"\1"', json.dumps(fingerprint)))
 
 
+def subfolders(folder: Path) -> list[str]:
+    """Those that may hold a method's images: hoifast's in their order, then any others."""
+    others = {each.name for each in folder.glob("[!.]*")} - {*ALL_METHODS, REAL, "ada-cm"}
+    return [*ALL_METHODS, *sorted(others)]
+
+
 def methods_in(folder: Path) -> list[str]:
-    """Those that have made an image there: hoifast's in their order, then any others."""
-    names = dict.fromkeys([*ALL_METHODS, *sorted(each.name for each in folder.glob("[!.]*"))])
-    return [name for name in names if name not in (REAL, "ada-cm") and holds(folder, [name])]
+    """Those that have made an image there."""
+    return [name for name in subfolders(folder) if holds(folder, [name])]
 
 
 def holds(folder: Path, parts: Iterable[str], category: str = "*") -> bool:
     return any(any(folder.glob(f"{part}/{category}/[!.]*")) for part in parts)
 
 
-def distinct(categories: Iterable[Interaction], *remedy: str) -> list[Interaction]:
+def distinct(categories: Iterable[Interaction], remedy: str) -> list[Interaction]:
     named: dict[str, Interaction] = {}
     for each in categories:
         if (first := named.setdefault(each.name, each)) != each:
-            raise InputError(
-                f"{each.name} has two prompts, {first.prompt!r:.80} and {each.prompt!r:.80}: ", *remedy
-            )
+            prompts = f"{first.prompt!r:.80} and {each.prompt!r:.80}"
+            raise InputError(f"{each.name} has two prompts, {prompts}: {remedy}")
     return list(named.values())
 
 
@@ -129,3 +142,9 @@ def stored_request(file: Path | BinaryIO) -> Json | None:
         return json.loads(text)["request"] if text else {}
     except (OSError, SyntaxError, ValueError, LookupError, TypeError):  # Pillow's, for a damaged file
         return None
+
+
+def is_damaged_png(path: Path) -> bool:
+    """Whether it starts as a PNG does and is no whole one. Such a file is ours, and is made again."""
+    with path.open("rb") as file:
+        return b"\x89PNG\r\n\x1a\n".startswith(file.read(8)) and stored_request(path) is None

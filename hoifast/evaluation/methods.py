@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import runpy
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -32,6 +33,13 @@ class Method:
     guide: Guide | None = None  # these three are as in a pipeline's calls
     critic: Critic | None = None
     score: Score | None = None
+    version: str = field(default="", kw_only=True)  # of its code. In a file of methods, the file's digest
+
+    @property
+    def fingerprint(self) -> str:
+        """A folder of samples stores it, so that it never mixes the images of two versions of a method."""
+        settings = self.repair, self.round, sorted(self.guidance.items()), self.version
+        return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
 
 
 # Without IIR the guided image counts even if it scores less than its draft, as in the paper's ablation.
@@ -47,7 +55,7 @@ METHODS = {
         Method("boundary-iir", "boundary"),
         Method("pibg", "pibg", 1),
         Method("pibg-iir", "pibg"),
-        Method("resample", "resample"),
+        Method("resample", "resample", version="2"),
         Method("best-of-3", "pibg", 0),
     )
 }
@@ -66,10 +74,8 @@ _SEED_STRIDE = 2**20  # far from the other images' seeds. torch's generator read
 def checked_methods(names: Iterable[str], protocol: Protocol) -> list[str]:
     distinct, known = list(dict.fromkeys(names)), METHODS_OF[protocol]
     if unknown := [name for name in distinct if name not in known]:
-        raise InputError(
-            f"the {protocol} protocol has no method {unknown[0]!r}: choose among {', '.join(known)}",
-            field="methods",
-        )
+        cause = f"the {protocol} protocol has no method {unknown[0]!r}"
+        raise InputError(f"{cause}: choose among {', '.join(known)}", field="methods")
     return distinct
 
 
@@ -84,9 +90,7 @@ def sa_hoi_methods(given: Iterable[str | Method]) -> dict[str, Method]:
             taken = method.name in (*ALL_METHODS, *methods, "real", "ada-cm")
             if taken or not re.fullmatch(r"[a-z0-9][a-z0-9_+-]{0,63}", method.name):
                 cause = "is taken" if taken else "is not up to 64 small letters, digits and hyphens"
-                raise InputError(
-                    f"the method name {method.name!r:.80} {cause}: choose another", field="methods"
-                )
+                raise InputError(f"the name {method.name!r:.80} {cause}: choose another", field="methods")
             methods[method.name] = method
     return methods
 
@@ -95,7 +99,8 @@ def _defined_in(file: str) -> list[Method]:
     defined = runpy.run_path(file).values() if Path(file).is_file() else ()
     if not (methods := [each for each in defined if isinstance(each, Method)]):
         raise InputError(f"{file} is not a file that assigns a hoifast.Method to a variable", field="methods")
-    return methods
+    digest = hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    return [replace(each, version=digest) for each in methods]
 
 
 def seeds_of(method: str, seed: int) -> list[int]:

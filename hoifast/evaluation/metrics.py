@@ -42,9 +42,8 @@ class Metric(NamedTuple):
             return self.shown(value, sign)
         if abs(value) <= ROUNDING:
             return "0"
-        return np.format_float_positional(self.scaled(value), 1, fractional=False, sign=True).replace(
-            "-", "−"
-        )
+        first_digit = np.format_float_positional(self.scaled(value), 1, fractional=False, sign=True)
+        return first_digit.replace("-", "−")
 
     def scaled(self, value: float) -> float:
         return value * _SCALES[self.unit]

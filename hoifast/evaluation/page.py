@@ -3,52 +3,41 @@
 import base64
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import urlencode
+from typing import Any
 
 import numpy as np
 
 from hoifast.evaluation import bootstrap, distances
-from hoifast.evaluation.bootstrap import Estimate
+from hoifast.evaluation.charts import category_charts, difference_charts
 from hoifast.evaluation.detections import SCRIPT_FLOOR
-from hoifast.evaluation.explorer import category_title, explorer_data
+from hoifast.evaluation.explorer import explorer_data
+from hoifast.evaluation.folders import Pairing
 from hoifast.evaluation.groups import Group, Scores
 from hoifast.evaluation.metrics import BINS, METRICS, Metric
 from hoifast.evaluation.models import OPTIONS
 from hoifast.evaluation.published import Published, caveats, counterparts
-from hoifast.evaluation.scoring import FAVOURED, Evaluation
+from hoifast.evaluation.scoring import SELECTION_CAVEAT, Evaluation
 from hoifast.imaging.reading import read_image
-from hoifast.reports import data_uri, render
-from hoifast.reports.charts import Chart, Mark, chart
+from hoifast.reports import data_uri, render, thumbnail
 
-PLOTTED = "pcs_body", "pdd_body_kl", "hodd_body_kl", "hoif", "hoif_builtin", "r_top1", "clip_distance"
-RANKING = "pcs_body", "clip_distance", "hoif"  # the first that there is picks the pictures
-
-Pairing = tuple[str, str, int | None]  # an `Entry.pairing`
-
-
-class Picture(NamedTuple):
-    uri: str
-    value: float
+RANKING = "pcs_body", "clip_distance", "hoif"  # the gallery is ranked by the first that was computed
 
 
 def page(evaluation: Evaluation) -> str:
-    names = [each.name for each in evaluation.sets]
     script = Path(__file__).with_name("report.js").read_text(encoding="utf-8")
     return render(
         "evaluation/report.html",
         evaluation=evaluation,
-        names=names,
-        favoured=FAVOURED,
+        names=[each.name for each in evaluation.sets],
+        selection_caveat=SELECTION_CAVEAT,
         rows=rows,
         verdict=verdict,
-        beside_published=partial(_beside_published, evaluation),
+        beside_published=_beside_published,
         caveats=caveats,
-        difference_charts=partial(_difference_charts, evaluation.baseline),
-        category_charts=partial(_category_charts, evaluation),
+        difference_charts=difference_charts,
+        category_charts=category_charts,
         explorer=explorer_data(evaluation),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -96,47 +85,6 @@ def _beside_published(
     return published, scores, {key: metric for key, metric in METRICS.items() if key in shared}
 
 
-def _marks(metric: Metric, estimates: Iterable[Estimate | None]) -> list[Mark | None]:
-    return [each and Mark(*(metric.scaled(end) for end in each if end is not None)) for each in estimates]
-
-
-def _varies(metric: Metric, estimates: Iterable[Estimate | None]) -> bool:
-    """A chart of figures that all print alike would magnify their rounding."""
-    return len({metric.shown(each.value) for each in estimates if each}) > 1
-
-
-def _difference_charts(baseline: str, group: Group) -> Iterator[tuple[Metric, Chart]]:
-    for key, metric in rows(group.differences).items():
-        if key in PLOTTED and _varies(
-            metric, (group.scores[name].get(key) for name in (baseline, *group.differences))
-        ):
-            marks = {name: _marks(metric, [own.get(key)]) for name, own in group.differences.items()}
-            yield metric, chart([metric.label], marks)
-
-
-def _category_charts(evaluation: Evaluation, group: Group) -> Iterator[tuple[Metric, Chart, dict[str, str]]]:
-    """Each with a link for every label."""
-    names = [each.name for each in evaluation.sets]
-    for key in PLOTTED if len(group.members) > 1 else ():
-        metric, marks = METRICS[key], {}
-        for label, scores in group.by_category.items():
-            if any(row := _marks(metric, (scores.get(name, {}).get(key) for name in names))):
-                marks[label] = row
-        means = {label: np.mean([mark.value for mark in row if mark]) for label, row in marks.items()}
-        best_first = sorted(marks, key=means.__getitem__, reverse=metric.higher)
-        links = {
-            label: "#"
-            + urlencode(
-                {"category": category_title(evaluation, group, label), "metric": key}, errors="replace"
-            )
-            for label in marks
-        }
-        if _varies(
-            metric, (own.get(name, {}).get(key) for own in group.by_category.values() for name in names)
-        ):
-            yield metric, chart(names, {label: marks[label] for label in best_first}, zero=False), links
-
-
 def _gallery(evaluation: Evaluation) -> dict[str, Any] | None:
     """Sections of rows. A row has a file's name, and its picture in each set where it shows one category."""
     sets = {each.name: each for each in evaluation.sets}
@@ -160,16 +108,15 @@ def _gallery(evaluation: Evaluation) -> dict[str, Any] | None:
     sections = {"Best": best, "Worst": worst}
     first, last = evaluation.baseline, next((n for n in reversed(sets) if n != evaluation.baseline), None)
     if last is not None:
-        gains = {
-            s: sign * (row[last][1] - row[first][1]) for s, row in found.items() if {first, last} <= set(row)
-        }
+        paired = (each for each, row in found.items() if each.seed is not None and {first, last} <= set(row))
+        gains = {each: sign * (found[each][last][1] - found[each][first][1]) for each in paired}
         up, down = ends(gains)
         sections[f"Where {last} gains most on {first}"] = [each for each in up if gains[each] > 0]
         sections[f"Where {last} loses most to {first}"] = [each for each in down if gains[each] < 0]
 
-    def row(pairing: Pairing) -> tuple[str, dict[str, Picture]]:
-        return pairing[1], {
-            name: Picture(data_uri(read_image(sets[name].folder / file)), value)
+    def row(pairing: Pairing) -> tuple[str, dict[str, tuple[str, float]]]:
+        return pairing.stem, {
+            name: (data_uri(thumbnail(read_image(sets[name].folder / file))), value)
             for name, (file, value) in found[pairing].items()
         }
 

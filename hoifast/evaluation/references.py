@@ -8,19 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
-
-from hoifast.boxes import Box, area, overlap, union
+from hoifast.boxes import Box, area, union
+from hoifast.data.checks import Omissions
 from hoifast.data.hico import Labelled, read_hico
-from hoifast.data.omissions import Omissions, Unusable
 from hoifast.errors import InputError, Option
 from hoifast.evaluation import OnCount, count
 from hoifast.evaluation.interactions import HICO, Interaction
-from hoifast.evaluation.manifest import stored_request
-from hoifast.evaluation.writing import is_cut_png
+from hoifast.evaluation.manifest import is_damaged_png
 from hoifast.files import inside
 from hoifast.imaging import png
-from hoifast.imaging.reading import read_image
 from hoifast.perception.naming import words
 from hoifast_engines.digests import file_digest
 
@@ -64,9 +60,9 @@ class References:
         omissions = Omissions(self.annotations, "chosen references")
         for done, (image, box, name) in enumerate(crops, start=1):
             path = folder / name
-            if not path.exists() or (stored_request(path) is None and is_cut_png(path)):
+            if not path.exists() or is_damaged_png(path):
                 with omissions.at(image.name):
-                    picture, (x1, y1, x2, y2) = read_labelled(image, self.images, box), box
+                    picture, (x1, y1, x2, y2) = image.read_photo(inside(self.images, image.name)), box
                     right, bottom = min(math.ceil(x2), picture.width), min(math.ceil(y2), picture.height)
                     png.write(picture.crop((int(x1), int(y1), right, bottom)), path)
             count(progress, "cropping", done, len(crops))
@@ -83,21 +79,6 @@ def check_pictures(chosen: Sequence[Labelled], annotations: Path, folder: Path) 
         if not inside(folder, name).is_file():
             omissions.add(f"it is not in {folder}", name)
     omissions.check(len(names), "give ", Option("images"), " the folder that holds them all")
-
-
-def read_labelled(image: Labelled, folder: Path, *boxes: Box) -> Image.Image:
-    """Raises `Unusable` unless the picture is the one in which `boxes` were drawn."""
-    try:
-        picture = read_image(inside(folder, image.name), may_turn=image.size is not None)
-    except InputError as error:
-        raise Unusable("the picture cannot be read", str(error)) from None
-    if image.size not in (None, picture.size):
-        raise Unusable(
-            "the picture has another size than its annotation", f"{picture.size}, not {image.size}"
-        )
-    if not all(overlap(box, (0, 0, *picture.size)) for box in boxes):
-        raise Unusable("a box is empty, or lies outside the picture")
-    return picture
 
 
 def file_stems(images: Sequence[Labelled]) -> list[str]:

@@ -10,16 +10,16 @@ from hoifast.evaluation import OnCount, count
 from hoifast.evaluation.analysis import Analysis
 from hoifast.evaluation.cache import open_cache
 from hoifast.evaluation.detections import DETECTIONS, SCRIPT_FLOOR, Detections
-from hoifast.evaluation.folders import ADA_CM_OUTPUT, METADATA, ImageSet, open_folder, open_set, open_sets
-from hoifast.evaluation.groups import LEAST_PAIRS, NO_CATEGORY, Comparison, Group, form_groups, has_categories
+from hoifast.evaluation.folders import METADATA, ImageSet, open_folder, open_set, open_sets
+from hoifast.evaluation.groups import MIN_PAIRS, NO_CATEGORY, Comparison, Group, form_groups, has_categories
 from hoifast.evaluation.metrics import METRICS
 from hoifast.evaluation.models import Models
 from hoifast.files import absolute
 from hoifast.loading.bundle import BUILT_IN, bundle_of
 from hoifast.perception.parts import is_animal
 
-REFERENCE = "(real)"  # the real set's name among the methods'
-FAVOURED = (
+REAL_SET_NAME = "(real)"  # the real set's name among the methods'
+SELECTION_CAVEAT = (
     "A method that selects by PCS is favoured by PCS. IIR, resampling and best-of-3 keep the image with the "
     "highest pose confidence, so judge them by the other metrics."
 )
@@ -35,6 +35,10 @@ class Evaluation:
     not_computed: dict[str, str]  # reasons, by metric
     notes: list[str]
     weighs_images: bool  # a mean is over images, and not over categories
+
+    def category_title(self, group: Group, label: str) -> str:
+        """A category that is in two splits has other rivals for R-accuracy in each."""
+        return f"{label} ({group.name})" if sum(label in g.by_category for g in self.groups) > 1 else label
 
 
 def evaluate(
@@ -54,16 +58,20 @@ def evaluate(
     for each in sets:
         if references and each.folder in references.folder.parents:
             raise InputError(f"{each.folder} holds the real images too: move {references.folder} out of it")
-    if baseline not in (None, *names):
-        raise InputError(
-            f"there is no set {baseline!r} to be the baseline: choose among {', '.join(names)}",
-            field="baseline",
-        )
-    everyone = [*sets, *filter(None, [references])]
-    detected = _read_detections(folders, detections, everyone)
-    _check_shared(sets)
+    if (baseline := baseline or names[0]) not in names:
+        raise InputError(Option("baseline"), f" {baseline!r} is no set: choose among {', '.join(names)}")
+    all_sets = [*sets, *filter(None, [references])]
+    detected = _read_detections(folders, detections, all_sets)
+    present = [{entry.category_name for entry in each.entries} for each in sets if has_categories(each)]
+    if len(present) > 1 and len(set().union(*present)) == sum(map(len, present)):
+        raise InputError("the sets have no category in common, so nothing compares: evaluate each one alone")
     if references:
-        _narrow(references, sets, pooled=not all(map(has_categories, everyone)))
+        references.name = REAL_SET_NAME
+        if all(map(has_categories, all_sets)):  # or else poses are compared with all the real ones
+            references.entries = [e for e in references.entries if any(e.category_name in p for p in present)]
+        if not references.entries:
+            cause = f"{references.folder} has none of the images' categories"
+            raise InputError(f"{cause}: give ", Option("real"), " another folder", field="real")
 
     missing = _missing_data(sets, references, any(map(detected.covers, sets)))
     usable = [metric.needs for metric in METRICS.values() if not missing.keys() & set(metric.needs)]
@@ -72,15 +80,15 @@ def evaluate(
 
     with open_cache() as cache:
         analysis, done = Analysis(found, cache, batch_size), 0
-        total = sum(len(each.entries) for each in everyone)
-        for each in everyone:
+        total = sum(len(each.entries) for each in all_sets)
+        for each in all_sets:
             for more in analysis.analyse(each):
                 count(progress, "analysing", done := done + more, total)
             if not each.entries:
                 raise InputError(
                     f"no picture in {each.folder} can be read, such as {each.unreadable[0]}: replace them"
                 )
-        comparison = Comparison(analysis, sets, references, baseline or names[0], detected)
+        comparison = Comparison(analysis, sets, references, baseline, detected)
         groups = form_groups(sets, splits=not comparison.weighs_images)
         count(progress, "splits scored", 0, len(groups))
         for done, group in enumerate(groups, start=1):
@@ -91,14 +99,7 @@ def evaluate(
     not_computed = {metric: _reason(metric, missing) for metric in METRICS if metric not in computed}
     notes = [*_input_notes(comparison), *_comparison_notes(comparison, groups)]
     return Evaluation(
-        sets,
-        references,
-        comparison.baseline,
-        groups,
-        found.names,
-        not_computed,
-        notes,
-        comparison.weighs_images,
+        sets, references, baseline, groups, found.names, not_computed, notes, comparison.weighs_images
     )
 
 
@@ -118,49 +119,22 @@ def _read_detections(
     return detections
 
 
-def _check_shared(sets: Sequence[ImageSet]) -> None:
-    present = [{entry.category_name for entry in each.entries} for each in sets if has_categories(each)]
-    if len(present) > 1 and len(set().union(*present)) == sum(map(len, present)):
-        raise InputError("the sets have no category in common, so nothing compares: evaluate each one alone")
-
-
-def _narrow(references: ImageSet, sets: Sequence[ImageSet], pooled: bool) -> None:
-    """Drops the real images of categories that no set has."""
-    references.name = REFERENCE
-    present = {entry.category_name for each in sets for entry in each.entries}
-    references.entries = [entry for entry in references.entries if pooled or entry.category_name in present]
-    if not references.entries:
-        raise InputError(
-            f"{references.folder} has none of the images' categories: give ",
-            Option("real"),
-            " another folder",
-            field="real",
-        )
-
-
 def _missing_data(sets: Sequence[ImageSet], real: ImageSet | None, detections: bool) -> dict[str, str]:
+    """Why the metrics that need each kind of data cannot be computed, by the names in `Metric.needs`."""
     entries = [entry for each in sets for entry in each.entries]
-    remedy = f"put them in folders such as ride_horse, or add a {METADATA} with"
-    lacks = {
-        "real": (real is None, Message("there are no real images: give ", Option("real"))),
-        "categories": (
-            not any(entry.category for entry in entries),
-            f"the images have no categories: {remedy} the columns file_name, verb and object",
-        ),
-        "captions": (
-            not any(entry.caption for entry in entries),
-            f"the images have no captions: {remedy} the columns file_name and prompt",
-        ),
-        "detections": (
-            not detections,
-            Message("it needs an HOI detector's output: give ", Option("detections")),
-        ),
-        "animal": (
-            all(entry.category and not is_animal(entry.category.object) for entry in entries),
-            "no category has an animal that the pose model knows",
-        ),
-    }
-    return {need: reason for need, (lacking, reason) in lacks.items() if lacking}
+    remedy = f"put them in folders such as ride_horse, or add a {METADATA} with the columns"
+    missing: dict[str, str] = {}
+    if real is None:
+        missing["real"] = Message("there are no real images: give ", Option("real"))
+    if not any(entry.category for entry in entries):
+        missing["categories"] = f"the images have no categories: {remedy} file_name, verb and object"
+    if not any(entry.caption for entry in entries):
+        missing["captions"] = f"the images have no captions: {remedy} file_name and prompt"
+    if not detections:
+        missing["detections"] = Message("it needs an HOI detector's output: give ", Option("detections"))
+    if all(entry.category and not is_animal(entry.category.object) for entry in entries):
+        missing["animal"] = "no category has an animal that the pose model knows"
+    return missing
 
 
 def _reason(metric: str, missing: Mapping[str, str]) -> str:
@@ -186,7 +160,7 @@ def _input_notes(comparison: Comparison) -> Iterator[str]:
     made_by = {each.manifest.model for each in comparison.sets if each.manifest}
     yield from filter(None, (bundle_of(name).caveat for name in BUILT_IN if name in made_by))
     yield from detections.notes
-    for each in comparison.everyone:
+    for each in comparison.all_sets:
         yield from (f"{each.name}: {note}" for note in each.notes)
         if each.withheld:
             yield f"{each.name}: the safety checker withheld {each.withheld:,} more, which no metric counts."
@@ -197,13 +171,7 @@ def _input_notes(comparison: Comparison) -> Iterator[str]:
             )
         if 0 < (bare := sum(not entry.category for entry in each.entries)) < len(each.entries):
             yield f"{each.name}: {bare:,} of the images have no category, and are scored as one more."
-        if unnamed := detections.unnamed(each):
-            yield (
-                f"{each.name}: no detection names {unnamed:,} of the images, so their HOIF is 0. If the "
-                "detector has not seen them, run it again."
-            )
-        if detections.covers(each) and (unseen := detections.unseen(each)):
-            yield f"{each.name}: HOIF leaves out {unseen:,} of the images, which have no {ADA_CM_OUTPUT}."
+        yield from (f"{each.name}: {note}" for note in detections.notes_on(each))
     uncovered = [each.name for each in comparison.sets if each.name not in comparison.detected]
     if 0 < len(uncovered) < len(comparison.sets):
         yield f"HOIF is not computed for {', '.join(uncovered)}, because no detection names their images."
@@ -216,13 +184,13 @@ def _comparison_notes(comparison: Comparison, groups: Sequence[Group]) -> Iterat
         yield "Each image weighs the same in a mean, whatever its category."
     for each in () if comparison.weighs_images else sets:
         sizes = Counter(entry.category_name or NO_CATEGORY for entry in each.entries)
-        if lone := sorted(name for name, size in sizes.items() if size == 1):
+        if single := sorted(name for name, size in sizes.items() if size == 1):
             yield (
-                f"{each.name}: a category of one image, such as {lone[0]!r}, leaves its split with no "
+                f"{each.name}: a category of one image, such as {single[0]!r}, leaves its split with no "
                 "intervals, so no difference is marked there."
             )
-    if any(group.pairs[name] < LEAST_PAIRS for group in groups for name in group.differences):
-        yield f"A difference over fewer than {LEAST_PAIRS} pairs has no interval, and is not marked."
+    if any(group.pairs[name] < MIN_PAIRS for group in groups for name in group.differences):
+        yield f"A difference over fewer than {MIN_PAIRS} pairs has no interval, and is not marked."
     paired = {comparison.baseline, *(name for group in groups for name in group.differences)}
     if unpaired := [each.name for each in sets if each.name not in paired]:
         yield (

@@ -1,5 +1,7 @@
 """Fills a folder of samples, under either protocol: what it lacks is made, and nothing else is touched."""
 
+from __future__ import annotations
+
 import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hoifast.distributed.workers import check_workers, parallel_map
 from hoifast.errors import InputError, NotFinite
@@ -19,39 +21,34 @@ from hoifast.evaluation.manifest import (
     WITHHELD,
     Manifest,
     distinct,
+    is_damaged_png,
     methods_in,
     shortened,
     stored_request,
 )
 from hoifast.evaluation.methods import seeds_of
+from hoifast.files import write_file
 from hoifast.loading.spec import ModelSpec
-from hoifast.request import Sampling
 from hoifast.run_folder import RunFolder
-from hoifast_engines.storage import atomic_write
 
-R = TypeVar("R", bound=Sampling)
+if TYPE_CHECKING:
+    from hoifast.pipeline import Pipeline
 
 MAX_IMAGES = 200_000  # in one run. All methods on SA-HOI's whole benchmark are 77,550
 MAX_FAILURES = 10  # after more, a run in which most images fail gives up
-_MODELS_OWN = "steps", "sampler", "guidance_scale"  # a distilled model has its own defaults for these
-_ADOPTED = *_MODELS_OWN, "guidance_rescale", "prompt_syntax"  # the last is plain for FLUX and in version 1
-_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_SAMPLING = {"steps", "sampler", "guidance_scale"}  # every image of a folder stores the same values
+_MODEL_DEFAULTS = _SAMPLING | {"guidance_rescale", "prompt_syntax"}  # they depend on the model or the release
 
 
-class Output(NamedTuple):
-    """What a worker returns for one image. It holds the bytes, so a cluster needs no shared disk."""
+class Task(NamedTuple):
+    """Images that are sampled together."""
 
-    name: str  # METHOD/CATEGORY/NAME
-    png: bytes | None  # None: it was flagged, or it failed
-    failure: str | None = None
-
-    @classmethod
-    def failed(cls, name: str, request: Sampling, error: NotFinite) -> "Output":
-        return cls(name, None, f"{name} ({request.prompt!r:.80}, seed {request.seed}): {error}")
+    names: list[str]  # each METHOD/CATEGORY/NAME
+    submit: Callable[[Pipeline], Iterable[bytes | None]]  # iterating waits for each PNG. None: it was flagged
 
 
 class Worker:
-    """The pipeline of one process. A subclass turns a chunk of its work items into `Output`s."""
+    """The pipeline of one process. It returns the files' bytes, so that a cluster needs no shared disk."""
 
     def __init__(self, spec: ModelSpec) -> None:
         from hoifast.pipeline import Pipeline
@@ -59,8 +56,15 @@ class Worker:
         self.pipe = Pipeline.from_spec(spec)
         self.pipe.enable_tuning()
 
-    def __call__(self, items: Sequence[Any]) -> list[Output]:
-        raise NotImplementedError
+    def __call__(self, tasks: Sequence[Task]) -> list[tuple[str, bytes | NotFinite | None]]:
+        submitted = [(names, submit(self.pipe)) for names, submit in tasks]  # all first, to share a batch
+        outputs: list[tuple[str, bytes | NotFinite | None]] = []
+        for names, images in submitted:
+            try:
+                outputs += zip(names, list(images), strict=True)
+            except NotFinite as error:
+                outputs += [(name, error) for name in names]
+        return outputs
 
     def close(self) -> None:
         self.pipe.close()
@@ -75,55 +79,53 @@ class Summary:
 
 class SampleWriter:
     def __init__(
-        self, folder: Path, spec: ModelSpec, ray: str | None, workers: int | None, progress: OnCount | None
+        self,
+        folder: str | Path,
+        request: Any,
+        *,
+        ray: str | None = None,
+        workers: int | None = None,
+        progress: OnCount | None = None,
+        **options: Any,
     ) -> None:
-        """A folder that has images keeps to its hub model's revision."""
-        check_workers(ray, workers, spec.device)
-        self.run, self.progress = RunFolder(folder, LAYOUT), progress
+        """`request` has the settings of all images, and `options` are those of `Pipeline.load`."""
+        self.spec, self.progress = ModelSpec.of(**options), progress
+        self.run = RunFolder(Path(folder), LAYOUT)
+        check_workers(ray, workers, self.spec.device)
         self._map: Callable[..., Any] = partial(parallel_map, ray=ray, workers=workers)
-        self.run.check()
-        self._stored = stored = Manifest.read(folder) if methods_in(folder) else None
-        same_model = stored is not None and stored.model == spec.resolved().name
-        self.spec = spec.pinned(stored.networks.get("revision") if stored and same_model else None)
-        self.summary, self._total, self._failures = Summary(), 0, list[str]()
-        self._knows_model = False
-
-    def continuing(self, request: R) -> R:
-        """`request`, with the folder's values where a default depends on the model or the release."""
-        if self._stored is None:
-            return request
-        return request.with_defaults(**self._stored.request.model_dump(include=set(_ADOPTED)))
-
-    def manifest(self, request: Any, *, unused: Sequence[str] = (), **fields: Any) -> Manifest:
-        """`unused` are the keys of the model's fingerprint that the protocol has no use for."""
-        networks = {name: each for name, each in self.spec.fingerprint().items() if name not in unused}
-        fields["categories"] = distinct(fields["categories"], "name each one once")
-        return Manifest(
-            model=str(self.spec.resolved().name),
-            request=request.resolved(),
-            networks=shortened(networks),
-            **fields,
-        )
+        self.request, self.summary, self._failures = request, Summary(), list[str]()
+        self._knows_defaults = False
 
     @contextmanager
     def claim(
-        self, wanted: Manifest, methods: Sequence[str], planned: dict[str, tuple[str, int]]
+        self,
+        methods: Sequence[str],
+        planned: dict[str, tuple[str, int]],
+        unused: Sequence[str],
+        **fields: Any,
     ) -> Iterator[dict[str, list[str]]]:
         """Holds the folder, and yields the methods that each of `planned` still lacks.
 
-        `planned` has a prompt and a seed for each CATEGORY/NAME. A refused folder is left as it was.
+        `planned` has a prompt and a seed for each CATEGORY/NAME. `unused` are the keys of the model's
+        fingerprint that the protocol ignores, and `fields` go into the manifest.
         """
+        self.run.check()
+        name, revision = str(self.spec.resolved().name), None
+        if methods_in(self.run.path) and (stored := Manifest.read(self.run.path)):
+            # A folder that has images keeps to their defaults, and to their hub model's revision.
+            self.request = self.request.with_defaults(**stored.request.model_dump(include=_MODEL_DEFAULTS))
+            revision = stored.networks.get("revision") if stored.model == name else None
+        self.spec = self.spec.pinned(revision)
+        networks = {key: each for key, each in self.spec.fingerprint().items() if key not in unused}
+        fields["categories"] = distinct(fields["categories"], "name each one once")
+        wanted = Manifest(model=name, request=self.request.resolved(), networks=shortened(networks), **fields)
 
-        def merged(_: object = None) -> Manifest:
-            stored = Manifest.read(self.run.path)
-            return wanted.continuing(stored, self.run) if stored else wanted
-
-        with self.run.claim(merged):
-            self._manifest = merged()
+        with self.run.claim(lambda _: wanted.continuing(self.run)):
+            self._manifest = wanted.continuing(self.run)
             lacking = {
                 stem: left
                 for stem, (prompt, seed) in planned.items()
-                if (left := [each for each in methods if not self._has(each, stem, prompt, seed)])
+                if (left := [each for each in methods if not self._is_done(each, stem, prompt, seed)])
             }
             self._total = sum(map(len, lacking.values()))
             self.run.write(self._manifest.model_dump(mode="json"))
@@ -133,51 +135,45 @@ class SampleWriter:
             self.summary.withheld.update(part for _ in self.run.path.glob(f"{part}/*/*{WITHHELD}"))
         self._raise_failures()
 
-    def make(self, worker: type[Worker], spec: ModelSpec, items: Iterable[Any]) -> None:
-        """Runs `items` and writes their images. One that fails takes no other with it."""
-        rest = iter(items)
-        chunks = iter(lambda: list(islice(rest, spec.batch_size or 8)), [])
-        with closing(self._map(partial(worker, spec), chunks)) as results:
-            for name, content, failure in chain.from_iterable(results):
-                if failure:
-                    self._failures.append(failure)
+    def make(self, spec: ModelSpec, tasks: Iterator[Task]) -> None:
+        """Runs `tasks` and writes their images. One that fails takes no other with it."""
+        chunks = iter(lambda: list(islice(tasks, spec.batch_size or 8)), [])
+        with closing(self._map(partial(Worker, spec), chunks)) as results:
+            for name, png in chain.from_iterable(results):
+                if isinstance(png, NotFinite):
+                    self._failures.append(f"{name}: {png}")
                     if len(self._failures) > max(MAX_FAILURES, self.summary.made):
                         self._raise_failures()
                     continue
-                if content and not self._knows_model:
-                    self._record_models_own(content)
-                with atomic_write(self.run.path / (name + (".png" if content else WITHHELD))) as scratch:
-                    scratch.write_bytes(content or b"")
+                if png and not self._knows_defaults:
+                    self._record_defaults(png)
+                write_file(self.run.path / (name + (".png" if png else WITHHELD)), png or b"")
                 self.summary.made += 1
                 count(self.progress, "sampling", self.summary.made, self._total)
 
-    def _record_models_own(self, content: bytes) -> None:
+    def _record_defaults(self, png: bytes) -> None:
         """Only a loaded model knows its defaults, so the manifest learns them from the first image."""
-        self._knows_model = True
-        actual = stored_request(io.BytesIO(content)) or {}
-        request = self._manifest.request.replace(**{name: actual[name] for name in _ADOPTED}).resolved()
+        self._knows_defaults = True
+        actual = stored_request(io.BytesIO(png)) or {}
+        defaults = {name: actual[name] for name in _MODEL_DEFAULTS}
+        request = self._manifest.request.replace(**defaults).resolved()
         self.run.write(self._manifest.model_copy(update={"request": request}).model_dump(mode="json"))
 
-    def _has(self, method: str, stem: str, prompt: str, seed: int) -> bool:
+    def _is_done(self, method: str, stem: str, prompt: str, seed: int) -> bool:
         """A file that was cut or damaged is made again. One that is something else is refused."""
         path = self.run.path / method / f"{stem}.png"
         if not path.exists():
             return path.with_suffix(WITHHELD).exists()
-        if (request := stored_request(path)) is None and is_cut_png(path):
-            return False
+        request = stored_request(path)
+        expected = {"prompt": prompt, **self._manifest.request.model_dump(include=_SAMPLING)}
+        if request and expected.items() <= request.items() and request["seed"] in seeds_of(method, seed):
+            return True
         if request == {} and self._manifest.allows_bare_images:
             return True
-        expected = {"prompt": prompt, **self._manifest.request.model_dump(include=set(_MODELS_OWN))}
-        if (
-            not request
-            or not expected.items() <= request.items()
-            or request["seed"] not in seeds_of(method, seed)
-        ):
-            raise self.run.refusal(
-                f"{path} is not this run's image of {prompt!r:.80} with seed {seed}: move it away, or ",
-                self.run.elsewhere,
-            )
-        return True
+        if is_damaged_png(path):
+            return False
+        cause = f"{path} is not this run's image of {prompt!r:.80} with seed {seed}"
+        raise self.run.refusal(cause, "move it away")
 
     def _raise_failures(self) -> None:
         if self._failures:
@@ -185,12 +181,6 @@ class SampleWriter:
                 f"{len(self._failures):,} of the images failed and {self.summary.made:,} were written. "
                 f"The first was {self._failures[0]}"
             )
-
-
-def is_cut_png(path: Path) -> bool:
-    """Whether a file that is no sound PNG starts as one, and so is not someone's file of another kind."""
-    with path.open("rb") as file:
-        return _PNG_SIGNATURE.startswith(file.read(len(_PNG_SIGNATURE)))
 
 
 def check_count(images: int) -> None:

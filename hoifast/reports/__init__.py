@@ -26,9 +26,13 @@ def render(template: str, /, **context: Any) -> str:
     return _PAGES.get_template(template).render(release=__version__, **context)
 
 
-def data_uri(image: Image.Image, side: int = 256) -> str:
-    """An RGB picture for an `img` element, shrunk to fit in a square of `side`."""
+def thumbnail(image: Image.Image, side: int = 256) -> bytes:
+    """A WebP file of an RGB picture, shrunk to fit in a square of `side`."""
     small, encoded = image.copy(), io.BytesIO()
     small.thumbnail((side, side))
     small.save(encoded, "WEBP", quality=85)
-    return "data:image/webp;base64," + base64.b64encode(encoded.getvalue()).decode()
+    return encoded.getvalue()
+
+
+def data_uri(webp: bytes) -> str:
+    return "data:image/webp;base64," + base64.b64encode(webp).decode()

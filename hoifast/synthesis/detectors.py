@@ -16,7 +16,7 @@ from hoifast.errors import HoifastError, Option
 from hoifast.loading.pretrained import load_pretrained
 from hoifast.perception.segmenter import Segmenter
 from hoifast.runtime.failures import explained_failures
-from hoifast.synthesis.labels import Detection, common
+from hoifast.synthesis.labels import Detection, intersection
 from hoifast_engines.errors import one_line
 
 _Found = tuple[str, float, Sequence[float]]  # a label, a score and a box
@@ -27,7 +27,7 @@ BATCH = 8
 class BoxDetector:
     """Finds a named kind of thing in an image. Threads may share it."""
 
-    names: set[str] | None = None  # None: it reads the name, and takes any
+    names: set[str] | None = None  # None: it takes any name as text
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -49,14 +49,7 @@ class BoxDetector:
                 keys, batch = zip(*alike[start : start + BATCH], strict=True)
                 with self._lock, torch.inference_mode(), explained_failures():
                     found.update(zip(keys, self._detect(batch, least), strict=True))
-        return [
-            [
-                Detection(score, common((round(x1), round(y1), round(x2), round(y2)), (0, 0, *image.size)))
-                for label, score, (x1, y1, x2, y2) in found[key]
-                if object_key(label) == object_key(name) and score >= least_score
-            ]
-            for key, (image, name, least_score) in zip(passes, queries, strict=True)
-        ]
+        return [_matching(found[key], *query) for key, query in zip(passes, queries, strict=True)]
 
     def _detect(self, queries: Sequence[Query], least_score: float) -> list[list[_Found]]:
         raise NotImplementedError
@@ -74,48 +67,43 @@ class SegmenterDetector(BoxDetector):
 
 
 class TransformersDetector(BoxDetector):
-    """A detector with fixed classes, such as DETR, or one that reads the name, such as Grounding DINO."""
+    """A detector with fixed classes, such as DETR, or one that takes a text, such as Grounding DINO."""
 
     def __init__(self, name: str, device: torch.device, revision: str | None = None) -> None:
         super().__init__()
         try:
             config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-            reads = type(config) in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
-            kind = getattr(transformers, f"AutoModelFor{'ZeroShot' * reads}ObjectDetection")
+            by_text = type(config) in transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING
+            kind = getattr(transformers, f"AutoModelFor{'ZeroShot' * by_text}ObjectDetection")
             self.processor = transformers.AutoProcessor.from_pretrained(
                 name, revision=revision, trust_remote_code=False
             )
             model = load_pretrained(kind, name, config=config, revision=revision)
         except Exception as error:  # the hub, the configs and a missing backbone library share no base class
-            cause = one_line(error)
-            raise HoifastError(
-                f"cannot load the detector {name}: {cause}; give ",
-                Option("detector"),
-                " a folder with a transformers object detector in safetensors, or try ",
-                Option("model", "mini"),
-                field="detector",
-            ) from error
+            cause = f"cannot load the detector {name}: {one_line(error)}"
+            wanted = " a folder with a transformers object detector in safetensors, or try "
+            remedy = "give ", Option("detector"), wanted, Option("model", "mini")
+            raise HoifastError(f"{cause}; ", *remedy, field="detector") from error
         with explained_failures():
             self.model = model.to(device)
-        self.names = None if reads else set(map(object_key, config.id2label.values()))
+        self.names = None if by_text else set(map(object_key, config.id2label.values()))
         # On a stream of its own it runs beside the sampling, and waits only for itself.
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def _detect(self, queries: Sequence[Query], least_score: float) -> list[list[_Found]]:
         images, names, _ = zip(*queries, strict=True)
-        reads = self.names is None
-        text: dict[str, Any] = {"text": [[name] for name in names], "padding": True} if reads else {}
-        finish = getattr(self.processor, f"post_process_{'grounded_' * reads}object_detection")
+        by_text = self.names is None
+        text: dict[str, Any] = {"text": [[name] for name in names], "padding": True} if by_text else {}
+        finish = getattr(self.processor, f"post_process_{'grounded_' * by_text}object_detection")
         with torch.cuda.stream(self.stream):
             inputs = self.processor(images=list(images), return_tensors="pt", **text).to(self.model.device)
             sizes = [image.size[::-1] for image in images]
             found = finish(self.model(**inputs), threshold=least_score - 1e-6, target_sizes=sizes)
-            answers = []
+            answers, classes = [], self.model.config.id2label
             for name, each in zip(names, found, strict=True):
                 scores, boxes = each["scores"].tolist(), each["boxes"].tolist()
-                classes = self.model.config.id2label
                 labels = (
-                    [name] * len(boxes) if reads else [classes.get(k, "") for k in each["labels"].tolist()]
+                    [name] * len(boxes) if by_text else [classes.get(k, "") for k in each["labels"].tolist()]
                 )
                 answers.append(list(zip(labels, scores, boxes, strict=True)))
         return answers
@@ -125,3 +113,11 @@ def load_detector(name: str, device: torch.device, revision: str | None = None) 
     if name.endswith(".onnx"):
         return SegmenterDetector(Path(name), device)
     return TransformersDetector(name, device, revision)
+
+
+def _matching(found: Sequence[_Found], image: Image.Image, name: str, least_score: float) -> list[Detection]:
+    return [
+        Detection(score, intersection((round(x1), round(y1), round(x2), round(y2)), (0, 0, *image.size)))
+        for label, score, (x1, y1, x2, y2) in found
+        if object_key(label) == object_key(name) and score >= least_score
+    ]

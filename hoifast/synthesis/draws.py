@@ -30,9 +30,7 @@ class Draw:
     category: Category
     image: Labelled
     pair: Pair
-    example: (
-        SourcePair | None
-    )  # a real pair of the category, for its verbs and layout: `pair`, unless borrowed
+    example: SourcePair | None  # whose verbs and layout it takes: `pair` itself, unless the photo is borrowed
     is_varied: bool  # whether the example's layout is mirrored, scaled and shifted
     attempt: int  # among its category's draws, from 0
     seed: int
@@ -92,11 +90,8 @@ class DrawOrder:
             raise InputError(Option("annotations"), " holds no pair of a person who interacts with an object")
         limit = settings.rare_below or math.inf
         if not (rare := [each for each in chosen if self.before[each] < limit]):
-            raise InputError(
-                f"no category has fewer than {limit} pairs and can be drawn: raise ",
-                Option("rare_below"),
-                field="rare_below",
-            )
+            cause = f"every category that can be drawn has {limit} or more pairs"
+            raise InputError(f"{cause}: raise ", Option("rare_below"), field="rare_below")
         return sorted(rare, key=lambda each: (self.before[each], each.id))
 
     def _arrivals(
@@ -108,10 +103,8 @@ class DrawOrder:
                 return
             uniform = (self._bits("time", category.id, attempt) + 1) / 2**64
             time -= math.log(uniform) / self.shares[category]
-            seed, is_varied = (
-                self._bits("seed", category.id, attempt) >> 11,
-                is_reused and self.settings.vary_layout,
-            )
+            seed = self._bits("seed", category.id, attempt) >> 11  # 53 bits, which every JSON reader keeps
+            is_varied = is_reused and self.settings.vary_layout
             yield time, Draw(category, *source, example, is_varied, attempt, seed)
 
     def _sources(self, category: Category) -> Iterator[tuple[SourcePair, SourcePair | None, bool]]:

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from hoifast.boxes import area
 from hoifast.data.categories import COCO_IDS
-from hoifast.data.hico import Json, to_ppdm
+from hoifast.data.hico import OBJECT_NAMES, Json, to_ppdm
 from hoifast.synthesis.folder import DatasetFolder
 from hoifast.synthesis.ledger import Record
 from hoifast_engines.storage import atomic_write
@@ -21,10 +21,7 @@ def write_annotations(folder: DatasetFolder) -> None:
     with atomic_write(folder.path / COCO) as scratch, scratch.open("w") as file:
         info = {"description": "Synthetic images, labelled by a detector", "settings": folder.settings}
         file.write(f'{{"info": {json.dumps(info)}, "licenses": [],\n"categories": ')
-        _dump(
-            file,
-            ({"id": COCO_IDS[name], "name": name} for name in sorted(COCO_IDS, key=COCO_IDS.__getitem__)),
-        )
+        _dump(file, ({"id": id, "name": name} for id, name in sorted(OBJECT_NAMES.items())))
         file.write(', "images": ')
         _dump(file, _coco_images(folder))
         file.write(', "annotations": ')
@@ -45,12 +42,7 @@ def _coco_images(folder: DatasetFolder) -> Iterator[Json]:
 def _coco_boxes(folder: DatasetFolder) -> Iterator[Json]:
     ids = count(1)
     for number, record in enumerate(folder.present(), start=1):
-        boxes = dict.fromkeys(
-            entry
-            for pair in record.labelled.pairs
-            for entry in ((pair.person, "person"), (pair.object, pair.category.object))
-        )
-        for box, name in boxes:
+        for box, name in record.labelled.boxes:
             x1, y1, x2, y2 = box
             yield {
                 "id": next(ids),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +16,9 @@ from hoifast.synthesis.layouts import transferred
 from hoifast.synthesis.ledger import Verdict
 from hoifast.synthesis.settings import Settings
 
-INSIDE = 0.75  # a new person or object has more than this share of its box in the mask's box
-SAME = 0.7  # a detection that has a higher IoU with a bystander or a better detection is that one
-COVERED = 0.4  # a box is of something new if more than this share of it is repainted
+MIN_INSIDE = 0.75  # a new person or object has more than this share of its box in the mask's box
+MAX_IOU = 0.7  # with a higher IoU, a detection duplicates a bystander or a better detection
+MIN_REPAINTED = 0.4  # a box shows something new if more than this share of it is repainted
 
 
 class Detection(NamedTuple):
@@ -26,8 +26,8 @@ class Detection(NamedTuple):
     box: Box
 
 
-def common(first: Box, second: Box) -> Box:
-    """Where they have nothing in common, its area is 0."""
+def intersection(first: Box, second: Box) -> Box:
+    """If they do not overlap, its area is 0."""
     (a1, b1, a2, b2), (x1, y1, x2, y2) = first, second
     return max(a1, x1), max(b1, y1), min(a2, x2), min(b2, y2)
 
@@ -49,9 +49,9 @@ class Target:
 
     @classmethod
     def of(cls, draw: Draw) -> Self:
-        replaced = _couple(draw.pair, draw.image.pairs)
+        replaced = _same_couple(draw.pair, draw.image.pairs)
         others = tuple(each for each in draw.image.pairs if each not in replaced)
-        together = _couple(draw.example.pair, draw.example.image.pairs) if draw.example else ()
+        together = _same_couple(draw.example.pair, draw.example.image.pairs) if draw.example else ()
         # Where no_interaction stands beside a verb they contradict each other, and the drawn one decides.
         idle = draw.category.verb == NO_INTERACTION
         categories = [each.category for each in together if (each.category.verb == NO_INTERACTION) == idle]
@@ -82,9 +82,8 @@ class Target:
 
     @property
     def kept(self) -> list[Pair]:
-        return [
-            pair for pair in self.others if max(map(self._covered, (pair.person, pair.object))) <= COVERED
-        ]
+        """The other pairs whose labels still hold."""
+        return [pair for pair in self.others if not (self._is_new(pair.person) or self._is_new(pair.object))]
 
     def request(self, settings: Settings, seed: int) -> InpaintRequest:
         place: dict[str, Any] = {"placement": settings.placement}
@@ -95,44 +94,32 @@ class Target:
         )
 
     def laid_out(self, draw: Draw, size: tuple[int, int]) -> Self:
-        """In an image of `size`, with the layout that `draw` asks for."""
-        target = self.within(size)
-        place = union(target.person, target.object)
+        """With the layout that `draw` asks for, and every box cut off at the edges of an image of `size`."""
+        clipped = partial(intersection, (0, 0, *size))
+        person, thing = clipped(self.person), clipped(self.object)
+        others = (Pair(clipped(pair.person), clipped(pair.object), pair.category) for pair in self.others)
+        visible = tuple(pair for pair in others if area(pair.person) and area(pair.object))
+        layout: tuple[Box, ...] = ()
         if draw.example is None:
-            return replace(target, layout=(place,))
-        example = draw.example.pair
-        if example is draw.pair and not draw.is_varied:
-            return target
-        boxes = transferred(
-            (example.person, example.object), place, size, draw.seed if draw.is_varied else None
-        )
-        return replace(target, layout=tuple(common(pixels(box), (0, 0, *size)) for box in boxes))
-
-    def within(self, size: tuple[int, int]) -> Self:
-        """With every box cut off at the edges of an image of `size`, which labels often overshoot."""
-        whole = 0, 0, *size
-        others = (Pair(common(p.person, whole), common(p.object, whole), p.category) for p in self.others)
-        sound = tuple(pair for pair in others if area(pair.person) and area(pair.object))
-        return replace(
-            self, person=common(self.person, whole), object=common(self.object, whole), others=sound
-        )
+            layout = (union(person, thing),)
+        elif (example := draw.example.pair) is not draw.pair or draw.is_varied:
+            seed = draw.seed if draw.is_varied else None
+            boxes = transferred((example.person, example.object), union(person, thing), size, seed)
+            layout = tuple(clipped(pixels(box)) for box in boxes)
+        return replace(self, person=person, object=thing, others=visible, layout=layout)
 
     def repainted(self, found: Iterable[Detection]) -> list[Detection]:
         frame = union(*self.holes)
-        inside = (each for each in found if overlap(each.box, frame) > INSIDE * area(each.box))
-        return [each for each in inside if self._covered(each.box) > COVERED]  # not in an unmasked corner
+        inside = (each for each in found if overlap(each.box, frame) > MIN_INSIDE * area(each.box))
+        return [each for each in inside if self._is_new(each.box)]  # not in an unmasked corner
 
     def judge(self, people: Sequence[Detection], things: Sequence[Detection]) -> tuple[Verdict, list[Pair]]:
         """The verdict and the new pairs, from the people and objects found in the whole image.
 
         An object outside the mask is told by its box. Blacking the rest out instead misleads the detector.
         """
-        inside, objects, bystanders = (
-            self.repainted(people),
-            _distinct(self.repainted(things)),
-            self._bystanders(),
-        )
-        new = [each for each in inside if all(iou(each.box, other) <= SAME for other in bystanders)]
+        inside, objects = self.repainted(people), _distinct(self.repainted(things))
+        new = [each for each in inside if not self._is_bystander(each.box)]
         if not people:
             return "no person", []
         if not inside:
@@ -144,27 +131,26 @@ class Target:
         # Everything gets its nearest partner: two riders share one horse, but of two they ride one each.
         couples = [(person, _nearest(person, objects)) for person in persons]
         couples += [(_nearest(thing, persons), thing) for thing in objects]
-        return "accepted", [
-            Pair(*couple, each) for couple in dict.fromkeys(couples) for each in self.categories
-        ]
+        pairs = [Pair(*couple, each) for couple in dict.fromkeys(couples) for each in self.categories]
+        return "accepted", pairs
 
-    def _bystanders(self) -> list[Box]:
+    def _is_bystander(self, found: Box) -> bool:
         """HICO-DET boxes a person anew for each pair, so a box much like the subject's is the subject."""
         people = [pair.person for pair in self.others]
         people += [pair.object for pair in self.others if pair.category.object == "person"]
-        return [box for box in people if iou(box, self.person) <= 0.5]
+        return any(iou(found, box) > MAX_IOU for box in people if iou(box, self.person) <= 0.5)
 
-    def _covered(self, box: Box) -> float:
-        """The share of `box` that is repainted, by inclusion and exclusion of the holes."""
+    def _is_new(self, box: Box) -> bool:
+        """Whether enough of `box` is repainted. Its area in the holes is by inclusion and exclusion."""
         terms = (
-            (-1) ** (number + 1) * overlap(box, reduce(common, holes))
+            (-1) ** (number + 1) * overlap(box, reduce(intersection, holes))
             for number in range(1, len(self.holes) + 1)
             for holes in combinations(self.holes, number)
         )
-        return sum(terms) / (area(box) or 1)
+        return sum(terms) / (area(box) or 1) > MIN_REPAINTED
 
 
-def _couple(pair: Pair, pairs: Sequence[Pair]) -> tuple[Pair, ...]:
+def _same_couple(pair: Pair, pairs: Sequence[Pair]) -> tuple[Pair, ...]:
     """The pairs that label the same person and object as `pair`."""
     return next(group for group in group_pairs(pairs) if pair in group)
 
@@ -172,7 +158,7 @@ def _couple(pair: Pair, pairs: Sequence[Pair]) -> tuple[Pair, ...]:
 def _distinct(detections: Iterable[Detection]) -> list[Box]:
     boxes: list[Box] = []
     for _, box in sorted(detections, reverse=True):
-        if all(iou(box, better) <= SAME for better in boxes):
+        if all(iou(box, better) <= MAX_IOU for better in boxes):
             boxes.append(box)
     return boxes
 

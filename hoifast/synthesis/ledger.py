@@ -6,6 +6,7 @@ import re
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -114,18 +115,12 @@ class Ledger:
                 if found := _CHECKSUM.search(text):
                     text, has_checksums = text[: found.start()] + b"}", True
                 checksum = zlib.crc32(text, checksum)
-                try:
-                    record = Record.model_validate_json(text)
-                except ValidationError:
-                    raise self._damaged(number) from None
-                is_intact = int(found[1]) == checksum if found else not has_checksums
-                if not is_intact or record.attempt <= attempts.get(record.category_id, -1):
-                    raise self._damaged(number)
+                record = None
+                if int(found[1]) == checksum if found else not has_checksums:
+                    with suppress(ValidationError):
+                        record = Record.model_validate_json(text)
+                if record is None or record.attempt <= attempts.get(record.category_id, -1):
+                    cause = f"line {number} of {self.path} is damaged, or one before it is missing"
+                    raise InputError(f"{cause}: restore it from a copy", field="output")
                 attempts[record.category_id] = record.attempt
                 yield record, checksum, end
-
-    def _damaged(self, number: int) -> InputError:
-        return InputError(
-            f"line {number} of {self.path} is damaged, or one before it is missing: restore it from a copy",
-            field="output",
-        )

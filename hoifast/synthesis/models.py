@@ -57,10 +57,9 @@ class FilterModel:
         try:
             config = hf_hub_download(self.place, "config.json", revision=revision)
         except Exception as error:  # the hub's HTTP client, its Xet client and the disk share no base class
+            cause = f"cannot download {self.place} ({one_line(error):.200})"
             raise HoifastError(
-                f"cannot download {self.place} ({one_line(error):.200}): give a local copy as ",
-                Option(self.option),
-                field=self.option,
+                f"{cause}: give a local copy as ", Option(self.option), field=self.option
             ) from error
         return replace(self, revision=Path(config).parent.name)
 
@@ -94,18 +93,15 @@ class WorkerSpec:
     def pinned(self, stored: dict[str, Any], *, needs_scorer: bool) -> Self:
         """With each hub model at a commit: the one in a data set's `stored` settings, else today's."""
         revision = _stored_revision(stored, "model", self.inpainting.resolved().name)
-        return replace(
-            self,
-            inpainting=self.inpainting.pinned(revision),
-            detector=self.detector.pinned(stored),
-            scorer=self._pinned_scorer(stored, needs_scorer or self.is_scorer_chosen),
-        )
+        inpainting, detector = self.inpainting.pinned(revision), self.detector.pinned(stored)
+        scorer = self._pinned_scorer(stored, needs_scorer or self.is_scorer_chosen)
+        return type(self)(inpainting, detector, scorer)
 
     def _pinned_scorer(self, stored: dict[str, Any], is_needed: bool) -> FilterModel | None:
-        """One that nobody asked for stops no new data set, and joins none that was begun without it."""
+        """A default scorer is left out if it cannot be downloaded, or if the data set began without it."""
         if self.scorer is None or (stored and stored.get("scorer", "none") == "none" and not is_needed):
             return None
-        if stored.get("scorer") == DEFAULT_CLIP and not self.is_scorer_chosen:  # the default when it began
+        if stored.get("scorer") == DEFAULT_CLIP and not self.is_scorer_chosen:  # the default of release 0.3.0
             return FilterModel("scorer", DEFAULT_CLIP).pinned(stored)
         try:
             return self.scorer.pinned(stored)
@@ -141,7 +137,7 @@ def by_content(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _label(name: str, digest: str) -> str:
-    """The name without its folder, so that a shared data set shows no one's folders, and the content."""
+    """A file's name and digest. Its folder is left out, because data sets are shared."""
     return f"{name}@{digest[:12]}"
 
 

@@ -1,4 +1,4 @@
-"""A run: draws candidates, has the workers try them, and commits the outcomes in the order of the draws."""
+"""A run: draws candidates, has the workers try them, and records the outcomes in the order of the draws."""
 
 import hashlib
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 
 from hoifast.data.hico import Labelled, read_hico
 from hoifast.distributed.workers import check_workers, parallel_map
-from hoifast.errors import InputError, Option
+from hoifast.errors import InputError, Option, counted
 from hoifast.files import absolute
 from hoifast.run_folder import RunFolder
 from hoifast.synthesis.draws import DrawOrder
@@ -81,9 +81,10 @@ class Synthesis:
         self.settings = settings.resolved(has_adapter=spec.inpainting.open_adapter() is not None)
         self.order = DrawOrder(read_hico(annotations), self.settings)
         self.photos = SourcePhotos(absolute(images), self.order.names, max_bad)
+        self._warned: set[str] = set()
 
     def forecast(self, count: int) -> Tally:
-        """What a run would make if it accepted every candidate. It refuses a data set that a run would."""
+        """What a run would make if it accepted every candidate. It refuses what `run` would refuse."""
         if self.manifest:
             self._pinned()[1].check(self.manifest)
         return Tally.forecast(self.order, count)
@@ -99,24 +100,23 @@ class Synthesis:
         """`where` is `parallel_map`'s `ray` and `workers`."""
         self.photos.check({})
         if 0 < (most := self.settings.max_per_source * len(self.order.names)) < count:
-            raise InputError(
-                f"{len(self.order.names):,} photos can make at most {most:,} images: lower ",
-                Option("count"),
-                ", or raise ",
-                Option("max_per_source"),
-                field="count",
-            )
+            cause = f"{counted(len(self.order.names), 'photo')} can make at most {counted(most, 'image')}"
+            remedy = "lower ", Option("count"), ", or raise ", Option("max_per_source")
+            raise InputError(f"{cause}: ", *remedy, field="count")
         spec, folder = self._pinned()
         with folder.claim():
             tally = self._replay(folder)
             if tally.tried:
-                log.info(f"{folder.path} has {tally.accepted:,} of {count:,} images.")
+                log.info(f"{folder.path} already has {counted(tally.accepted - tally.deleted, 'image')}.")
             chunks = self._chunks(tally, count, batch_size)
+            results = parallel_map(partial(make_worker, spec, self.settings), chunks, **where)
             try:
-                with closing(
-                    parallel_map(partial(make_worker, spec, self.settings), chunks, **where)
-                ) as results:
-                    self._commit(chain.from_iterable(results), folder, tally, count, progress)
+                with closing(results):
+                    for outcome in chain.from_iterable(results):
+                        if (recorded := self._record(outcome, folder, tally)) and progress:
+                            progress(recorded, tally)
+                        if tally.accepted >= count:
+                            break
             finally:  # also after a failure or an interrupt, so that what there is can be used
                 if tally.tried or tally.skipped:
                     write_annotations(folder)
@@ -137,8 +137,8 @@ class Synthesis:
         tally, labels = Tally(self.order), {image.name: image for image in self.order.images}
         for record in folder.ledger:
             is_skip = record.verdict == "skipped" and record.source in labels
-            is_mended = is_skip and self.photos.is_usable(labels[record.source])
-            tally.add(record, is_mended=is_mended, is_deleted=not folder.has(record))
+            is_usable = is_skip and self.photos.is_usable(labels[record.source])
+            tally.add(record, is_usable=is_usable, is_deleted=not folder.has(record))
         self.photos.check(tally.skipped)
         if absent := tally.deleted:
             log.warning(f"{absent:,} of its images are no longer in {folder.images}, and get no annotations.")
@@ -150,38 +150,27 @@ class Synthesis:
         while tally.accepted < count and (chunk := list(islice(draws, size))):
             yield [Candidate(draw, self.photos.read(draw.image.name)) for draw in chunk]
 
-    def _commit(
-        self,
-        outcomes: Iterator[Outcome],
-        folder: DatasetFolder,
-        tally: Tally,
-        count: int,
-        progress: OnOutcome | None,
-    ) -> None:
-        warned: set[str] = set()
-        for outcome in outcomes:
-            record = outcome.record
-            if not tally.wants(record.category, record.attempt, record.source):
-                continue  # an outcome before it has ruled it out since it was drawn
-            if record.verdict == "accepted":
-                record = record.model_copy(update={"file_name": folder.name(tally.accepted + 1)})
-            elif outcome.picture and tally.previews[record.verdict] < PREVIEWS_PER_VERDICT:
-                record = record.model_copy(update={"has_preview": True})
-            folder.add(record, outcome.picture)
-            ended = tally.add(record)
-            if record.verdict == "skipped":
-                log.warning(f"Skipped {record.source}: {record.cause}.")
-                self.photos.check(tally.skipped)
-            for category in ended:
-                log.warning(f"Gave up {category.verb} {category.object}: {tally.rows[category].given_up}.")
-            for note in outcome.details.get("warnings", ()):
-                if note not in warned:
-                    warned.add(note)
-                    log.warning(note)
-            if progress:
-                progress(replace(outcome, record=record), tally)
-            if tally.accepted >= count:
-                return
+    def _record(self, outcome: Outcome, folder: DatasetFolder, tally: Tally) -> Outcome | None:
+        """Returns it with its file's name, or None if an earlier outcome has ruled it out since its draw."""
+        record = outcome.record
+        if not tally.wants(record.category, record.attempt, record.source):
+            return None
+        if record.verdict == "accepted":
+            record = record.model_copy(update={"file_name": folder.name(tally.accepted + 1)})
+        elif outcome.picture and tally.previews[record.verdict] < PREVIEWS_PER_VERDICT:
+            record = record.model_copy(update={"has_preview": True})
+        folder.add(record, outcome.picture)
+        ended = tally.add(record)
+        if record.verdict == "skipped":
+            log.warning(f"Skipped {record.source}: {record.cause}.")
+            self.photos.check(tally.skipped)
+        for category in ended:
+            log.warning(f"Gave up {category.verb} {category.object}: {tally.rows[category].given_up}.")
+        for note in outcome.details.get("warnings", ()):
+            if note not in self._warned:
+                self._warned.add(note)
+                log.warning(note)
+        return replace(outcome, record=record)
 
 
 def _digest(images: Sequence[Labelled]) -> str:

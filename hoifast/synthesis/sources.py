@@ -1,14 +1,12 @@
 """The folder of real photos that a run repaints."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from PIL import Image
-
-from hoifast.boxes import area, overlap
+from hoifast.data.checks import BAD_IMAGES_REMEDY, Unusable
 from hoifast.data.hico import Labelled
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.files import exists, inside
-from hoifast.imaging.reading import read_image
 
 
 class SourcePhotos:
@@ -24,15 +22,9 @@ class SourcePhotos:
         bad = self.missing | skipped.keys()
         if len(bad) > self.max_bad * len(self.names) or len(self.missing) == len(self.names):
             first = min(bad)
-            raise InputError(
-                f"{len(bad):,} of the {len(self.names):,} photos in {self.folder} are missing or unusable, "
-                f"such as {first} ({skipped.get(first, 'it is missing')}): correct ",
-                Option("images"),
-                ", or raise ",
-                Option("max_bad"),
-                " to go on without them",
-                field="images",
-            )
+            cause = f"{len(bad):,} of the {len(self.names):,} photos in {self.folder} are missing or unusable"
+            example = f"{first} ({skipped.get(first, 'it is missing')})"
+            raise InputError(f"{cause}, such as {example}: ", BAD_IMAGES_REMEDY, field="images")
 
     def read(self, name: str) -> bytes | str:
         """The file, or why there is none."""
@@ -48,22 +40,6 @@ class SourcePhotos:
             ) from None
 
     def is_usable(self, labels: Labelled) -> bool:
-        try:
-            decode(self.read(labels.name), labels)
-        except InputError:
-            return False
-        return True
-
-
-def decode(photo: bytes | str, labels: Labelled) -> Image.Image:
-    """A picture that was scaled or turned since it was labelled would give wrong labels, and is refused."""
-    if isinstance(photo, str):
-        raise InputError(photo)
-    picture = read_image(photo, may_turn=labels.size is not None)
-    size = "{}×{}".format(*picture.size)
-    if labels.size not in (None, picture.size):
-        raise InputError("it is {}, but was labelled at {}×{}".format(size, *labels.size or ()))
-    for box in (box for pair in labels.pairs for box in (pair.person, pair.object)):
-        if overlap(box, (0, 0, *picture.size)) < area(box) / 2:
-            raise InputError(f"it is {size}, and one of its boxes lies mostly outside that")
-    return picture
+        with suppress(Unusable):
+            return isinstance(photo := self.read(labels.name), bytes) and bool(labels.read_photo(photo))
+        return False

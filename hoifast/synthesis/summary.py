@@ -1,31 +1,36 @@
 """The data set's HTML page: the distribution before and after, the rejections, and a contact sheet."""
 
-import base64
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise, zip_longest
 from typing import Any
 
+from PIL import Image, ImageDraw
+
+from hoifast.boxes import Box, area
 from hoifast.data.categories import CATEGORIES, Category
 from hoifast.errors import InputError
+from hoifast.files import write_file
 from hoifast.imaging.reading import read_image
-from hoifast.reports import render
+from hoifast.reports import data_uri, render, thumbnail
 from hoifast.synthesis.folder import DatasetFolder
+from hoifast.synthesis.labels import MAX_IOU, MIN_INSIDE, MIN_REPAINTED
 from hoifast.synthesis.ledger import Record, Verdict
-from hoifast.synthesis.previews import preview
 from hoifast.synthesis.tally import Tally
-from hoifast_engines.storage import atomic_write
 
 SUMMARY = "summary.html"
-SHEET = 48
+MAX_SHOWN, PREVIEW_SIDE = 48, 288
+PERSON_COLOUR, OBJECT_COLOUR = "#0072b2", "#e69f00"
 BANDS = (0, 1, 10, 50, 200, 1000, math.inf)  # of pairs in the source. HICO-DET calls those under 10 rare
 REJECTIONS: dict[Verdict, str] = {
-    "no person": "The detector found no person with at least the person score anywhere in the picture.",
-    "person outside the mask": "The detector found people, but none in the repainted area.",
-    "only a bystander": "The only person in the repainted area is one whom the photo already had.",
-    "no object": "The detector did not find the object in the repainted area with at least the object score.",
-    "wrong action": "The person and the object are there, but the verb has less than the least verb score.",
+    "no person": "The detector found no person anywhere in the picture.",
+    "person outside the mask": f"No person is over {MIN_INSIDE:.0%} inside the mask's bounding box and over "
+    f"{MIN_REPAINTED:.0%} repainted.",
+    "only a bystander": f"The only person in the repainted area has an IoU over {MAX_IOU} with a bystander.",
+    "no object": "The detector did not find the object in the repainted area.",
+    "wrong action": "The person and the object are there, but the scorer does not see the action.",
     "object unknown to the detector": "The detector has no class for this object, so nothing was painted.",
     "verb unknown to the scorer": "The scorer cannot judge this verb, so the label could not be confirmed.",
     "flagged by the safety checker": "The safety checker withheld the picture, and no copy of it is kept.",
@@ -35,16 +40,16 @@ Figure = tuple[Record, str]  # with its picture as a data URI
 
 
 def write_summary(folder: DatasetFolder, tally: Tally, count: int) -> None:
-    before, made, kept, images_of = (
-        tally.order.before,
-        Counter[Category](),
-        Counter[Category](),
-        Counter[str](),
-    )
+    before, images_of = tally.order.before, Counter[str]()
+    made, kept = Counter[Category](), Counter[Category]()
     for record in folder.present():  # as in the annotations, an image that the user removed does not count
         images_of[record.source] += 1
         for total, pairs in (made, record.made), (kept, record.kept):
             total.update(CATEGORIES[id - 1] for _, _, id in pairs)
+    rejected: dict[Verdict, list[Figure]] = defaultdict(list)
+    for record in folder.ledger:
+        if record.has_preview and (path := folder.preview(record)).is_file():
+            rejected[record.verdict].append((record, data_uri(path.read_bytes())))
     after = before + made + kept
     ranked = sorted({*after, *tally.rows}, key=lambda category: (-before[category], category.id))
     page = render(
@@ -64,11 +69,10 @@ def write_summary(folder: DatasetFolder, tally: Tally, count: int) -> None:
         bands=_bands(ranked, before, after),
         verdicts=sum((row.verdicts for row in tally.rows.values()), Counter[str]()),
         explanations=REJECTIONS,
-        rejected=_rejected(folder),
+        rejected=rejected,
         sheet=_sheet(folder, tally),
     )
-    with atomic_write(folder.path / SUMMARY) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
+    write_file(folder.path / SUMMARY, page.encode(errors="replace"))
 
 
 def _bands(
@@ -83,30 +87,27 @@ def _bands(
     return bands
 
 
-def _rejected(folder: DatasetFolder) -> dict[Verdict, list[Figure]]:
-    figures: dict[Verdict, list[Figure]] = defaultdict(list)
-    for record in folder.ledger:
-        if record.has_preview and (path := folder.preview(record)).is_file():
-            figures[record.verdict].append((record, _data_uri(path.read_bytes())))
-    return figures
-
-
 def _sheet(folder: DatasetFolder, tally: Tally) -> list[Figure]:
     """The first image of each category, from the rarest, then the second of each, and so on."""
     by_category: dict[Category, list[Record]] = defaultdict(list)
-    with_images = [category for category, row in tally.rows.items() if row.verdicts["accepted"]][:SHEET]
+    with_images = [category for category, row in tally.rows.items() if row.used][:MAX_SHOWN]
     for record in folder.present():
-        if record.category in with_images and len(by_category[record.category]) < SHEET:
+        if record.category in with_images and len(by_category[record.category]) < MAX_SHOWN:
             by_category[record.category].append(record)
     turns = zip_longest(*(by_category[category] for category in with_images))
     sheet = []
-    for record in [record for turn in turns for record in turn if record][:SHEET]:
+    for record in [record for turn in turns for record in turn if record][:MAX_SHOWN]:
         people, objects, _ = zip(*record.made, strict=True)
         with suppress(InputError):  # an image that has been damaged since
             image = read_image(folder.images / record.labelled.name)
-            sheet.append((record, _data_uri(preview(image, people, objects))))
+            sheet.append((record, data_uri(preview(image, people, objects))))
     return sheet
 
 
-def _data_uri(webp: bytes) -> str:
-    return "data:image/webp;base64," + base64.b64encode(webp).decode()
+def preview(image: Image.Image, people: Iterable[Box], objects: Iterable[Box]) -> bytes:
+    """A small WebP file, with the boxes drawn in."""
+    pen, width = ImageDraw.Draw(marked := image.copy()), math.ceil(1.5 * max(image.size) / PREVIEW_SIDE)
+    for boxes, colour in (people, PERSON_COLOUR), (objects, OBJECT_COLOUR):
+        for x1, y1, x2, y2 in filter(area, boxes):
+            pen.rectangle((x1, y1, x2 - 1, y2 - 1), outline=colour, width=width)
+    return thumbnail(marked, PREVIEW_SIDE)

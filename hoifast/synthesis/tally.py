@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from hoifast.data.categories import Category
+from hoifast.errors import counted
 from hoifast.synthesis.draws import Draw, DrawOrder
 from hoifast.synthesis.ledger import Record, Verdict
 
@@ -23,10 +24,10 @@ class Row:
 
 
 class Tally:
-    """Once a draw is not wanted, it never is again.
+    """A draw that is no longer wanted is never wanted again.
 
-    So work may run ahead on an old state: it only tries too much, and asking again as each result's turn
-    comes leaves exactly the records of a run that went one candidate at a time.
+    So workers may run ahead of the tally. Their results are checked with `wants` in the order of the draws,
+    which leaves exactly the records of a run that went one candidate at a time.
     """
 
     def __init__(self, order: DrawOrder) -> None:
@@ -42,8 +43,7 @@ class Tally:
         """The data set of `count` images that would result if every candidate were accepted."""
         tally = cls(order)
         for draw in islice(tally.wanted_draws(), count):
-            tally._count(draw.category, draw.image.name, "accepted")
-            tally.rows[draw.category].used.add(draw.image.name)
+            tally._accept(tally.rows[draw.category], draw.image.name)
         return tally
 
     @property
@@ -62,47 +62,46 @@ class Tally:
         draws = self.order.draws(lambda category: not self.rows[category].given_up)
         return (draw for draw in draws if self.wants(draw.category, draw.attempt, draw.image.name))
 
-    def add(self, record: Record, *, is_mended: bool = False, is_deleted: bool = False) -> list[Category]:
-        """Returns the categories that end with it. A skip no longer counts if its photo `is_mended`."""
-        self.rows[record.category].attempts = record.attempt + 1
+    def add(self, record: Record, *, is_usable: bool = False, is_deleted: bool = False) -> list[Category]:
+        """Returns the categories that end with it. A skip no longer counts if its photo now `is_usable`."""
+        row, source = self.rows[record.category], record.source
+        row.attempts = record.attempt + 1
         self.previews[record.verdict] += record.has_preview
-        if record.verdict == "accepted" and is_deleted:
-            self.deleted += 1
-        elif record.verdict == "accepted":
-            self.rows[record.category].used.add(record.source)
-        if record.verdict != "skipped":
-            return self._count(record.category, record.source, record.verdict, record.cause)
-        if is_mended:
-            return []
-        self.skipped[record.source] = record.cause or ""
-        return self._retire(record.source)
-
-    def _count(
-        self, category: Category, source: str, verdict: Verdict, cause: str | None = None
-    ) -> list[Category]:
-        row = self.rows[category]
+        if record.verdict == "accepted":
+            return self._accept(row, source, is_deleted)
+        if record.verdict == "skipped":
+            if is_usable:
+                return []
+            self.skipped[source] = record.cause or ""
+            return self._retire(source)
         self.tried += 1
-        row.verdicts[verdict] += 1
-        if verdict == "accepted":
-            self.accepted += 1
-            self.images_of[source] += 1
-            row.failures = 0
-            return self._retire(source) if self.images_of[source] == self.settings.max_per_source else []
+        row.verdicts[record.verdict] += 1
         row.failures += 1
         if row.failures < self.settings.give_up:
             return []
-        row.given_up = f"{row.failures} rejected in a row, the last for: {verdict}" + (
-            f" ({cause})" if cause else ""
-        )
-        return [category]
+        threshold = f" (the threshold: {record.cause})" if record.cause else ""
+        row.given_up = f"{row.failures} rejected in a row, the last for: {record.verdict}{threshold}"
+        return [record.category]
+
+    def _accept(self, row: Row, source: str, is_deleted: bool = False) -> list[Category]:
+        self.tried += 1
+        self.accepted += 1
+        self.deleted += is_deleted
+        self.images_of[source] += 1
+        row.verdicts["accepted"] += 1
+        row.failures = 0
+        if not is_deleted:
+            row.used.add(source)
+        return self._retire(source) if self.images_of[source] == self.settings.max_per_source else []
 
     def _retire(self, source: str) -> list[Category]:
+        """Takes a photo out of use. Returns the categories that have none left."""
         ended = []
         for category, row in self.rows.items():
             row.sources.discard(source)
             if not row.sources and not row.given_up:
                 is_full = bool(self.order.photos[category] - self.skipped.keys())
-                limit = f"each of its usable photos has made {self.settings.max_per_source} images"
+                limit = f"each of its usable photos has made {counted(self.settings.max_per_source, 'image')}"
                 row.given_up = limit if is_full else "none of its source images can be used"
                 ended.append(category)
         return ended

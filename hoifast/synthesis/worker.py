@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from PIL import Image
 
+from hoifast.data.checks import Unusable
 from hoifast.data.hico import Pair
 from hoifast.errors import InputError, NotFinite, Option
 from hoifast.synthesis.draws import Draw
 from hoifast.synthesis.labels import Detection, Target
 from hoifast.synthesis.ledger import Record, Verdict, stored
-from hoifast.synthesis.previews import preview
 from hoifast.synthesis.settings import Settings
-from hoifast.synthesis.sources import decode
+from hoifast.synthesis.summary import preview
 
 if TYPE_CHECKING:
     from hoifast.perception.verbs import VerbScorer
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hoifast.synthesis.detectors import BoxDetector
     from hoifast.synthesis.models import WorkerSpec
 
-NEAR_MISS = 0.1  # detections down to this score are read, so that a rejection can say how close it came
+MIN_RECORDED_SCORE = 0.1  # under the thresholds, so that a rejection can say how close it came
 JPEG_QUALITY = 95
 
 
@@ -80,7 +80,7 @@ class Worker:
         detector = load_detector(str(spec.detector.place), device, spec.detector.revision)
         if not detector.knows("person"):
             raise InputError(
-                Option("detector"), f" needs a class 'person', and {spec.detector.place} has none"
+                Option("detector"), f" needs a class 'person', which {spec.detector.place} lacks"
             )
         scorer = load_scorer(str(spec.scorer), device) if spec.scorer else None
         pipeline = Pipeline.from_spec(spec.inpainting)
@@ -92,9 +92,16 @@ class Worker:
 
     def __call__(self, chunk: Sequence[Candidate]) -> list[Outcome]:
         trials = [_Trial(each.draw, Target.of(each.draw)) for each in chunk]
-        self._inpaint(
-            trials, [self._read(trial, each.photo) for trial, each in zip(trials, chunk, strict=True)]
-        )
+        photos = [self._read(trial, each.photo) for trial, each in zip(trials, chunk, strict=True)]
+        # All are submitted before any is awaited, so that they start as one batch.
+        futures = [(t, self._submit(t, photo)) for t, photo in zip(trials, photos, strict=True) if photo]
+        for trial, future in futures:
+            try:
+                trial.result = future.result()
+                trial.image = trial.result.image
+                trial.verdict = "accepted" if trial.image else "flagged by the safety checker"
+            except NotFinite:
+                trial.verdict = "not finite"
         self._detect([trial for trial in trials if trial.image])
         if self.scorer:
             self._score_verbs(self.scorer, [trial for trial in trials if trial.pairs])
@@ -103,8 +110,10 @@ class Worker:
     def _read(self, trial: _Trial, photo: bytes | str) -> Image.Image | None:
         """None if the trial ends here."""
         try:
-            picture = decode(photo, trial.draw.image)
-        except InputError as error:
+            if isinstance(photo, str):
+                raise Unusable(photo)
+            picture = trial.draw.image.read_photo(photo)
+        except Unusable as error:
             trial.verdict, trial.cause = "skipped", str(error)
             return None
         if not self.detector.knows(trial.target.name):
@@ -112,19 +121,6 @@ class Worker:
             return None
         trial.target = trial.target.laid_out(trial.draw, picture.size)
         return picture
-
-    def _inpaint(self, trials: list[_Trial], photos: list[Image.Image | None]) -> None:
-        # All are submitted before any is awaited, so that they start as one batch.
-        futures = [(t, self._submit(t, photo)) for t, photo in zip(trials, photos, strict=True) if photo]
-        for trial, future in futures:
-            try:
-                trial.result = future.result()
-            except NotFinite:
-                trial.verdict = "not finite"
-                continue
-            trial.image = trial.result.image
-            if trial.image is None:
-                trial.verdict = "flagged by the safety checker"
 
     def _submit(self, trial: _Trial, photo: Image.Image) -> Future[Result]:
         request = trial.target.request(self.settings, trial.draw.seed)
@@ -138,7 +134,7 @@ class Worker:
 
     def _detect(self, trials: list[_Trial]) -> None:
         least = self.settings.person_score, self.settings.object_score
-        floor = min(NEAR_MISS, *least)
+        floor = min(MIN_RECORDED_SCORE, *least)
         found = self.detector(
             [(t.image, name, floor) for t in trials if t.image for name in ("person", t.target.name)]
         )
@@ -148,17 +144,16 @@ class Worker:
                 for detections, limit in zip(seen, least, strict=True)
             )
             trial.verdict, trial.pairs = trial.target.judge(trial.people, trial.things)
-            if trial.verdict != "accepted":
-                kind, limit = ("object", least[1]) if trial.verdict == "no object" else ("person", least[0])
-                trial.cause = f"the least {kind} score is {limit:g}"
-            for kind, detections in zip(("person", "object"), seen, strict=True):
+            for kind, detections, limit in zip(("person", "object"), seen, least, strict=True):
+                if trial.verdict == f"no {kind}":
+                    trial.cause = f"{kind} score {limit:g}"
                 scores = {box: score for score, box in sorted(trial.target.repainted(detections))}
                 labelled = [scores[getattr(pair, kind)] for pair in trial.pairs]
                 if scores:
                     trial.scores[kind] = min(labelled, default=max(scores.values()))
 
     def _score_verbs(self, scorer: VerbScorer, trials: list[_Trial]) -> None:
-        """CLIP shares one probability among an object's verbs, so those of a pair's labels are added up."""
+        """A softmax shares one probability among an object's verbs, so a pair's verbs are added up."""
         from hoifast.perception.verbs import Query
 
         queries = [
@@ -174,7 +169,7 @@ class Worker:
         for trial in trials:
             if trial.scores.get("verb", 0) < self.least_verb_score:
                 trial.verdict = "wrong action" if "verb" in trial.scores else "verb unknown to the scorer"
-                trial.cause = f"the least verb score is {self.least_verb_score:g}"
+                trial.cause = f"verb score {self.least_verb_score:g}" if "verb" in trial.scores else None
 
     def _outcome(self, trial: _Trial) -> Outcome:
         draw, target = trial.draw, trial.target
@@ -195,11 +190,10 @@ class Worker:
             boxes = ([each.box for each in found] for found in (trial.people, trial.things))
             return Outcome(record, preview(trial.image, *boxes))
         labels = {"size": trial.image.size, "made": stored(trial.pairs), "kept": stored(target.kept)}
-        picture = trial.result.to_png() if self.settings.image_format == "png" else _jpeg(trial.image)
-        return Outcome(Record.model_validate(dict(record) | labels), picture, trial.result.to_json())
-
-
-def _jpeg(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=JPEG_QUALITY, icc_profile=image.info.get("icc_profile"))
-    return file.getvalue()
+        file = io.BytesIO()
+        if self.settings.image_format == "png":
+            file.write(trial.result.to_png())
+        else:
+            profile = trial.image.info.get("icc_profile")
+            trial.image.save(file, "JPEG", quality=JPEG_QUALITY, icc_profile=profile)
+        return Outcome(Record.model_validate(dict(record) | labels), file.getvalue(), trial.result.to_json())

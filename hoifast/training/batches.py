@@ -63,9 +63,8 @@ class Batches:
         self.viewer, self.vae, self.accelerator = viewer, vae, accelerator
         self.device = accelerator.device
         if workers is None:  # on a CPU, every core is already training
-            workers = (
-                0 if self.device.type == "cpu" else min(8, (os.cpu_count() or 1) // accelerator.num_processes)
-            )
+            cores = (os.cpu_count() or 1) // accelerator.num_processes
+            workers = 0 if self.device.type == "cpu" else min(8, cores)
         self.workers = workers
         self.unusable: set[str] = set()
         self._cache: list[tuple[Any, ...]] = []  # a row of a Batch for each example
@@ -74,14 +73,13 @@ class Batches:
         """A batch for each range of positions."""
         count = len(self.viewer.examples.items)
         keys = (keys_at(positions, self.viewer.seed, count) for positions in shares)
-        return map(self._recall, keys) if self._cache else map(self._encode, self._load(keys))
+        return map(self._from_cache, keys) if self._cache else map(self._encode, self._load(keys))
 
     def cache(self, report: Callable[[int, int], None]) -> None:
         """Encodes each example as the first pass sees it, for all passes. The processes share the work."""
         count, processes = len(self.viewer.examples.items), self.accelerator.num_processes
-        chunks = [
-            [(k, 0) for k in range(start, min(start + CHUNK, count))] for start in range(0, count, CHUNK)
-        ]
+        keys = [(index, 0) for index in range(count)]
+        chunks = [keys[start : start + CHUNK] for start in range(0, count, CHUNK)]
         mine = map(self._encode, self._load(chunks[self.accelerator.process_index :: processes]))
         for _ in chunks[::processes]:  # a chunk from each process, for as long as it has any
             parts = [part.cpu() if isinstance(part, Tensor) else part for part in next(mine, ())]
@@ -89,11 +87,9 @@ class Batches:
                 self._cache += zip(*batch, strict=True)
             report(len(self._cache), count)
 
-    def _recall(self, keys: list[Key]) -> Batch:
+    def _from_cache(self, keys: list[Key]) -> Batch:
         *tensors, captions, objects = zip(*(self._cache[index] for index, _ in keys), strict=True)
-        latents, context, condition = (
-            torch.stack(rows).to(self.device, non_blocking=True) for rows in tensors
-        )
+        latents, context, condition = (torch.stack(t).to(self.device, non_blocking=True) for t in tensors)
         return Batch(latents, context, condition, captions, objects)
 
     def _load(self, keys: Iterable[list[Key]]) -> Iterator[Views]:
@@ -110,15 +106,10 @@ class Batches:
                 raise views
             for name in views.faults.keys() - self.unusable:
                 self.unusable.add(name)
-                log.warning("Another example stands in, because %s", views.faults[name])
-            if (count := len(self.unusable)) > self.viewer.examples.spare:
-                raise InputError(
-                    f"too many images are unusable ({count} so far): raise ",
-                    Option("max_bad"),
-                    " to go on, or mend them and start afresh, since a checkpoint resumes only on the "
-                    "same files",
-                    field="images",
-                )
+                log.warning("Another example is used instead, because %s", views.faults[name])
+            if (count := len(self.unusable)) > self.viewer.examples.max_unusable:
+                remedy = "raise ", Option("max_bad"), " to go on, or replace them and start a new run"
+                raise InputError(f"too many images are unusable ({count} so far): ", *remedy, field="images")
             yield views
 
     @torch.no_grad()

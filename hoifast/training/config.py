@@ -64,12 +64,8 @@ class RunConfig:
         names = [*sorted({*state.identity, *self.identity} - {*late}), *late]
         self.work_folder.check_settings({name: state.identity.get(name) for name in names}, self.identity)
         if state.step > self.steps:
-            raise self.work_folder.refusal(
-                f"{self.checkpoint} is at step {state.step}, past {self.steps}: raise ",
-                Option("steps"),
-                ", or ",
-                self.work_folder.elsewhere,
-            )
+            cause = f"{self.checkpoint} is at step {state.step}, past {self.steps}"
+            raise self.work_folder.refusal(cause, "raise ", Option("steps"))
 
 
 def configure(
@@ -99,33 +95,28 @@ def configure(
         safety_checker=running.safety_checker and running.sample_every > 0,
         **model_options,
     )
+    name, earlier = str(spec.resolved().name), first.manifest.training if first else {}
     if state:
         spec = spec.pinned(state.revision)
-    elif first and first.manifest.base_model == spec.resolved().name:
-        spec = spec.pinned(first.manifest.training.get("controlnet", {}).get("revision"))
+    elif first and first.manifest.base_model == name:
+        spec = spec.pinned(earlier.get("controlnet", {}).get("revision"))
     source = spec.locate()
     if not source.inpainting:
-        cause = f"{spec.resolved().name} is no inpainting checkpoint"
+        cause = f"{name} is no inpainting checkpoint"
         raise InputError(f"{cause}: give one, such as {DEFAULT_MODELS['inpaint']}", field="model")
     if source.text_encoder_2:
-        raise InputError(
-            f"{spec.resolved().name} is SDXL: adapters are trained for SD 1.x and 2.x", field="model"
-        )
+        raise InputError(f"{name} is SDXL: adapters are trained for SD 1.x and 2.x", field="model")
     unet = read_json(source.unet.config) | {"in_channels": 9}  # a single file may borrow other configs
     levels = len(read_json(source.vae.config).get("block_out_channels", [64]))
     if first:
         first.check_fits(unet)
     if isinstance(recipe, ControlNetRecipe) and len(recipe.embedding_channels) != levels:
         raise InputError(
-            Option("embedding_channels"), f" needs a width for each of this VAE's {levels} levels"
+            Option("embedding_channels"), f" needs a width for each of the VAE's {levels} levels"
         )
 
-    earlier = first.manifest.training if first else {}
-    manifest = Manifest(
-        base_model=str(spec.resolved().name),
-        architecture=architecture(unet),
-        training={stage: each for stage, each in earlier.items() if stage != "lora"},
-    )
+    stages = {stage: each for stage, each in earlier.items() if stage != "lora"}
+    manifest = Manifest(base_model=name, architecture=architecture(unet), training=stages)
     size = recipe.size or _latent_side(unet) * 2 ** (levels - 1)
     identity = recipe.model_dump(mode="json") | {
         "steps": None if recipe.schedule == "constant" else steps,  # at a constant rate a run can be extended
@@ -142,7 +133,7 @@ def configure(
 
 
 def _latent_side(unet: dict[str, Any]) -> int:
-    """As a loaded checkpoint has it, from the config alone. diffusers before 0.9 saved too small a one."""
+    """The U-Net's `sample_size` as loading corrects it: diffusers before 0.9 saved too small a one."""
     stated = unet.get("sample_size") or 64
     if not isinstance(stated, int):
         return math.isqrt(math.prod(stated))
@@ -152,24 +143,20 @@ def _latent_side(unet: dict[str, Any]) -> int:
 def _base_of(adapter: Adapter) -> str:
     name = adapter.manifest.base_model
     if name not in BUILT_IN and "/" not in name:
-        raise InputError(
-            f"{adapter.path} was trained on a local model, {name}: give its path as ",
-            Option("model"),
-            field="model",
-        )
+        cause = f"{adapter.path} was trained on a local model, {name}"
+        raise InputError(f"{cause}: give its path as ", Option("model"), field="model")
     return name
 
 
 def _check_work(work: Path, output: Path) -> None:
-    """A level too high, the checkpoint would spoil an adapter. A level too deep, nothing is resumed."""
+    """Refuses an adapter's folder, which checkpoints would clutter, and a stage's, which would not resume."""
     if work.resolve() == output.resolve() or exists(work / MANIFEST):
-        raise InputError(
-            f"{work} is an adapter's own folder: give ", Option("work", str(work / "training")), field="work"
-        )
-    if exists(work / checkpoints.NAME):
-        raise InputError(
-            f"{work} is one stage's folder: give ", Option("work", str(work.parent)), field="work"
-        )
+        kind, meant = "an adapter's own", work / "training"
+    elif exists(work / checkpoints.NAME):
+        kind, meant = "one stage's", work.parent
+    else:
+        return
+    raise InputError(f"{work} is {kind} folder: give ", Option("work", str(meant)), field="work")
 
 
 def _check_output(output: Path, controlnet: Part | None, work: Path, steps: int) -> None:
@@ -190,12 +177,6 @@ def _check_output(output: Path, controlnet: Part | None, work: Path, steps: int)
         if is_same and ("lora" not in taken or was_exporting):
             return
     if taken:
-        raise folder.refusal(
-            f"{output} already has a trained {taken[0]}: ",
-            folder.elsewhere,
-            " (and to go on from its last step, more ",
-            Option("steps"),
-            " and ",
-            Option("work", str(work.parent)),
-            ")",
-        )
+        onward = "more ", Option("steps"), " and ", Option("work", str(work.parent))
+        refusal = folder.refusal(f"{output} already has a trained {taken[0]}")
+        raise InputError(refusal.message, " (and to go on from its last step, ", *onward, ")", field="output")

@@ -58,7 +58,7 @@ class Views(NamedTuple):
     captions: Sequence[str]
     objects: Sequence[str]
     seeds: Sequence[int]  # for the VAE's posterior
-    faults: dict[str, str]  # why each image that gave way to another was unusable
+    faults: dict[str, str]  # the cause, by each unusable image that another replaced
 
 
 class Viewer(Dataset[Views | InputError]):
@@ -81,9 +81,8 @@ class Viewer(Dataset[Views | InputError]):
         example = items[key[0]]
         for _ in range(100):
             try:
-                image = read_image(
-                    inside(self.examples.folder, example.image), may_turn=example.size is not None
-                )
+                path = inside(self.examples.folder, example.image)
+                image = read_image(path, may_turn=example.size is not None)
                 pixels, boxes = frame(image, example, self.size, rng)
             except InputError as error:
                 fault = faults[example.image] = str(error)
@@ -91,7 +90,7 @@ class Viewer(Dataset[Views | InputError]):
             else:
                 caption = example.captions[rng.integers(len(example.captions))]
                 return pixels, boxes, caption, example.object, int(rng.integers(2**63))
-        raise InputError(f"next to none of the images can be used: {fault}")
+        raise InputError(f"almost none of the images can be used: {fault}")
 
 
 def frame(
@@ -102,7 +101,7 @@ def frame(
     centres = boxes[1:].mean(axis=1, keepdims=True)
     boxes[1:] = centres + rng.uniform(*GROWTH) * (boxes[1:] - centres)
 
-    # The largest square, anywhere that shows as much of the mask as can be, but of the condition first.
+    # The largest square, at a random place that shows the condition and as much of the mask as fits.
     side = min(image.size)
     shown = boxes.clip(0, image.size)
     corner = rng.uniform(*_showing(shown[1:, 0].min(axis=0), shown[1:, 1].max(axis=0), side, image.size))

@@ -19,8 +19,9 @@ class EventLog:
         # TensorBoard then hides what a killed run logged after its last checkpoint.
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
 
-    def add_scalar(self, name: str, value: float, step: int) -> None:
-        self._write(step=step, summary=summary.scalar(name, value))
+    def add_scalars(self, step: int, **values: float) -> None:
+        for name, value in values.items():
+            self._write(step=step, summary=summary.scalar(name, value))
 
     def add_image(self, name: str, image: Tensor, step: int) -> None:
         self._write(step=step, summary=summary.image(name, image, dataformats="CHW"))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hoifast.boxes import Box, area
 from hoifast.data import coco
+from hoifast.data.checks import BAD_IMAGES_REMEDY
 from hoifast.data.hico import Labelled, parse_hico
 from hoifast.errors import InputError, Option
 from hoifast.files import inside, load_json
@@ -16,7 +17,7 @@ from hoifast.training.settings import Data, Stage
 
 log = logging.getLogger(__name__)
 
-INSTANCE_AREA, PAIR_AREA = 300, 250  # the paper keeps instances of at least, and pairs of more than
+INSTANCE_AREA, PAIR_AREA = 300, 250  # the paper's limits in pixels: at least the first, and over the second
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,15 +37,13 @@ class Examples:
     items: list[Example]
     folder: Path
     digest: str  # of the examples and their files' sizes
-    spare: int  # how many more images may turn out unusable
+    max_unusable: int  # how many more images may turn out unusable
     left_out: int = 0  # annotations whose object is a person, or too small
 
 
 def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Examples:
     if not data.images.is_dir():
-        raise InputError(
-            f"there is no folder {data.images}: give the images' folder as ", Option("images"), field="images"
-        )
+        raise InputError(f"there is no folder {data.images}: correct ", Option("images"), field="images")
     found, left_out = _annotated(data.annotations, stage, min_area)
     if data.captions:
         found = _captioned(found, coco.read_captions(data.captions), data.captions)
@@ -56,14 +55,7 @@ def read_examples(data: Data, stage: Stage, min_area: float | None = None) -> Ex
     if missing:
         count = f"{len(missing):,} of {len(paths):,} images, such as {missing[0]}, are not in {data.images}"
         if len(missing) > allowed or not sizes:
-            raise InputError(
-                f"{count}: correct ",
-                Option("images"),
-                ", or raise ",
-                Option("max_bad"),
-                " to train without them",
-                field="images",
-            )
+            raise InputError(f"{count}: ", BAD_IMAGES_REMEDY, field="images")
         log.warning("%s, and are left out", count)
 
     items, digest = [each for each in found if each.image in sizes], hashlib.sha256()
@@ -85,11 +77,8 @@ def _annotated(path: Path, stage: Stage, min_area: float | None) -> tuple[list[E
     else:
         raise InputError(f"{path} is in COCO's format, which has no interactions: give a HICO-DET file")
     if not found:
-        raise InputError(
-            f"{path} has no object, people aside, that is large enough: lower ",
-            Option("min_area"),
-            field="annotations",
-        )
+        cause = f"{path} has no object, people aside, that is large enough"
+        raise InputError(f"{cause}: lower ", Option("min_area"), field="annotations")
     return found, total - len(found)
 
 
@@ -119,7 +108,5 @@ def _captioned(examples: list[Example], captions: dict[str, tuple[str, ...]], pa
     if len(bare) == len(names):
         raise InputError(f"{path} has no caption for any image, such as {bare[0]}: give their own captions")
     if bare:
-        log.warning(
-            "%s has no caption for %d of %d images, which get the template", path, len(bare), len(names)
-        )
+        log.warning(f"{path} has no caption for {len(bare)} of {len(names)} images, which get the template")
     return [replace(each, captions=captions.get(each.image) or each.captions) for each in examples]

@@ -78,11 +78,8 @@ def _whole_folder(weights: Path) -> Iterator[Path]:
         if not folder.exists():
             scratch.rename(folder)
         elif not (weights.is_file() and _same_tensors(weights, scratch / weights.name)):
-            raise HoifastError(
-                f"{folder} holds other weights: run again with another ",
-                Option("output"),
-                " and the same work folder",
-            )
+            remedy = "run again with another ", Option("output"), " and the same work folder"
+            raise HoifastError(f"{folder} holds other weights: ", *remedy)
 
 
 def _same_tensors(*files: Path) -> bool:

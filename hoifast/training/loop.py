@@ -4,16 +4,14 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
 
-from hoifast.errors import HoifastError, InputError, Message, Option
+from hoifast.errors import HoifastError, InputError, Message, Option, counted
 from hoifast.loading.safety import load_safety_checker
 from hoifast.runtime.failures import explained_failures
 from hoifast.training.config import RunConfig
-from hoifast.training.draws import keys_at
 from hoifast.training.events import EventLog
 from hoifast.training.samples import Previewer
 from hoifast.training.trainer import Trainer
@@ -21,8 +19,7 @@ from hoifast.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 LOG_EVERY = 10  # reading the loss waits for the device
-SAMPLES = 4
-# These keep the recipe, so that the checkpoint resumes.
+# None of these changes the weights, so the checkpoint still resumes.
 _SAVE_MEMORY = Message(
     "run again with a higher ",
     Option("accumulate"),
@@ -33,15 +30,11 @@ _SAVE_MEMORY = Message(
 )
 
 
-class Report(NamedTuple):
-    activity: str
-    done: int
-    total: int
-    loss: float | None = None
+def train(config: RunConfig, progress: Callable[[str, int, int, float | None], None]) -> bool:
+    """Trains or resumes, and writes the adapter. Only the main process reports, writes and returns True.
 
-
-def train(config: RunConfig, progress: Callable[[Report], None] = lambda _: None) -> bool:
-    """Trains or resumes, and writes the adapter. Only the main process reports, writes and returns True."""
+    `progress` gets the activity, how much of it is done, its total, and the latest mean loss.
+    """
     accelerator = _accelerator(config)
     main = accelerator.is_main_process
     with explained_failures(_SAVE_MEMORY), ExitStack() as stack:
@@ -51,10 +44,11 @@ def train(config: RunConfig, progress: Callable[[Report], None] = lambda _: None
         if main:
             _announce(trainer)
             board = stack.enter_context(closing(EventLog(config.work, first_step=trainer.step + 1)))
-            show_samples = _sampling(trainer, board)
+            safety = load_safety_checker(config.source, accelerator.device, trainer.dtype)
+            previewer = Previewer(trainer, safety)
         if config.recipe.cache_latents and trainer.step < config.steps:
             trainer.batches.cache(
-                lambda done, total: progress(Report("encoding", done, total)) if main else None
+                lambda done, total: progress("encoding", done, total, None) if main else None
             )
 
         def due(every: int) -> bool:
@@ -70,19 +64,15 @@ def train(config: RunConfig, progress: Callable[[Report], None] = lambda _: None
                 if main:
                     speed = len(losses) * config.recipe.batch_size / (now - since)
                     rate = config.recipe.rate(trainer.step - 1, config.steps)
-                    for name, value in {
-                        "loss": mean,
-                        "learning_rate": rate,
-                        "examples_per_second": speed,
-                    }.items():
-                        board.add_scalar(name, value, trainer.step)
+                    board.add_scalars(trainer.step, loss=mean, learning_rate=rate, examples_per_second=speed)
                 losses, since = [], now
             if main:
-                progress(Report(config.stage, trainer.step, config.steps, mean))
+                progress(config.stage, trainer.step, config.steps, mean)
                 if due(config.running.checkpoint_every):
                     trainer.save()
                 if due(config.running.sample_every):
-                    show_samples()
+                    with accelerator.autocast():
+                        board.add_image("samples", previewer.sheet(), trainer.step)
         if main:
             trainer.export()
     accelerator.end_training()
@@ -91,33 +81,22 @@ def train(config: RunConfig, progress: Callable[[Report], None] = lambda _: None
 
 def _accelerator(config: RunConfig) -> Accelerator:
     if config.running.device == "cuda" and not torch.cuda.is_available():
-        raise InputError(
-            "there is no device 'cuda' here: check the driver and torch, or use ",
-            Option("device", "cpu"),
-            field="device",
-        )
+        remedy = "check the driver and torch, or use ", Option("device", "cpu")
+        raise InputError("there is no device 'cuda' here: ", *remedy, field="device")
     cpu = config.running.device == "cpu" or not torch.accelerator.is_available()
     precision = config.recipe.precision
     if precision == "auto" and not cpu and torch.cuda.is_available():
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if precision == "fp16" and cpu:
-        raise InputError(
-            "training in fp16 needs a GPU: use ", Option("precision", "bf16"), " or fp32", field="precision"
-        )
+        raise InputError(Option("precision", "fp16"), " needs a GPU: use bf16 or fp32")
     accelerator = Accelerator(
         cpu=cpu,
         mixed_precision="no" if precision in ("auto", "fp32") else precision,
         gradient_accumulation_steps=config.running.accumulate,
     )
     if config.recipe.batch_size % (parts := accelerator.num_processes * config.running.accumulate):
-        raise InputError(
-            f"a batch of {config.recipe.batch_size} does not split into {parts} equal passes: make ",
-            Option("batch_size"),
-            " a multiple of ",
-            Option("accumulate"),
-            " times the number of processes",
-            field="batch_size",
-        )
+        cause = Option("batch_size", config.recipe.batch_size), f" does not split into {parts} equal passes"
+        raise InputError(*cause, ": make it a multiple of ", Option("accumulate"), " times the processes")
     return accelerator
 
 
@@ -149,23 +128,7 @@ def _announce(trainer: Trainer) -> None:
         f"{accelerator.num_processes} × {accelerator.device.type}."
     )
     if left_out := config.examples.left_out:
-        log.info(f"Left out {left_out:,} annotations whose object is a person or is too small.")
+        log.info(f"Left out {counted(left_out, 'annotation')} whose object is a person or is too small.")
     if trainer.step:
         log.info(f"Resuming from step {trainer.step:,}.")
     log.info(f"To follow it: tensorboard --logdir {config.work.parent}")
-
-
-def _sampling(trainer: Trainer, board: EventLog) -> Callable[[], None]:
-    """Always the same examples and noise, so that only the weights differ from one sheet to the next."""
-    config, batches, objective = trainer.config, trainer.batches, trainer.objective
-    safety = load_safety_checker(config.source, trainer.accelerator.device, trainer.dtype)
-    previewer = Previewer(trainer.denoiser, batches.vae, objective.scheduler, objective.prompts, safety)
-
-    def show() -> None:
-        views = batches.viewer[keys_at(range(SAMPLES), config.recipe.seed, len(config.examples.items))]
-        if isinstance(views, InputError):
-            raise views
-        with trainer.accelerator.autocast():
-            board.add_image("samples", previewer.sheet(views), trainer.step)
-
-    return show

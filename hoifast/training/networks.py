@@ -9,8 +9,6 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from hoifast.loading.pretrained import load_part
-from hoifast.loading.source import Part
 from hoifast.training.settings import LoraRecipe
 
 RESNET_CONVOLUTIONS = r".*\.resnets\.\d+\.(conv1|conv2|conv_shortcut)"
@@ -73,10 +71,6 @@ def new_controlnet(unet: UNet2DConditionModel, embedding_channels: tuple[int, ..
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
         nn.init.zeros_(layer.bias)
     return controlnet
-
-
-def frozen_controlnet(part: Part) -> ControlNetModel:
-    return load_part(ControlNetModel, part)
 
 
 def add_lora(unet: UNet2DConditionModel, recipe: LoraRecipe) -> PeftModel:

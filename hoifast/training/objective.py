@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from hoifast.errors import InputError
 from hoifast.training.batches import Batch, Prompts, normal
 from hoifast.training.draws import Stream, filled, randomness
+from hoifast.training.settings import Recipe
 
 
 class Objective:
     """The mean squared error in what the base predicts: the noise, or v."""
 
-    def __init__(
-        self, schedule: dict[str, Any], prompts: Prompts, size: int, batch_size: int, seed: int
-    ) -> None:
+    def __init__(self, schedule: dict[str, Any], prompts: Prompts, size: int, recipe: Recipe) -> None:
         self.scheduler = DDPMScheduler.from_config(schedule | {"clip_sample": False})
-        self.prompts, self.size, self.batch_size, self.seed = prompts, size, batch_size, seed
+        self.prompts, self.size, self.batch_size, self.seed = prompts, size, recipe.batch_size, recipe.seed
         if (kind := self.scheduler.config.prediction_type) not in ("epsilon", "v_prediction"):
             raise InputError(f"the model predicts {kind}: use one that predicts epsilon or v")
 

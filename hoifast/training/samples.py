@@ -3,34 +3,28 @@
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, DDPMScheduler, StableDiffusionControlNetInpaintPipeline
+from diffusers import DDPMScheduler, StableDiffusionControlNetInpaintPipeline
 from torch import Tensor, nn
 
+from hoifast.errors import InputError
 from hoifast.loading.safety import SafetyChecker
-from hoifast.training.batches import Prompts
-from hoifast.training.draws import Views, filled
-from hoifast.training.networks import ControlledUNet
+from hoifast.training.draws import Views, filled, keys_at
+from hoifast.training.trainer import Trainer
 
+SAMPLES = 4
 PAPER = {"num_inference_steps": 45, "guidance_scale": 7.5, "controlnet_conditioning_scale": 0.9}
 
 
 class Previewer:
-    def __init__(
-        self,
-        denoiser: ControlledUNet,
-        vae: AutoencoderKL,
-        scheduler: DDPMScheduler,
-        prompts: Prompts,
-        safety: SafetyChecker | None = None,
-    ) -> None:
-        self.prompts, self.safety = prompts, safety
+    def __init__(self, trainer: Trainer, safety: SafetyChecker | None) -> None:
+        self.trainer, self.prompts, self.safety = trainer, trainer.objective.prompts, safety
         self.pipeline = StableDiffusionControlNetInpaintPipeline(
-            vae=vae,
+            vae=trainer.batches.vae,
             text_encoder=None,
             tokenizer=None,
-            unet=denoiser.unet,
-            controlnet=denoiser.controlnet,
-            scheduler=DDPMScheduler.from_config(scheduler.config),
+            unet=trainer.denoiser.unet,
+            controlnet=trainer.denoiser.controlnet,
+            scheduler=DDPMScheduler.from_config(trainer.objective.scheduler.config),
             safety_checker=None,
             feature_extractor=None,
             requires_safety_checker=False,
@@ -63,8 +57,15 @@ class Previewer:
             images[torch.tensor(self.safety(images))] = 127
         return images.cpu()
 
-    def sheet(self, views: Views) -> Tensor:
-        """[3, 2·S, N·S]: above, what the networks are given, with the condition light; below, the result."""
+    def sheet(self) -> Tensor:
+        """[3, 2·S, N·S]: above, what the networks are given, with the condition light; below, the result.
+
+        It always has the same examples and noise, so that only the weights differ from one sheet to the next.
+        """
+        viewer = self.trainer.batches.viewer
+        views = viewer[keys_at(range(SAMPLES), viewer.seed, len(viewer.examples.items))]
+        if isinstance(views, InputError):
+            raise views
         size = views.pixels.shape[1]
         given = views.pixels.permute(0, 3, 1, 2).masked_fill(filled(views.boxes[:, 1:], size), 127)
         given = given.masked_fill(filled(views.boxes[:, :1], size), 230)

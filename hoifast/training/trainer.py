@@ -5,16 +5,18 @@ from collections.abc import Iterator
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
+from diffusers import ControlNetModel
 from torch import Tensor
 
 from hoifast.errors import HoifastError, InputError, Option
 from hoifast.loading.checkpoint import load_checkpoint
+from hoifast.loading.pretrained import load_part
 from hoifast.loading.text import TextEncoder
 from hoifast.training import checkpoints, export
 from hoifast.training.batches import Batches, Prompts
 from hoifast.training.config import RunConfig
 from hoifast.training.draws import Viewer, shares
-from hoifast.training.networks import ControlledUNet, add_lora, frozen_controlnet, new_controlnet
+from hoifast.training.networks import ControlledUNet, add_lora, new_controlnet
 from hoifast.training.objective import Objective
 from hoifast.training.settings import ControlNetRecipe
 from hoifast_engines.selection import DTYPES
@@ -33,7 +35,8 @@ class Trainer:
                 controlnet = new_controlnet(base.unet, recipe.embedding_channels)
             else:
                 assert config.controlnet
-                controlnet, self.lora = frozen_controlnet(config.controlnet), add_lora(base.unet, recipe)
+                controlnet = load_part(ControlNetModel, config.controlnet)
+                self.lora = add_lora(base.unet, recipe)
         self.denoiser = ControlledUNet(base.unet, controlnet)
         self.denoiser.place(device, self.dtype)
         if config.running.gradient_checkpointing:
@@ -42,12 +45,9 @@ class Trainer:
 
         vae = torch.nn.Module.to(base.vae, device, self.dtype).to(memory_format=torch.channels_last)
         prompts = Prompts(TextEncoder(base).to(device, self.dtype), config.examples.items)
-        self.batches = Batches(
-            Viewer(config.examples, config.size, recipe.seed), vae, accelerator, config.running.workers
-        )
-        self.objective = Objective(
-            base.scheduler_config, prompts, config.size, recipe.batch_size, recipe.seed
-        )
+        viewer = Viewer(config.examples, config.size, recipe.seed)
+        self.batches = Batches(viewer, vae, accelerator, config.running.workers)
+        self.objective = Objective(base.scheduler_config, prompts, config.size, recipe)
 
         self.weights = self.denoiser.trainable()
         self.adamw = torch.optim.AdamW(
@@ -59,9 +59,7 @@ class Trainer:
             if accelerator.scaler and state.scaler:
                 accelerator.scaler.load_state_dict(state.scaler)
         if len(set(gather_object([self.step]))) > 1:
-            raise InputError(
-                f"the processes see different checkpoints: put {config.work} where all can read it"
-            )
+            raise InputError(f"the processes see different checkpoints: let them all share {config.work}")
         self.model, self.optimizer = accelerator.prepare(self.denoiser, self.adamw)
 
     def updates(self) -> Iterator[Tensor]:
@@ -86,15 +84,11 @@ class Trainer:
 
     def check_finite(self, *tensors: Tensor) -> None:
         if not torch.stack([each.isfinite().all() for each in tensors]).all():
-            raise HoifastError(
-                f"training diverged by step {self.step}: start again with a lower ",
-                Option("learning_rate"),
-                ", or another ",
-                Option("precision"),
-            )
+            remedy = "a lower ", Option("learning_rate"), ", or another ", Option("precision")
+            raise HoifastError(f"training diverged by step {self.step}: start again with ", *remedy)
 
     def save(self) -> None:
-        self.check_finite(*self.weights.values())  # or a sound checkpoint would be lost
+        self.check_finite(*self.weights.values())  # or the last good checkpoint would be replaced
         scaler = self.accelerator.scaler and self.accelerator.scaler.state_dict()
         state = checkpoints.RunState(
             step=self.step, identity=self.config.identity, revision=self.config.source.revision, scaler=scaler

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from hoifast import HoifastError, InputError
-from hoifast.distributed import AHEAD
+from hoifast.distributed import PENDING_CHUNKS
 from hoifast.distributed.workers import parallel_map
 from tests.support.ray import local_cluster  # noqa: F401
 
@@ -36,7 +36,7 @@ def test_chunks_are_read_only_a_few_ahead():
     chunks = count()
     with closing(parallel_map(lambda: str, chunks)) as results:
         assert [next(results) for _ in range(3)] == ["0", "1", "2"]
-    assert next(chunks) == 2 + AHEAD
+    assert next(chunks) == 2 + PENDING_CHUNKS
 
 
 def test_stopping_early_closes_the_worker_so_that_its_calls_return():
@@ -156,7 +156,7 @@ def test_a_killed_ray_worker_is_restarted_and_nothing_is_lost(tmp_path):
 
 @on_ray
 def test_an_idle_ray_worker_takes_over_from_one_that_never_answers(tmp_path, monkeypatch):
-    monkeypatch.setattr("hoifast.distributed.cluster.PATIENCE", 0.2)
+    monkeypatch.setattr("hoifast.distributed.cluster.TAKE_OVER_AFTER", 0.2)
     first = once(tmp_path / "stuck")
 
     def make():

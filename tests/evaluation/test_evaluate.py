@@ -247,6 +247,8 @@ def test_by_default_the_built_in_hoif_is_clips_score_for_the_detected_pair(sound
     boxes = {each.label: each.box for each in instances}
     (scores,) = load_scorer(tiny_clip)([Query(image, boxes["person"], boxes["sports ball"], "sports ball")])
     assert values["hoif_builtin"][0] == pytest.approx(scores["hold"], abs=1e-4)
+    named = evaluate([sound], models=mini(scorer=tiny_clip)).groups[0].by_image["sound"][0].values
+    np.testing.assert_allclose(named["hoif_builtin"], values["hoif_builtin"], atol=1e-4)
 
 
 def test_columns_cover_the_same_categories(sound, tmp_path):
@@ -301,6 +303,17 @@ def test_the_gallery_pairs_no_images_of_different_categories(sound, tmp_path):
         Path(name, "metadata.csv").write_text("\n".join(["file_name,verb,object", *lines]))
     rows = page(evaluate(["a", "b"], models=mini())).split('class="sheet pictures"')[1:]
     assert {row.count("<img") for row in rows if "<p>1</p>" in row} == {1}
+
+
+def test_the_gallery_shows_gains_only_between_images_of_one_stored_seed(sound):
+    for name, seeds in ("a", (0, 1)), ("b", (1, 0)):
+        Path(name).mkdir()
+        for k, seed in enumerate(seeds):  # saving drops the stored seed
+            Image.open(sound / f"kick_sports_ball/{seed}.png").save(f"{name}/{k}.png")
+    assert "Where b" not in page(evaluate(["a", "b"], models=mini()))
+    for name in "ab":
+        Path(name, "metadata.csv").write_text("file_name,seed\n0.png,7\n1.png,8\n")
+    assert "Where b" in page(evaluate(["a", "b"], models=mini()))
 
 
 def test_a_report_replaces_only_an_earlier_report(sound):

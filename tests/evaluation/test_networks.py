@@ -16,6 +16,7 @@ from hoifast.evaluation.interactions import HICO, IN_SPLIT, recognise
 from hoifast.evaluation.models import Models
 from hoifast.evaluation.retrieval import accuracies, rivals
 from hoifast.evaluation.scoring import evaluate
+from tests.evaluation.helpers import with_seed
 from tests.support.hub import hub_model
 
 CPU = torch.device("cpu")
@@ -121,7 +122,7 @@ def test_kid_has_an_interval_and_a_paired_difference(sound, tmp_path, monkeypatc
     monkeypatch.setattr(Inception, "__call__", colours)
     (tmp_path / "colours.pth").write_text("colours")
     for path in shutil.copytree(sound, tmp_path / "dark").rglob("*.png"):
-        Image.open(path).point(lambda level: level // 2).save(path)
+        Image.open(path).point(lambda level: level // 2).save(path, pnginfo=with_seed(path.stem))
     (shutil.copytree(sound, tmp_path / "fewer") / "kick_sports_ball/0.png").unlink()
     (group,) = evaluate([sound, "dark", "fewer"], sound, models=only(inception="colours.pth")).groups
     value, low, high = group.scores["dark"]["kid"]

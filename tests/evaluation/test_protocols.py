@@ -12,9 +12,8 @@ from hoifast import InputError, Pipeline, Request, read_settings
 from hoifast.data.hico import read_hico
 from hoifast.evaluation.interactions import HICO, IN_SPLIT, choose
 from hoifast.evaluation.page import page
-from hoifast.evaluation.sampling import sample
+from hoifast.evaluation.sampling import read_seeds, sample
 from hoifast.evaluation.scoring import evaluate
-from hoifast.evaluation.seeds import read_seeds
 from hoifast.presets import PRESETS
 from tests.evaluation.helpers import hoifast, mini, refusal
 from tests.support.checkpoints import SHARED, needs_shared

@@ -14,7 +14,8 @@ from hoifast.errors import NotFinite
 from hoifast.evaluation.folders import open_sets
 from hoifast.evaluation.interactions import choose
 from hoifast.evaluation.references import References
-from hoifast.evaluation.sampling import GeneratingWorker, sample
+from hoifast.evaluation.sampling import sample
+from hoifast.evaluation.writing import Worker
 from hoifast.loading import hub
 from hoifast.run_folder import LOCK
 from tests.evaluation.helpers import hoifast
@@ -32,8 +33,8 @@ def loaded_once():
         Pipeline.load("mini", device="cpu", engine="torch", batch_size=1) as pipe,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(GeneratingWorker, "__init__", lambda self, _: setattr(self, "pipe", pipe))
-        patch.setattr(GeneratingWorker, "close", lambda _: None)
+        patch.setattr(Worker, "__init__", lambda self, _: setattr(self, "pipe", pipe))
+        patch.setattr(Worker, "close", lambda _: None)
         yield pipe
 
 
@@ -128,7 +129,7 @@ def test_a_hub_model_is_kept_to_the_revision_that_the_folder_began_with(loaded_o
     head, loaded = ["a" * 40], []
     monkeypatch.setattr(hub, "index_of", lambda place: Path(place.partition("@")[2] or head[0], "index.json"))
     monkeypatch.setattr(
-        GeneratingWorker,
+        Worker,
         "__init__",
         lambda self, spec: loaded.append(spec.revision) or setattr(self, "pipe", loaded_once),
     )
@@ -152,6 +153,8 @@ def test_one_image_that_fails_is_named_and_the_others_are_written(run, whole, lo
 
     with monkeypatch.context() as patch:
         patch.setattr(loaded_once, "submit_variants", failing)
-        with pytest.raises(NotFinite, match=f"3 were written.*riding a horse', seed {unlucky.seed}"):
+        with pytest.raises(
+            NotFinite, match=r"3 were written.*plain/ride_horse/0000: the image is not finite"
+        ):
             run("run")
     assert run("run").made == 1 and results(Path("run")) == results(whole)

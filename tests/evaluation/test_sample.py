@@ -249,3 +249,20 @@ def test_a_distilled_models_own_settings_are_recorded_and_bind():
     assert (recorded.sampler, recorded.steps) == ("lcm", actual.steps) and actual.steps < 50
     assert "sampled 0." in hoifast(*command, "-n", 1, "-o", "run").stderr
     assert f"steps was {actual.steps}" in refusal(*command, "--steps", 50, "-o", "run")
+
+
+def test_a_folder_never_mixes_two_versions_of_a_method(request):
+    (file := Path("mine.py")).write_text(
+        "from hoifast import Method\nSCALE = 1\nown = Method('own', round=0)\n"
+    )
+    command = "sample", *QUICK, "--method", "mine.py", "-n", 1, "-o", "run"
+    assert "sampled 1." in hoifast(*command).stderr and "sampled 0." in hoifast(*command).stderr
+    assert open_sets(["run"])[0][0].manifest.model == "mini"  # so the report gives its settings
+    file.write_text(file.read_text().replace("SCALE = 1", "SCALE = 2"))
+    assert "the method own has changed" in refusal(*command)
+    Path("run/own").rename("old")
+    assert "sampled 1." in hoifast(*command).stderr
+
+    request.getfixturevalue("no_model")
+    shutil.copytree("old", "run/resample")  # as release 0.3.0 left it, with no version in the manifest
+    assert "the method resample has changed" in refusal(*command, "--method", "resample")

@@ -65,10 +65,12 @@ def test_pycocotools_gives_full_marks_to_the_boxes_that_were_painted(source, out
     assert (len(truth.imgs), len(truth.anns), scores.stats[0]) == (10, 20, pytest.approx(1))
 
 
-def test_an_image_that_the_user_deletes_leaves_the_annotations_and_the_summary(source, out):
+def test_an_image_that_the_user_deletes_leaves_the_annotations_and_the_summary(source, out, caplog):
     run(source, out, 3)
     (out / "images/train2015/synth_0_00000002.png").unlink()
-    tally = run(source, out, 3)
+    with caplog.at_level("INFO", "hoifast"):
+        tally = run(source, out, 3)
+    assert "already has 2 images" in caplog.text
     entries = json.loads((out / "annotations/trainval_hico.json").read_text())
     assert [entry["file_name"] for entry in entries] == ["synth_0_00000001.png", "synth_0_00000003.png"]
     summary = (out / "summary.html").read_text()
@@ -79,7 +81,7 @@ def test_an_image_that_the_user_deletes_leaves_the_annotations_and_the_summary(s
 def test_a_rejection_gives_the_threshold_that_it_missed(source, out):
     run(source, out, 6, object_score=0.35, verb_score=0.6)
     summary = (out / "summary.html").read_text()
-    assert "The least object score is 0.35." in summary and "The least verb score is 0.6." in summary
+    assert "The threshold: object score 0.35." in summary and "The threshold: verb score 0.6." in summary
 
 
 def test_the_summary_in_a_browser(source, out, page):  # noqa: F811

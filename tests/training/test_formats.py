@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 from click.testing import CliRunner
+from diffusers import ControlNetModel
 from safetensors.torch import load_file
 
 from hoifast.cli import main
 from hoifast.loading.adapter import LORA, Adapter
 from hoifast.loading.checkpoint import load_checkpoint
+from hoifast.loading.pretrained import load_part
 from hoifast.loading.source import locate
-from hoifast.training.networks import frozen_controlnet
 
 FORMATS = Path(__file__).parents[1] / "formats"
 ADAPTER, RUN = FORMATS / "adapter-1", FORMATS / "training-1"
@@ -21,7 +22,7 @@ def test_an_adapter_of_version_1_loads():
     adapter, source = Adapter.open(ADAPTER), locate(RUN / "base")
     plain, tuned = load_checkpoint(source).unet, load_checkpoint(source, [adapter.lora]).unet
     adapter.check_fits(plain.config)
-    assert frozen_controlnet(adapter.controlnet).controlnet_mid_block.weight.any()
+    assert load_part(ControlNetModel, adapter.controlnet).controlnet_mid_block.weight.any()
 
     name, factors = "mid_block.resnets.0.conv1", load_file(ADAPTER / LORA)
     down, up = (factors[f"base_model.model.{name}.lora_{each}.weight"] for each in "AB")

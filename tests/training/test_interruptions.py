@@ -110,4 +110,4 @@ def test_annotations_that_are_left_out_are_counted(train, scenes, tmp_path):
     said = train(
         "controlnet", "-o", tmp_path / "out", "--annotations", path, "--min-area", 5, "--steps", 1
     ).stderr
-    assert "1 of the 32 pairs" in said and "Left out 1 annotations" in said
+    assert "1 of the 32 pairs" in said and "Left out 1 annotation whose" in said

@@ -17,10 +17,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from hoifast.loading.adapter import CONTROLNET, LORA, Adapter
 from hoifast.loading.checkpoint import load_checkpoint
+from hoifast.loading.pretrained import load_part
 from hoifast.loading.source import locate
 from hoifast.run_folder import LOCK
 from hoifast.training import checkpoints, samples
-from hoifast.training.networks import frozen_controlnet
 from tests.support.checkpoints import random_pipeline
 
 WEIGHTS = {"controlnet": CONTROLNET, "lora": LORA}
@@ -56,7 +56,9 @@ def test_plain_diffusers_and_peft_load_what_hoifast_loads(base, trained):
     assert (folder / CONTROLNET).read_bytes() == (trained["controlnet"] / CONTROLNET).read_bytes()
     controlnet, info = ControlNetModel.from_pretrained(folder / "controlnet", output_loading_info=True)
     assert not any(info.values())
-    torch.testing.assert_close(controlnet.state_dict(), frozen_controlnet(adapter.controlnet).state_dict())
+    torch.testing.assert_close(
+        controlnet.state_dict(), load_part(ControlNetModel, adapter.controlnet).state_dict()
+    )
 
     plain, with_peft, with_diffusers = (UNet2DConditionModel.from_pretrained(base / "unet") for _ in range(3))
     with_peft = PeftModel.from_pretrained(with_peft, folder / "lora")
@@ -184,7 +186,7 @@ def test_bad_images_are_reported_and_passed_over_up_to_a_limit(train, own_scenes
     assert "1 of 6 images, such as mini_00000001.png" in said and said.count("mini_00000002.png") == 1
     for path in images.iterdir():
         path.write_text("<html>")
-    assert "next to none" in train(*options, "-o", tmp_path / "c", "--max-bad", 1, code=2).stderr
+    assert "almost none" in train(*options, "-o", tmp_path / "c", "--max-bad", 1, code=2).stderr
 
 
 def test_a_run_that_diverges_stops_and_keeps_its_last_sound_checkpoint(train, tmp_path):

@@ -164,9 +164,10 @@ def test_the_cache_holds_the_first_pass_and_spares_the_vae(make):
 
 def test_samples_give_the_controlnet_the_objects_name_and_withhold_what_is_flagged(make):
     trainer = make("controlnet")
-    parts = trainer.denoiser, trainer.batches.vae, trainer.objective.scheduler, trainer.objective.prompts
     views, calls = trainer.batches.viewer[[(0, 0), (9, 0)]], watch(trainer.denoiser.controlnet)
-    images = Previewer(*parts, safety=lambda _: [False, True]).inpaint(views, num_inference_steps=2)
+    images = Previewer(trainer, safety=lambda _: [False, True]).inpaint(views, num_inference_steps=2)
     assert [len(image.unique()) > 1 for image in images] == [True, False]
-    assert torch.equal(calls[0][1]["encoder_hidden_states"], parts[3](["bicycle", "suitcase"]))
+    assert torch.equal(
+        calls[0][1]["encoder_hidden_states"], trainer.objective.prompts(["bicycle", "suitcase"])
+    )
     assert calls[0][1]["guess_mode"] and calls[0][1]["conditioning_scale"] == 0.9

@@ -1,16 +1,23 @@
-"""Counts what a reader leaves out of a file, and why."""
+"""The checks that all readers of annotations share, and the count of the entries that fail them."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
-from hoifast.errors import InputError, Option
+from pydantic import TypeAdapter, ValidationError
+
+from hoifast.boxes import Box, area, overlap
+from hoifast.errors import InputError, Message, Option
 
 log = logging.getLogger(__name__)
 
-TOLERATED = 0.05  # published data sets have a few faulty entries; more than this is a fault of the whole file
+T = TypeVar("T")
+MAX_UNUSABLE = 0.05  # of a file's entries. Published data sets have a few faulty ones
+BAD_IMAGES_REMEDY = Message("correct ", Option("images"), ", or raise ", Option("max_bad"), " to go on")
 
 
 class Unusable(InputError):
@@ -42,9 +49,9 @@ class Omissions:
 
     def check(self, total: int, *remedy: str | Option) -> None:
         """Refuses the file if too many of its `total` entries are left out."""
-        if self.counts.total() > TOLERATED * total:
+        if self.counts.total() > MAX_UNUSABLE * total:
             raise InputError(
-                f"{self._summary(total, 'cannot be used')}: ", *remedy or ["correct or remove them"]
+                self._summary(total, "cannot be used"), ": ", *remedy or ["correct or remove them"]
             )
 
     def notes(self, total: int) -> list[str]:
@@ -63,3 +70,31 @@ class Omissions:
         if others := count - sum(n for _, n in commonest):
             causes.append(f"{others:,} for other causes")
         return f"{count:,} of the {total:,} {self.noun} in {self.path} {outcome}, {'; '.join(causes)}"
+
+
+def validated(kind: type[T], content: Any, path: str | Path, wanted: str, field: str | None = None) -> T:
+    """The JSON `content` of the file at `path` as a `kind`. `wanted` describes a right file."""
+    try:
+        return TypeAdapter(kind).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"])) or "the top level"
+        cause = f"{path} is malformed at {place} ({fault['msg'].lower()})"
+        raise InputError(f"{cause}: give {wanted}", field=field) from None
+
+
+def image_size(width: float | None, height: float | None) -> tuple[int, int] | None:
+    """Labelling tools write null or 0 for an image that they never opened."""
+    size = int(width or 0), int(height or 0)
+    return size if min(size) > 0 else None
+
+
+def checked_box(box: Box, size: tuple[int, int] | None, layout: str) -> Box:
+    """`box`, unless it is evidently not in pixels of an image of `size`, laid out as `layout` says."""
+    if not math.isfinite(sum(box)):
+        raise Unusable("a box is not finite")
+    if max(box) < 2:
+        raise Unusable("a box is in fractions of the image, not in pixels")
+    if size and overlap(box, (0, 0, *size)) < area(box) / 2:
+        raise Unusable(f"a box lies mostly outside its image, so it may not be {layout}")
+    return box
