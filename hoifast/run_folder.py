@@ -28,7 +28,7 @@ class Layout:
     manifest: str  # the file's name
     format: str
     version: int  # the latest that this release reads, and the one that it writes
-    outputs: tuple[str, ...] = ("[!.]*",)  # globs; with no manifest, a match is someone else's file
+    outputs: tuple[str, ...] = ("[!.]*",)  # globs; a match in a folder with no manifest is not ours
     subfolders: tuple[str, ...] = ()  # globs of the folders below it that a run writes to
 
 

@@ -51,7 +51,7 @@ def draw(values: Values, real: Values, seed: int) -> Draws:
     if not values:
         return {}
     count = len(next(iter(values.values())))
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # nothing over nothing is NaN
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0/0 gives NaN, for no value
         blocks = [
             _metrics(weights, values, real, KNOTS if index else None)
             for index, weights in enumerate(resamples(count, seed))
@@ -83,7 +83,7 @@ def _metrics(weights: Array, values: Values, real: Values, knots: int | None) ->
 
 
 class Average:
-    """Over categories, which all weigh the same."""
+    """The mean of each metric's draws over categories, which all weigh the same."""
 
     def __init__(self, first: Draws | None = None) -> None:
         self.totals: Draws = {}

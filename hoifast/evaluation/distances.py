@@ -60,7 +60,7 @@ def _blocks(features: Features) -> Iterator[Array]:
 def moments(features: Features) -> dict[str, Array]:
     """The mean and the covariance."""
     count = len(features)
-    origin = features[:1][0].astype(float)  # sums about a row lose fewer digits than about zero
+    origin = features[:1][0].astype(float)  # centring on one row keeps the sums precise
     total, outer = np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
     for block in _blocks(features):
         rows = block - origin

@@ -180,7 +180,7 @@ def _open_pictures(folder: Path) -> ImageSet:
 
 
 def _numbered_folders(names: Iterable[str]) -> dict[str, Interaction]:
-    """SA-HOI's authors name a folder by its interaction id. Numbers mean that only if their layout shows."""
+    """SA-HOI's authors name folders by interaction id. Numbers are read so only in a folder like theirs."""
     paths = list(map(PurePosixPath, names))
     by_id = {str(number): each for number, each in enumerate(HICO, start=1)}
     present = {by_id.get(path.parent.name) for path in paths if path.parent.name.isdecimal()}

@@ -80,7 +80,7 @@ def least_distance(joints: Points, contours: Sequence[Points], confidence: float
 
 
 def _is_named(instance: Instance, object: str) -> bool:
-    """A scene falls back on the nearest thing where the named one is missing, which must not count here."""
+    """If the named object is missing, a scene holds the nearest thing instead, which must not count."""
     named = named_labels(detection_prompt(object), [instance.label])
     return any(instance.label in labels for labels in named)
 

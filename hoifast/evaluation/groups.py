@@ -50,7 +50,7 @@ class Group:
 
 
 def form_groups(sets: Iterable[ImageSet], *, splits: bool = True) -> list[Group]:
-    """Each split of which over half is there, and then the rest. A few categories belong to two splits."""
+    """A group for each split that has over half of its categories, and one for all other categories."""
     present = {entry.category_name: entry.category for images in sets for entry in images.entries}
     groups, rest = [], dict(sorted(present.items()))
     for split, members in IN_SPLIT.items() if splits else ():
@@ -243,7 +243,7 @@ def _by_category(images: ImageSet, group: Group) -> dict[str, list[Entry]]:
 def _per_image(values: Values, real: Values) -> Values:
     """One number an image for each quantity. Where the thing was not found, it is NaN."""
     numbers = {name: rows.copy() for name, rows in values.items() if name not in BINS}
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the mean of nothing
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a row may be all NaN
         for name in BINS.keys() & values.keys() & real.keys():
             gaps = np.abs(values[name] - np.nanmedian(real[name], axis=0))
             numbers[name] = np.nanmean(gaps.reshape(len(gaps), -1), axis=1)

@@ -24,11 +24,11 @@ Protocol = Literal["sa-hoi", "gecho"]
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    """One that SA-HOI's protocol compares: hoifast's, or your own."""
+    """A method that `hoifast sample` compares under SA-HOI's protocol: hoifast's, or your own."""
 
     name: str  # of its folder
     repair: MethodName = "pibg"
-    round: int | None = None  # the one that it keeps. None: the best-scoring, the draft included
+    round: int | None = None  # whose image is kept, 0 being the draft. None: the best-scoring round's
     guidance: Mapping[str, Any] = field(default_factory=dict)  # constants that replace the run's
     guide: Guide | None = None  # these three are as in a pipeline's calls
     critic: Critic | None = None
@@ -104,12 +104,12 @@ def _defined_in(file: str) -> list[Method]:
 
 
 def seeds_of(method: str, seed: int) -> list[int]:
-    """Those that the method's image may have. It is the best-scoring of their drafts."""
+    """The seeds of a method's drafts: one, or for best-of-3 three, of which the best-scoring is kept."""
     return [seed + k * _SEED_STRIDE for k in range(3 if method == "best-of-3" else 1)]
 
 
 def requests_for(methods: Collection[Method], base: Request) -> dict[Method, list[Request]]:
-    """For each method, the requests that pass through its candidates. Methods share them where they can."""
+    """The requests to run for each method. A single pass reuses round 1 of its iterated form if it can."""
     requests, iterated = {}, {each.repair for each in methods if each.round is None and each.name in METHODS}
     replays = base.resolved().inversion == "replay"
     for method in methods:
@@ -125,7 +125,7 @@ def requests_for(methods: Collection[Method], base: Request) -> dict[Method, lis
 
 
 def inpaint_request_for(name: str, base: InpaintRequest, person: Box, object: Box) -> InpaintRequest:
-    """`base` names the object. The paper states the mask of its first table, and not of its second."""
+    """`base` names the object. The paper gives no mask for its second table, so gecho-pair takes both."""
     if name == INPAINT_BASELINE:
         return base.replace(boxes=[object], object=None, control_scale=None)
     if name == "gecho-fixed":

@@ -56,7 +56,7 @@ def rows(scores: Scores) -> dict[str, Metric]:
 def verdict(group: Group, name: str, key: str, baseline: str) -> str:
     """Whether a set is better or worse than the baseline, if the paired interval excludes zero.
 
-    Nothing is marked that the two figures do not show: unpaired images can turn their order round.
+    It is not marked if the two printed figures are equal, or if unpaired images reverse their order.
     """
     difference = group.differences.get(name, {}).get(key)
     if difference is None or not difference.excludes_zero:

@@ -1,4 +1,4 @@
-"""The figures that the two papers report, and what keeps a user's own from equalling them."""
+"""The figures that the two papers report, and why a user's own may differ from them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -37,7 +37,7 @@ class Draw:
 
 
 def random_bits(*key: str | int) -> int:
-    """64 of them. A hash, unlike a library's generator, gives the same ones in every release."""
+    """64 bits. A hash, unlike a library's generator, gives the same ones in every release."""
     return int.from_bytes(hashlib.blake2b(" ".join(map(str, key)).encode(), digest_size=8).digest())
 
 
@@ -108,9 +108,9 @@ class DrawOrder:
             yield time, Draw(category, *source, example, is_varied, attempt, seed)
 
     def _sources(self, category: Category) -> Iterator[tuple[SourcePair, SourcePair | None, bool]]:
-        """Without end: a pair to paint over, the example, and whether that has been used before.
+        """Endlessly: a pair to paint over, the example, and whether that has been used before.
 
-        A round uses each of the category's own pairs once, and makes up its lack of photos by borrowing.
+        A round uses each of the category's own pairs once, and borrows photos up to `borrow_below`.
         """
         own, donors = self.own[category], self.borrowed[category]
         lacking = min(self.settings.borrow_below - len({image.name for image, _ in own}), len(donors))

@@ -116,7 +116,7 @@ class Target:
     def judge(self, people: Sequence[Detection], things: Sequence[Detection]) -> tuple[Verdict, list[Pair]]:
         """The verdict and the new pairs, from the people and objects found in the whole image.
 
-        An object outside the mask is told by its box. Blacking the rest out instead misleads the detector.
+        Detections outside the mask are dropped by their boxes. Blacking that part out misleads the detector.
         """
         inside, objects = self.repainted(people), _distinct(self.repainted(things))
         new = [each for each in inside if not self._is_bystander(each.box)]

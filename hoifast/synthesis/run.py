@@ -63,7 +63,7 @@ def synthesize(
 
 
 class Synthesis:
-    """Making one reads and checks the inputs, and writes and downloads nothing."""
+    """The constructor reads and checks the inputs. It writes and downloads nothing."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class Synthesis:
         return spec, DatasetFolder(self.output, settings, self.order.shares)
 
     def _replay(self, folder: DatasetFolder) -> Tally:
-        """A photo that an earlier run skipped is tried again, in case it has appeared or been mended."""
+        """A photo that an earlier run skipped is tried again, in case it has appeared or been replaced."""
         tally, labels = Tally(self.order), {image.name: image for image in self.order.images}
         for record in folder.ledger:
             is_skip = record.verdict == "skipped" and record.source in labels
@@ -174,7 +174,7 @@ class Synthesis:
 
 
 def _digest(images: Sequence[Labelled]) -> str:
-    """Of the pairs, and not of their file, which may be saved again in any form."""
+    """A digest of the pairs themselves, so that their file may be saved again in another layout."""
     digest = hashlib.sha256()
     for image in images:
         pairs = [(*map(float, pair.person + pair.object), pair.category.id) for pair in image.pairs]

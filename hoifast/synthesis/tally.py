@@ -18,7 +18,7 @@ class Row:
     sources: set[str]  # its photos, less those that were skipped or have reached their limit
     verdicts: Counter[Verdict] = field(default_factory=Counter)  # skips are not among them
     used: set[str] = field(default_factory=set)  # the photos of its images that are still there
-    attempts: int = 0  # the draws before this one are settled
+    attempts: int = 0  # the next draw that has no record yet
     failures: int = 0  # since the last success
     given_up: str | None = None  # why
 

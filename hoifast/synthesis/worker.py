@@ -38,7 +38,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Outcome:
-    record: Record  # as yet with no file name
+    record: Record  # the run adds its file name
     picture: bytes | None = None  # the image's file if it is accepted, else a preview
     details: dict[str, Any] = field(default_factory=dict)  # the inpainting's `Result.to_json`
 

@@ -24,7 +24,7 @@ def export_controlnet(config: RunConfig, controlnet: ControlNetModel) -> None:
     with _whole_folder(config.output / CONTROLNET) as weights:
         controlnet.save_config(weights.parent)
         _write_weights(weights, controlnet.state_dict(), config, {})
-        _write_manifest(config, _with_stage(config))  # first: a run killed in between can still finish
+        _write_manifest(config, _with_stage(config))  # before the rename, so that a rerun can finish
 
 
 def export_lora(config: RunConfig, lora: PeftModel) -> None:

@@ -65,7 +65,7 @@ def new_controlnet(unet: UNet2DConditionModel, embedding_channels: tuple[int, ..
     controlnet.load_state_dict(weights, strict=False)
 
     # Under torch's default initialisation each of these layers shrinks the condition about threefold and
-    # buries it under the biases. He's keeps its size.
+    # buries it under the biases. He initialisation keeps its size.
     embedding = controlnet.controlnet_cond_embedding
     for layer in embedding.conv_in, *embedding.blocks:
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
