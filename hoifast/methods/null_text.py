@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from hoifast.sampling.state import SamplingPlan, SamplingState
-from hoifast_engines.engine import Engine
-from hoifast_engines.networks.denoiser import Denoiser
+from hoifast_engines.engine import Denoiser, Engine
 from hoifast_kernels import guided_update
 
 UPDATES = 10
