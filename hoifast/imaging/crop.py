@@ -114,8 +114,9 @@ class Crop:
 
 def with_tone_of(before: Image.Image, painted: Image.Image, mask: NDArray[np.bool_]) -> Image.Image:
     """`painted`, less the shift in colour that a VAE has given to what lies outside `mask`."""
-    pixels = np.asarray(painted, np.int16)
-    if mask.all() or np.abs(shift := np.median((pixels - before)[~mask], axis=0)).max() > MAX_TONE_SHIFT:
+    pixels, sample = np.asarray(painted, np.int16), np.s_[::4, ::4]  # enough of them for a median
+    gaps = (pixels[sample] - np.asarray(before)[sample])[~mask[sample]]
+    if not gaps.size or np.abs(shift := np.median(gaps, axis=0)).max() > MAX_TONE_SHIFT:
         return painted
     return Image.fromarray((pixels - shift).clip(0, 255).astype(np.uint8))
 
