@@ -1,6 +1,6 @@
 // Each region enlarged, with the original and its candidates. A choice is a number: 0 is the original.
 
-const TILE = 512; // pixels of a tile's longer side
+const TILE = 256; // the fewest pixels of a tile's longer side
 
 async function decoded(src) {
   const image = element("img", { src });
@@ -84,8 +84,10 @@ class Picker {
   }
 
   draw(index) {
-    this.rows[index]?.querySelectorAll("canvas").forEach((canvas, number) => {
-      drawChoices(canvas, this.sheet, this.sheet.regions[index].view, this.choices.with(index, number), TILE);
+    const canvases = this.rows[index]?.querySelectorAll("canvas") ?? [];
+    const side = Math.max(TILE, canvases[0]?.clientWidth * devicePixelRatio);
+    canvases.forEach((canvas, number) => {
+      drawChoices(canvas, this.sheet, this.sheet.regions[index].view, this.choices.with(index, number), side);
     });
   }
 

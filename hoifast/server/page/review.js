@@ -183,7 +183,9 @@ $("before").onclick = () => {
 };
 $("zoom").onclick = () => {
   $("zoom").ariaPressed = $("zoom").ariaPressed !== "true";
-  if (picker.rows.length) picker.select(picker.active, { scroll: true });
+  if (!shown || !picker.rows.length) return;
+  draw();
+  picker.select(picker.active, { scroll: true });
 };
 controls.prompt.oninput = () => shown && (shown.prompt = controls.prompt.value);
 $("form").onsubmit = async (event) => {
