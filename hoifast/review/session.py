@@ -65,10 +65,10 @@ class Review:
 
     def repaint(self, key: str, region: int | None, mask: ImageSource | None, **options: Any) -> list[str]:
         """Adds candidates to a region, or a region for `mask`, and returns the warnings."""
-        file, settings, candidates, _ = self._read(key)
+        file, settings, candidates, choices = self._read(key)
         source = candidates.source(read_photo(file))
         if mask is not None:
-            target = Region.of_mask(read_mask(mask, source))
+            target, region = Region.of_mask(read_mask(mask, source)), None
         elif region is not None and 0 <= region < len(candidates.regions):
             target = candidates.regions[region].marked()
         else:
@@ -76,13 +76,15 @@ class Review:
         seed = (settings.request.seed + 1 + sum(len(each.candidates) for each in candidates.regions)) % 2**63
         options |= {"seed": seed, "method": "resample", "rounds": 1, "boxes": ()}
         request = settings.request.repeating(settings.origin).replace(**options)
+        below = choices[:region]  # the painter sees the choices that the new candidates will lie on
+        picture = candidates.rendered(source, below + [0] * (len(choices) - len(below)))
         with self._model_lock:
             pipeline = self._load(self._listed[key][2], settings, file)
-            result = pipeline.refine(source, request, regions=[target])
-        found = Candidates.of_result(result)
-        if found is None or not found.regions[0].candidates:
+            result = pipeline.refine(picture, request, regions=[target])
+        new = result.repair and RegionCandidates.of(Composite(source), result.repair.attempts[0])
+        if not (new and new.candidates):
             raise InputError("the safety checker flagged every repaint: try another prompt")
-        self._add(key, None if mask is not None else region, found.regions[0])
+        self._add(key, region, new)
         return [each for each in result.warnings if each != NOT_STORED]
 
     def _add(self, key: str, region: int | None, new: RegionCandidates) -> None:

@@ -8,6 +8,7 @@ from PIL import Image
 
 from hoifast.imaging import composite
 from hoifast.imaging.composite import Composite, Patch
+from hoifast.imaging.crop import with_tone_of
 from hoifast.imaging.reading import flatten
 from tests.support.compare import pixel_gap
 
@@ -43,3 +44,14 @@ def test_a_view_of_a_large_photo_is_that_part_of_the_whole(mode, seed):
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(composite, "PREVIEW_PIXELS", 1000)  # strips of a few rows
         assert pixel_gap(large.render(), whole) <= 2
+
+
+def test_what_lies_outside_the_mask_sets_a_repaints_tone():
+    before, mask = np.random.default_rng(0).integers(50, 200, (40, 40, 3)), np.zeros((40, 40), bool)
+    mask[:30] = True
+    meant = before + 25 * mask[..., None]
+    before, meant, painted = (
+        Image.fromarray(np.uint8(x)) for x in (before, meant, meant + np.array([9, 0, -7]))
+    )
+    assert pixel_gap(with_tone_of(before, painted, mask), meant) == 0
+    assert with_tone_of(before, painted, np.ones_like(mask)) is painted

@@ -115,6 +115,19 @@ def test_repaints_add_new_candidates_with_the_runs_model_and_change_no_pixel(run
     assert changed == pytest.approx((40, 0, 48, 10), abs=1) and contents("in") == sources
 
 
+def test_a_spot_is_repainted_as_it_is_shown_and_a_region_without_its_own_choice(run):
+    seen = []
+    run.painter = lambda picture, *others: seen.append(picture) or tint(picture, *others)
+    with reviewing(run) as (client, picture):
+        for number in 0, 2:  # for the leg
+            client.put(f"{picture}/choices", json=[0, number])
+            client.post(f"{picture}/candidates", files={"prompt": (None, ""), "region": (None, "1")})
+            client.post(f"{picture}/candidates", data={"prompt": ""}, files=spot((48, 40), (20, 20, 30, 30)))
+        first, second = client.get(picture).json()["candidates"]["regions"][2:]
+    assert seen[0].tobytes() == seen[2].tobytes() and seen[1].tobytes() != seen[3].tobytes()
+    assert first["view"] == second["view"]  # the page lays the choices over it
+
+
 def test_a_choice_undoes_no_edit_of_the_result_and_leaves_its_copy_alone(run):
     shutil.copy(RESULT, copy := Path("out/a-refined_backup.png"))
     first = copy.read_bytes()

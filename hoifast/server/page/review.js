@@ -64,7 +64,7 @@ function draw() {
   picker.show(sheet, choices);
   const changed = sheet.regions.filter((_, index) => choices[index]).map(({ name }) => name);
   const rest = sheet.regions.length ? "" : ". It has no candidates: paint a spot to get some";
-  $("summary").textContent = `${outcomeOf(shown)}${changed.length ? `. Changed: ${changed.join(", ")}` : rest}.`;
+  $("summary").textContent = `${outcomeOf(shown)}${changed.length ? `. Changed: ${[...new Set(changed)].join(", ")}` : rest}.`;
   $("warnings").replaceChildren(...(shown.warnings ?? []).map((text) => element("li", {}, text)));
   $("undo-choice").ariaDisabled = !undoable.length;
   const option = $("pictures").options[position], title = titleOf(shown, position);
