@@ -34,7 +34,7 @@ def main() -> None:
 @click.argument("stanford40", type=_FOLDER)
 @click.argument("folder", type=_NEW_FOLDER)
 @click.option("--count", type=click.IntRange(1), default=120)
-@click.option("--seed", default=80000, help="Shuffles the test split.")
+@click.option("--seed", default=90000, help="Shuffles the test split.")
 def sample_command(stanford40: Path, folder: Path, count: int, seed: int) -> None:
     """Writes photos of Stanford 40 to FOLDER, with DETR's boxes and SAM's masks in instances.json."""
     from tools.photos.stanford40 import write_sample

@@ -39,9 +39,7 @@ class BoxFinder:
 
     @torch.inference_mode()
     def __call__(self, image: Image.Image) -> Found:
-        with torch.autocast("cpu"):
-            output = self.model(**self.processor(images=image, return_tensors="pt"))
-        output.logits, output.pred_boxes = output.logits.float(), output.pred_boxes.float()
+        output = self.model(**self.processor(images=image, return_tensors="pt"))
         (found,) = self.processor.post_process_object_detection(output, MIN_SCORE, [image.size[::-1]])
         boxes = np.clip(found["boxes"].numpy(), 0, image.size * 2).tolist()
         return list(zip(map(self.model.config.id2label.get, found["labels"].tolist()), boxes, strict=True))
@@ -71,7 +69,7 @@ def _masks(
         boxes += [(zoom * np.array(box) + [left, top] * 2).tolist() for _, box in things]
         tiles.append((left, top, left + width, top + height))
     inputs = processor(mosaic, input_boxes=[boxes], return_tensors="pt")
-    features = model.get_image_embeddings(inputs.pixel_values.bfloat16()).float()
+    features = model.get_image_embeddings(inputs.pixel_values)
     output = model(image_embeddings=features, input_boxes=inputs.input_boxes.float(), multimask_output=False)
     logits = (Image.fromarray(each.numpy()).resize(mosaic.size) for each in output.pred_masks[0, :, 0])
     return [
@@ -83,7 +81,6 @@ def _masks(
 def write_sample(root: Path, folder: Path, count: int, seed: int) -> None:
     """The first `count` test photos, in a seeded order, that show one to four people, one of them large."""
     model, processor = SamModel.from_pretrained(SEGMENTER), AutoProcessor.from_pretrained(SEGMENTER)
-    model.vision_encoder.bfloat16()
     folder.mkdir(parents=True, exist_ok=True)
     photos, images, annotations, labels = islice(_suitable(root, seed), count), [], [], {}
     while four := list(islice(photos, 4)):
