@@ -32,19 +32,19 @@ def resample(state: RepairState, sizes: Sequence[Size], rounds: int, *, only_dou
     """Repairs the best picture so far, in crops of `sizes`. All of its `rounds` are recorded as one."""
     start, judges = state.best, state.judges
     assert start.picture is not None and start.scene is not None
-    source, regions = Composite.of(start.picture), judges.regions
+    source = Composite.of(start.picture)
     poses = PoseCritic.sharing(state.perceiver, state.request, only_doubted and not judges.score)
     poses.scene(source.preview(), known=state.previewed.get(start, start.scene))
     critic = judges.critic or (ScoreCritic(state, poses) if judges.score else poses)
     show = (lambda each: flatten(each.render())) if judges.score else Composite.preview
-    if state.model.calibration.context == "person" and isinstance(regions, Sequence):
-        regions = [replace(each, context=_person_around(each.box, start.scene)) for each in regions]
+    context = partial(_person_around, start.scene) if state.model.calibration.context == "person" else None
 
     painter, request = SamplerPainter(state, len(state.rounds) - 1), state.request.replace(rounds=rounds)
     with state.timed("resampling"):
-        state.repair = repair = yield from repairing(source, painter, critic, regions, sizes, request, show)
+        repair = yield from repairing(source, painter, critic, judges.regions, sizes, request, show, context)
         changed = repair.outcome == "repaired"
         after = state.scored(repair.picture, poses.scene(repair.picture.preview())) if changed else start
+    state.repair = repair
     if repair.attempts:
         state.rounds.append(replace(after, masks=None, box=None, attempts=repair.attempts, start=start))
     if changed:
@@ -57,7 +57,7 @@ def resample(state: RepairState, sizes: Sequence[Size], rounds: int, *, only_dou
         state.notes.append(f"A picture gets {MAX_REPAINTS} crops at most, so these were not tried: {names}.")
 
 
-def _person_around(box: Box, scene: Scene) -> Box:
+def _person_around(scene: Scene, box: Box) -> Box:
     """With its person and their objects, or the whole picture. A loose limb may be detected as a person."""
     largest = max((each.area for each in scene.people), default=0)
     people = [each for each in scene.people if each.area > largest / 4 and overlap(each.box, box)]
@@ -143,6 +143,7 @@ class SamplerPainter:
             sampler=request.candidate_sampler,
             steps=min(steps, most),
             guidance_scale=request.resample_guidance_scale,
+            guidance_rescale=request.guidance_rescale,
         )
 
 

@@ -16,6 +16,7 @@ PoseFunction = Callable[[list[NDArray[np.uint8]], NDArray[np.float64]], Any]  # 
 View = tuple[bool, float]  # whether it is mirrored, and by how many degrees it is turned
 
 VIEWS: tuple[View, ...] = (False, 0), (True, 0), (False, 8), (True, -8)
+CONFIRMING_VIEWS: tuple[View, ...] = (False, -8), (True, 8), (False, 16), (True, -16)
 MIRRORED_BODY = [0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15]
 WINDOW = 1.8  # the side of what a pose model may look at, in the box's longer sides
 MAX_WINDOW_PIXELS = 768  # along a side

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from hoifast.boxes import Box
 from hoifast.errors import InputError
 from hoifast.imaging.composite import Composite, Size
 from hoifast.imaging.crop import working_sizes
@@ -90,16 +91,19 @@ def repairing(
     sizes: Sequence[Size],
     request: Request,
     show: Callable[[Composite], Image.Image] = Composite.preview,
+    context: Callable[[Box], Box] | None = None,
 ) -> Generator[Any, Any, Repair]:
     """`repair` as a job, by the request's `candidates`, `strength`, `rounds`, `min_gain` and `seed`.
 
-    `show` makes the picture that the critic sees.
+    `show` makes the picture that the critic sees. `context` says what the crop of a region's box must show.
     """
     original = show(source)
     try:
         as_shown = _regions(critic.regions if regions is None else regions, original, source.size)
     except CannotJudge as reason:
         return Repair(source, unjudged=str(reason))
+    if context:
+        as_shown = {replace(each, context=context(each.box)): shown for each, shown in as_shown.items()}
     by_crop: dict[object, list[Region]] = defaultdict(list)
     for region in as_shown:
         by_crop[region.context or region].append(region)

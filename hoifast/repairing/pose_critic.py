@@ -27,19 +27,22 @@ from hoifast.perception.instances import Detector, Instance
 from hoifast.perception.parts import BODY_JOINTS, arms_in_view, hand_boxes
 from hoifast.perception.perceiver import Perceiver
 from hoifast.perception.scene import Scene
-from hoifast.perception.views import VIEWS, PoseFunction, View, joints_in_views
+from hoifast.perception.views import CONFIRMING_VIEWS, VIEWS, PoseFunction, View, joints_in_views
 from hoifast.presets import PartName
-from hoifast.repairing.guards import is_recoloured, what_is_covered, what_is_lost
+from hoifast.repairing.guards import is_recoloured, what_is_cut_into, what_is_lost
 from hoifast.repairing.limbs import Capsule, draw, face_of, limb_capsules
 from hoifast.repairing.records import CannotJudge, Region, Verdict
 from hoifast.request import Request
 
 LIMB_NAMES = "left arm", "right arm", "left leg", "right leg"
 HAND_NAMES = "left hand", "right hand"
+LIMB_JOINTS = 12  # they follow the face's
 MIN_CONFIDENCE = 0.15  # a limb is out of view if no view gives its middle or its end this much
-CLEAR_GAIN = 0.115  # in one joint's confidence, on average over the views, after the price
-RESTORED_GAIN = 0.5  # from this gain on, a limb was missing and not hidden, so it may cover something
+CLEAR_GAIN = 0.04  # in one joint's confidence, on average over the views, after its price
+RESTORED_GAIN = 0.4  # from this gain on, a limb was missing and not hidden, so it may cover something
 CHANGE_PRICE = 0.0005  # of confidence, for each 8-bit level over a square of one limb length
+SCATTER_PRICE = 0.5  # of confidence, for each limb length by which a joint's place varies between views
+USUAL_SPREAD = 0.1  # of a confidence between views, for a detector that brings joints and so has only one
 DISAGREEMENT = 0.15  # from which on `only_doubted` tries a person
 MIN_MARKED_CHANGE = 0.6  # as a share of the most that any candidate changes a marked region
 KEPT_SCENES = 8
@@ -118,19 +121,11 @@ class PoseCritic:
         return [each for parts in found for each in sorted(parts, key=lambda each: -each.disagreement)]
 
     def judge(self, region: Region, before: Image.Image, candidates: Sequence[Image.Image]) -> list[Verdict]:
-        """A gain is in the mean confidence of the person's joints, less a price for what was changed."""
+        """A gain is in the mean confidence of the person's joints, less the candidate's price."""
         if not isinstance(region, BodyPart):
             return self._judge_marked(region, before, candidates)
-        person, look = region.person, partial(self._joints, region.person, region.hand)
-        was = region.views if before is region.picture else look([before], VIEWS)[0]
-        prices = CHANGE_PRICE * _changes(region, before, candidates) / bone_length(person) ** 2
-        gains = (look(candidates, VIEWS[:1])[:, 0] - was[0])[..., 2]  # [candidates, joints]
-        if likely := np.flatnonzero(gains[:, region.joints].max(1) - prices >= CLEAR_GAIN / 3).tolist():
-            others = (look([candidates[k] for k in likely], VIEWS[1:]) - was[1:])[..., 2]
-            gains[likely] = (gains[likely] + others.sum(1)) / len(VIEWS)
-        peaks = gains[:, region.joints].max(1) - prices
-        merits = (gains[:, region.joints].sum(1) - prices) / BODY_JOINTS
-
+        person, (gains, prices) = region.person, self._gains(region, before, candidates)
+        peaks, merits = gains.max(1) - prices, (gains.sum(1) - prices) / BODY_JOINTS
         objections: list[str | None] = [
             None if peak >= CLEAR_GAIN else "not clearly better" for peak in peaks
         ]
@@ -141,12 +136,41 @@ class PoseCritic:
                 objections[k] = "recolours the clothes"
             else:
                 scenes = self.scene(before), self.scene(candidates[k])
-                objections[k] = what_is_lost(region, *scenes)
-                if not objections[k] and peaks[k] < RESTORED_GAIN:
-                    objections[k] = what_is_covered(region, person, *scenes)
+                objections[k] = what_is_lost(region, *scenes) or what_is_cut_into(
+                    region, person, *scenes, may_cover=peaks[k] >= RESTORED_GAIN
+                )
             if objections[k] is None:
                 break
         return [*map(Verdict, merits.tolist(), objections)]
+
+    def _gains(
+        self, part: BodyPart, before: Image.Image, candidates: Sequence[Image.Image]
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The mean gains [candidates, joints], and what each candidate must gain before that means anything.
+
+        That price grows with the pixels that it changes, or with the noise between the views if that is more.
+        """
+        look, bone = partial(self._joints, part.person, part.hand), bone_length(part.person)
+        has_views = self.perceiver.has_pose_model("body" if part.hand is None else "hands")
+        was = part.views if before is part.picture else look([before], VIEWS)[0]
+        prices = CHANGE_PRICE * _changes(part, before, candidates) / bone**2
+        first = look(candidates, VIEWS[:1])
+        gains = (first[:, 0] - was[0])[:, part.joints, 2]
+        for k, candidate in enumerate(candidates):
+            if gains[k].max() - prices[k] < CLEAR_GAIN:  # more views are spent only on a likely winner
+                continue
+            now = np.concatenate([first[k], look([candidate], VIEWS[1:])[0]])
+            gains[k] = (now - was[: len(VIEWS)])[:, part.joints, 2].mean(0)
+            if gains[k].max() - prices[k] < CLEAR_GAIN:
+                continue
+            if len(was) == len(VIEWS):
+                was = np.concatenate([was, look([before], CONFIRMING_VIEWS)[0]])
+            now = np.concatenate([now, look([candidate], CONFIRMING_VIEWS)[0]])
+            gains[k] = (now - was)[:, part.joints, 2].mean(0)
+            spread = was[:, -LIMB_JOINTS:, 2].std(0).mean() if has_views else USUAL_SPREAD
+            scatter = np.linalg.norm(now[:, part.joints, :2].std(0), axis=-1).max() / bone
+            prices[k] = max(prices[k], spread + SCATTER_PRICE * scatter)
+        return gains, prices
 
     def _judge_marked(
         self, region: Region, before: Image.Image, candidates: Sequence[Image.Image]
@@ -204,9 +228,7 @@ class PoseCritic:
     ) -> NDArray[np.float64]:
         """[pictures, views, joints, 3]. A hand is one joint, the mean of its own."""
         part: PartName = "body" if hand is None else "hands"
-        if not self.perceiver.has_pose_model(
-            part
-        ):  # a detector that brings joints gets only upright pictures
+        if not self.perceiver.has_pose_model(part):  # the detector brings joints, and sees no other view
             people = [same_person(person, self.scene(each)) for each in pictures]
             rows = np.array([part_rows(each or person) * [1, 1, each is not None] for each in people])
             return rows[:, None, range(BODY_JOINTS) if hand is None else [HANDS[hand]]].repeat(len(views), 1)

@@ -9,6 +9,7 @@ from diffusers import StableDiffusionInpaintPipeline
 from PIL import Image
 
 from hoifast import InputError, Pipeline, Region, Request, read_settings
+from hoifast.boxes import area, overlap
 from tests.support.compare import relative_error
 from tests.support.pipelines import PROMPT, load
 from tests.support.plain import SCHEDULERS
@@ -66,6 +67,11 @@ def test_candidates_that_the_schedule_cuts_to_other_lengths_share_a_batch(refine
     seen = []
     refine(steps=3, progress=seen.append)
     assert [(each.step, each.steps) for each in seen] == [(1, 3), (2, 3), (3, 3)]
+
+
+def test_candidates_are_sampled_with_the_requests_guidance_rescale(refine):
+    plain, rescaled = (refine(box=(16, 8, 48, 40), guidance_rescale=each).image for each in (0, 1))
+    assert plain.tobytes() != rescaled.tobytes()
 
 
 def test_a_marked_region_is_repainted_once_and_nothing_else_is(refine):
@@ -203,6 +209,13 @@ def test_on_mini_damaged_limbs_come_closer_to_their_twins(mini):
 def test_on_mini_sound_pictures_come_back_byte_for_byte(mini, kind):
     trials = [changed(SOUND[kind], seed) for seed in range(50_000, 50_012)]
     assert all(np.array_equal(a, b.image) for a, b in zip(refine_all(mini, trials), trials, strict=True))
+
+
+def test_minis_crop_shows_the_object_too_or_it_would_draw_a_second_one(mini):
+    trial = changed(SOUND["behind the object"], 70_000)
+    result = mini.refine(trial.image, trial.prompt, seed=trial.seed)
+    (horse,), crop = result.rounds[0].scene.objects, result.repair.attempts[0].box
+    assert overlap(horse.box, crop) == area(horse.box) and result.outcome == "left alone"
 
 
 def test_the_stored_settings_of_a_repair_repeat_it(mini):

@@ -57,4 +57,4 @@ def test_the_command_prints_a_table_and_draws_the_worst(folder):
     arguments = ["repair", folder, "--pose-model", MINI / "pose.onnx", "--out", folder, "--kind", SOUND]
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert "| Sound photos changed | 0/1 = 0.0% [0.0%, 79.3%] | 0/1 " in result.output
-    assert len((folder / "trials.jsonl").read_text().splitlines()) == 2 and (folder / "worst.jpg").exists()
+    assert len((folder / "trials.jsonl").read_text().splitlines()) == 2 and (folder / "worst.png").exists()

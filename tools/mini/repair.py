@@ -1,29 +1,35 @@
 """Does resampling repair? It is judged against each picture's undamaged twin, which chooses nothing."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from functools import partial
+from itertools import compress, islice, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from diffusers import DPMSolverMultistepScheduler, StableDiffusionInpaintPipeline
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
-from scipy import stats
 
-from hoifast import Pipeline, Request
-from tools.mini.render.trials import SOUND, UNSEEN_DAMAGE, Trial, changed, damaged
-from tools.mini.study import load_pipeline, plan, table
+from hoifast import Pipeline, Request, Result
+from hoifast.repairing.records import Outcome
+from tools.mini.render.trials import MARKED_DAMAGE, SOUND, UNSEEN_DAMAGE, Trial, changed, damaged
+from tools.mini.study import load_pipeline, plan, share_interval, table
 
 WEAK = 0.7  # the confidence under which a limb counts as weak here
 Pictures = list[Image.Image]
 
 
-def refine_all(pipe: Pipeline, trials: Sequence[Trial], **options: Any) -> Pictures:
+def refined(pipe: Pipeline, trials: Sequence[Trial], **options: Any) -> list[Result]:
     futures = [pipe.submit_refine(each.image, each.prompt, seed=each.seed, **options) for each in trials]
-    return [future.result().image for future in futures]
+    return [future.result() for future in futures]
+
+
+def refine_all(pipe: Pipeline, trials: Sequence[Trial], **options: Any) -> Pictures:
+    return [each.image for each in refined(pipe, trials, **options)]
 
 
 def marked_defects_gone(pipe: Pipeline, trials: Sequence[Trial], **options: Any) -> list[bool]:
@@ -114,70 +120,57 @@ def ratios(rows: NDArray[np.float64]) -> list[str]:
 
 
 def repair(model: Path, seeds: range, device: str) -> str:
-    """Markdown tables of repairing photos: damaged ones, ones with unseen kinds of damage, and sound ones."""
-    pipe = load_pipeline(model, device)
+    """Markdown tables of repairing photos: damaged ones, sound ones, and ones with a marked defect."""
+    pipe, few = load_pipeline(model, device), seeds[::4]
     trials = list(islice(damaged(seeds.start), len(seeds)))
-    arms: dict[str, Callable[[Sequence[Trial]], Pictures]] = {
-        "`refine`": lambda some: refine_all(pipe, some),
-        "`refine --method pibg`": lambda some: refine_all(pipe, some, method="pibg"),
-        "ADetailer's recipe": lambda some: detail_all(pipe, some),
-        "Best of 3 new seeds": lambda some: best_of_three(
-            pipe, [Request(each.prompt, seed=each.seed) for each in some]
-        ),
-    }
-    unseen = {name: [changed(change, seed) for seed in seeds[::3]] for name, change in UNSEEN_DAMAGE.items()}
-    cases = [(name, trials, arm) for name, arm in arms.items()]
-    cases += [(f"`refine`, {name}", some, arms["`refine`"]) for name, some in unseen.items()]
+    cases: list[tuple[str, Sequence[Trial], Callable[[Pipeline, Sequence[Trial]], Pictures]]] = [
+        ("`refine`", trials, refine_all),
+        ("ADetailer's recipe", trials, detail_all),
+        ("`refine --method pibg`", trials[::4], partial(refine_all, method="pibg")),
+    ]
+    for name, change in UNSEEN_DAMAGE.items():
+        cases.append((f"`refine`, {name}", [changed(change, seed) for seed in few], refine_all))
     rows = []
     for name, some, arm in cases:
         with counted(pipe) as evaluations:
-            pictures = arm(some)
-        weak = f"{sum(has_weak_limb(pipe, each) for each in pictures)} of {len(some)}"
+            pictures = arm(pipe, some)
         cost = f"{sum(evaluations) / len(some):.0f}" if evaluations else ""
-        rows.append([name, *ratios(measure(pipe, some, pictures)), weak, cost])
-    header = [
-        "Repair",
-        "Score gap closed",
-        "Error where damaged",
-        "Error overall",
-        "Still weak",
-        "Evaluations",
-    ]
+        rows.append([name, len(some), *ratios(measure(pipe, some, pictures)), cost])
+    header = ["Repair", "Scenes", "Score gap closed", "Error where damaged", "Error overall", "Evaluations"]
 
-    kept = []
+    sound = []
     for name, change in SOUND.items():
-        some = [changed(change, seed) for seed in seeds]
-        same = sum(
-            np.array_equal(picture, each.image)
-            for picture, each in zip(refine_all(pipe, some), some, strict=True)
-        )
-        kept.append([name, f"{same} of {len(some)}"])
-    return "\n\n".join([table(header, rows), table(["Sound picture", "Unchanged"], kept)])
+        outcomes = Counter(each.outcome for each in refined(pipe, [changed(change, seed) for seed in seeds]))
+        sound.append([name, *(outcomes[each] for each in get_args(Outcome))])
+    marked = [
+        [name, share_interval(marked_defects_gone(pipe, [changed(change, seed) for seed in few]))]
+        for name, change in MARKED_DAMAGE.items()
+    ]
+    tables = (header, rows), (["Sound", *get_args(Outcome)], sound), (["Marked defect", "Gone"], marked)
+    return "\n\n".join(starmap(table, tables))
 
 
 def weak_limbs(model: Path, seeds: range, device: str) -> str:
-    """A Markdown table of how many generated images have a weak limb, by method."""
+    """A Markdown table of how many generated images have a weak limb, and what each method spends."""
     pipe, (_, requests) = load_pipeline(model, device), plan(seeds)
-    arms: dict[str, dict[str, Any]] = {
-        "Draft": {"rounds": 0},
-        "`--method pibg`": {"rounds": 3},
-        "`--method pibg+resample`": {"rounds": 3, "method": "pibg+resample"},
-        "`--method resample`": {"rounds": 3, "method": "resample"},
+    drafts = [each.image for each in pipe.generate_many(requests, rounds=0)]
+    sound = [not has_weak_limb(pipe, each) for each in drafts]
+    groups = [list(compress(requests, sound)), list(compress(requests, np.logical_not(sound)))]
+
+    def generated(**options: Any) -> Callable[[Sequence[Request]], Pictures]:
+        return lambda some: [each.image for each in pipe.generate_many(some, **options)]
+
+    arms = {
+        "`--rounds 1`": generated(rounds=1, method="pibg+resample"),
+        "The default": generated(rounds=3, method="pibg+resample"),
+        "Best of 3 seeds": partial(best_of_three, pipe),
     }
-    rows = []
-    for name in (*arms, "Best of 3 seeds"):
-        with counted(pipe) as evaluations:
-            if name in arms:
-                pictures = [each.image for each in pipe.generate_many(requests, **arms[name])]
-            else:
-                pictures = best_of_three(pipe, requests)
-        weak = sum(has_weak_limb(pipe, each) for each in pictures)
-        low, high = stats.binomtest(weak, len(seeds)).proportion_ci()
-        rows.append(
-            [
-                name,
-                f"{weak} [{low * len(seeds):.0f}, {high * len(seeds):.0f}]",
-                f"{sum(evaluations) / len(seeds):.0f}",
-            ]
-        )
-    return table(["Method", f"With a weak limb, of {len(seeds)}", "Evaluations"], rows)
+    rows = [["The draft", share_interval([not each for each in sound]), "", ""]]
+    for name, arm in arms.items():
+        pictures, costs = [], []
+        for some in groups:
+            with counted(pipe) as evaluations:
+                pictures += arm(some)
+            costs.append(f"{sum(evaluations) / max(len(some), 1):.0f}")
+        rows.append([name, share_interval([has_weak_limb(pipe, each) for each in pictures]), *costs])
+    return table(["Method", "With a weak limb", "Evaluations for a sound draft", "For a weak one"], rows)

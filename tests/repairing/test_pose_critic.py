@@ -1,0 +1,194 @@
+"""Each of the critic's constants and guards decides one of these cases."""
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from hoifast import CannotJudge, PoseCritic, Region
+from hoifast.perception.views import VIEWS, joints_in_views
+from tests.repairing.figures import (
+    JOINTS,
+    LEFT_ANKLE,
+    LEFT_ELBOW,
+    LEFT_KNEE,
+    LEFT_WRIST,
+    SKIN,
+    STRANGER,
+    critic,
+    detector,
+    figure,
+    pose_model,
+)
+
+LIMBS = {"left arm", "right arm", "left leg", "right leg"}
+MENDED = {LEFT_WRIST: 0.9}
+
+
+def names(judge, picture):
+    return {each.name for each in judge.regions(picture)}
+
+
+def objections(before, *candidates, judge=None, name="left arm"):
+    judge = judge or critic()
+    (region,) = (each for each in judge.regions(before) if each.name == name)
+    return [each.objection for each in judge.judge(region, before, candidates)]
+
+
+def objections_with_noise(noise, candidate):
+    """`noise` is added to the pose model's answers while it judges, by the number of the call.
+
+    They are for the candidate's first view, its next three, the original's last four and the candidate's.
+    """
+    calls = count(-1)  # two calls find the regions
+
+    def noisy(images, boxes):
+        return pose_model(images, boxes) + noise.get(next(calls), 0)
+
+    judge, before = critic(noisy), figure()
+    judge.scene(candidate, known=judge.scene(before))
+    return objections(before, candidate, judge=judge)
+
+
+def surer_of_mirror_images(images, boxes):
+    poses = pose_model(images, boxes)
+    for pose, image in zip(poses, images, strict=True):
+        if np.nonzero((image == (255, 15 * LEFT_WRIST, 150)).all(-1))[1].mean() < image.shape[1] / 2:
+            pose[:, 2] += 0.3
+    return poses
+
+
+def test_every_view_gives_the_joints_back_in_their_own_places():
+    (views,) = joints_in_views(pose_model, [figure(MENDED)], (36, 44, 244, 256), VIEWS)
+    np.testing.assert_allclose(views[..., :2], np.broadcast_to(JOINTS, (4, 17, 2)), atol=1)
+    assert views[..., 2].argmax(1).tolist() == [LEFT_WRIST] * 4
+
+
+@pytest.mark.parametrize("confidence", [0.35, 0.6, 1])
+def test_every_limb_is_tried_however_sure_the_model_is(confidence):
+    assert names(critic(), figure(rest=confidence)) == LIMBS
+
+
+def test_a_limb_that_is_out_of_view_is_not_tried_unless_asked_for():
+    legless = figure({LEFT_KNEE: 0.1, LEFT_ANKLE: 0.1})
+    assert names(critic(), legless) == LIMBS - {"left leg"}
+    assert names(critic(min_confidence=0), legless) == LIMBS
+
+
+def test_a_face_keeps_its_pixels_unless_asked_for():
+    picture, nose = figure(), JOINTS[0].tolist()
+    assert not any(each.drawn(picture.size).getpixel(nose) for each in critic().regions(picture))
+    (face,) = (each for each in critic(faces=True).regions(picture) if each.name == "face")
+    assert face.drawn(picture.size).getpixel(nose)
+
+
+def test_a_limbs_region_takes_in_what_the_skeleton_does_not_explain():
+    def covers_the_spot(picture):
+        return any(each.drawn(picture.size).getpixel((215, 35)) for each in critic().regions(picture))
+
+    assert covers_the_spot(figure(shapes=[((200, 25, 225, 95), SKIN)])) and not covers_the_spot(figure())
+
+
+def test_each_hand_gets_a_crop_of_its_own_and_the_same_rule():
+    def hand_model(images, boxes):
+        levels = [
+            image[round(y1) : round(y2), round(x1) : round(x2), 2].max()
+            for image, (x1, y1, x2, y2) in zip(images, boxes, strict=True)
+        ]
+        centres = boxes.reshape(-1, 2, 2).mean(1)
+        return np.c_[centres, np.divide(levels, 250)][:, None].repeat(21, 1)
+
+    judge = critic(hand_model=hand_model, parts=["hands"])
+    assert {each.name: each.context for each in judge.regions(figure())} == {
+        "left hand": None,
+        "right hand": None,
+    }
+    candidates = figure({LEFT_WRIST: 0.62}), figure(MENDED)
+    assert objections(figure(), *candidates, judge=judge, name="left hand") == ["not clearly better", None]
+
+
+def test_a_draft_is_tried_only_if_its_views_disagree():
+    assert names(critic(only_doubted=True), figure()) == set()
+    assert names(critic(surer_of_mirror_images, only_doubted=True), figure()) == LIMBS
+
+
+def test_a_blur_is_not_judged():
+    with pytest.raises(CannotJudge, match="no person is clear enough"):
+        critic().regions(figure(rest=0.2))
+
+
+@pytest.mark.parametrize("start", [0.35, 0.8])
+def test_only_a_clear_gain_counts_at_any_level_of_confidence(start):
+    before, slight, clear = (figure({LEFT_WRIST: start + gain}, rest=start) for gain in (0, 0.03, 0.1))
+    assert objections(before, slight, clear) == ["not clearly better", None]
+
+
+def test_a_gain_in_one_view_alone_is_not_clear():
+    assert objections_with_noise({1: [[[0, 0, 0.12]]]}, figure()) == ["not clearly better"]
+
+
+def test_the_winner_is_confirmed_in_views_that_did_not_choose_it():
+    lucky = {1: [0, 0, 0.06], 2: [0, 0, 0.06]}
+    assert objections_with_noise(lucky, figure()) == ["not clearly better"]
+    assert objections_with_noise(lucky | {4: [0, 0, 0.06]}, figure()) == [None]
+
+
+@pytest.mark.parametrize("noise", [{3: [0, 0, 0.4]}, {4: [30, 0, 0]}], ids=["confidences", "places"])
+def test_a_gain_must_exceed_the_noise_between_the_views(noise):
+    either_way = {call: np.multiply.outer([[1], [-1]] * 2, each) for call, each in noise.items()}
+    assert objections_with_noise(either_way, figure({LEFT_WRIST: 0.8})) == ["not clearly better"]
+
+
+def test_a_detector_that_brings_joints_has_one_view_so_it_needs_a_larger_gain():
+    def with_joints(images):
+        (found,) = detector(images)
+        (joints,) = pose_model(images.permute(0, 2, 3, 1).numpy(), None)
+        return [[replace(found[0], joints=joints), *found[1:]]]
+
+    candidates = figure({LEFT_WRIST: 0.7}), figure(MENDED)
+    assert objections(figure(), *candidates, judge=PoseCritic(with_joints)) == ["not clearly better", None]
+
+
+def test_a_larger_change_must_earn_a_larger_gain():
+    lavish = figure({LEFT_WRIST: 0.7}, shapes=[((175, 72, 235, 128), "black")])
+    assert objections(figure(), lavish, figure({LEFT_WRIST: 0.7})) == ["not clearly better", None]
+
+
+def test_a_gain_in_one_joint_does_not_pay_for_a_loss_in_the_next():
+    judge, before = critic(), figure()
+    (region,) = (each for each in judge.regions(before) if each.name == "left arm")
+    (verdict,) = judge.judge(region, before, [figure(MENDED | {LEFT_ELBOW: 0.2})])
+    assert verdict.gain < 0
+
+
+@pytest.mark.parametrize(
+    ("harm", "objection"),
+    [
+        ({"ball": None}, "loses the ball"),
+        ({"ball": (260, 80, 286, 120)}, "erases part of the ball"),
+        ({"shirt": (0, 90, 160)}, "recolours the clothes"),
+        ({"shapes": [((246, 80, 260, 120), SKIN)]}, "paints over the ball"),
+        ({"shapes": [((230, 120, 270, 170), STRANGER)]}, "adds a person"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_guard_overrules_the_pose_model(harm, objection):
+    assert objections(figure(), figure(MENDED, **harm), figure({LEFT_WRIST: 0.75})) == [
+        objection,
+        None,
+    ]
+
+
+def test_a_limb_that_was_missing_may_cover_the_object():
+    restored = figure({LEFT_WRIST: 1}, shapes=[((246, 80, 260, 120), SKIN)])
+    assert objections(figure({LEFT_WRIST: 0.2}), restored) == [None]
+
+
+def test_in_a_marked_region_the_least_change_does_not_win():
+    mark, blot = Image.new("L", figure().size), (60, 200, 100, 240)
+    mark.paste(255, blot)
+    before, faded = (figure(shapes=[(blot, (level,) * 3)]) for level in (0, 30))
+    verdicts = critic().judge(Region.of_mask(mark), before, [faded, figure()])
+    assert [each.objection for each in verdicts] == ["changes too little", None]
