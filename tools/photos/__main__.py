@@ -65,7 +65,7 @@ def verbs_command(stanford40: Path, scorer: str, count: int) -> None:
 def repair_command(folder, pose_model, hand_model, shifts, kinds, count, out) -> None:
     """Repairs the photos of FOLDER/instances.json, in COCO's format, with painters whose answer is known.
 
-    Prints a table, and writes each case to OUT/trials.jsonl and the worst twenty to OUT/worst.jpg.
+    Prints a table, and writes each case to OUT/trials.jsonl and the worst twenty to OUT/worst.png.
     """
     out.mkdir(parents=True, exist_ok=True)
     files = {"body": pose_model or fetch_model(PARTS["body"])} | ({"hands": hand_model} if hand_model else {})
@@ -89,7 +89,7 @@ def repair_command(folder, pose_model, hand_model, shifts, kinds, count, out) ->
         trials += own
     if not trials:
         raise click.ClickException(f"No photo in {folder} suits the study.")
-    repair.worst_sheet(trials).save(out / "worst.jpg", quality=90)
+    repair.worst_sheet(trials).save(out / "worst.png")
     click.echo(repair.report(trials))
     poses = sum(model.asked for model in models.values())
     click.echo(f"{len(trials)} repairs, {poses} poses, {time.process_time():.0f} CPU seconds", err=True)
