@@ -57,7 +57,8 @@ def sample(
     """
     methods = checked_methods(methods, "gecho")
     base = (request or InpaintRequest("", seed=0)).replace(prompt="")
-    writer = SampleWriter(folder, base, **{"task": "inpaint"} | options)
+    options.setdefault("task", "inpaint")
+    writer = SampleWriter(folder, base, **options)
     if (adapted := [each for each in methods if each != INPAINT_BASELINE]) and not writer.spec.open_adapter():
         remedy = Option("adapter"), " one from `hoifast train`, or use ", Option("method", INPAINT_BASELINE)
         raise InputError(f"{adapted[0]} needs a ControlNet: give ", *remedy, field="adapter")

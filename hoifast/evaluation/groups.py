@@ -177,7 +177,8 @@ class Comparison:
 
         `draws_of` takes a set's name, and the places of the images to use among its `entries`.
         """
-        draws_of, gaps = cache(draws_of), {}
+        draws_of = cache(draws_of)
+        gaps: DrawsBySet = {}
         draws = {each.name: draws_of(each.name, tuple(range(len(entries[each.name])))) for each in self.sets}
         for name in draws:
             if name != self.baseline and (pairs := _paired(entries[name], entries[self.baseline])):

@@ -60,7 +60,8 @@ def sample(
     columns = {each: lists[each.name] for each in categories}
     check_count(len(named) * sum(map(len, columns.values())))
     planned = dict(_plan(columns, listed=seeds is not None))
-    writer = SampleWriter(folder, base, **{"task": "generate"} | options)
+    options.setdefault("task", "generate")
+    writer = SampleWriter(folder, base, **options)
     crops = references.plan(categories) if references else []
 
     def task(stem: str, left: list[str]) -> Task:

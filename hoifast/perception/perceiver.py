@@ -20,6 +20,7 @@ from hoifast.perception.parts import BODY_JOINTS, PARTS, hand_boxes, is_animal
 from hoifast.perception.pose import Adopt, PoseModel, fetch_model
 from hoifast.perception.scene import Scene, describe
 from hoifast.perception.segmenter import Segmenter
+from hoifast.perception.views import PoseFunction
 from hoifast.presets import Guidance, PartName
 
 Pictures = Tensor | Sequence[Tensor]  # each uint8 RGB [3, H, W], all of one size
@@ -30,7 +31,7 @@ class Perceiver:
     """Holds the detector and the pose models, and loads them when first needed. Threads may share one.
 
     `detector` is a `Detector`, an ONNX segmenter's file, a file of Mask R-CNN weights, or None for COCO's
-    Mask R-CNN. Each pose model is a `PoseModel`, a SimCC ONNX file, or None for RTMPose-m.
+    Mask R-CNN. Each pose model is a function, a SimCC ONNX file, or None for RTMPose-m.
     `fast` goes to the `MaskRCNN` that is loaded here.
     """
 
@@ -38,9 +39,9 @@ class Perceiver:
         self,
         device: torch.device | str,
         detector: Detector | str | Path | None = None,
-        pose_model: PoseModel | str | Path | None = None,
-        hand_model: PoseModel | str | Path | None = None,
-        animal_model: PoseModel | str | Path | None = None,
+        pose_model: PoseFunction | str | Path | None = None,
+        hand_model: PoseFunction | str | Path | None = None,
+        animal_model: PoseFunction | str | Path | None = None,
         *,
         fast: bool = False,
     ) -> None:
@@ -121,7 +122,7 @@ class Perceiver:
         """After a detection, this is false only if a caller's detector has brought the joints itself."""
         return callable(self._poses[part])
 
-    def pose_model(self, part: PartName) -> PoseModel:
+    def pose_model(self, part: PartName) -> PoseFunction:
         with self._loading:
             model = self._poses[part]
             if model is None or isinstance(model, Path):

@@ -27,7 +27,7 @@ class Capsule(NamedTuple):
 
     def holds(self, points: Points) -> NDArray[np.bool_]:
         axis, offsets = self.end - self.start, points - self.start
-        along = np.clip(offsets @ axis / max(axis @ axis, 1e-9), 0, 1)
+        along = np.clip(offsets @ axis / max(float(axis @ axis), 1e-9), 0, 1)
         return np.linalg.norm(offsets - along[..., None] * axis, axis=-1) <= self.radius
 
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from hoifast.boxes import overlap
+from hoifast.boxes import overlap, union
 from hoifast.perception.findings import (
     FACE,
     HANDS,
@@ -195,7 +195,7 @@ class PoseCritic:
         faces = [face_of(each) for each in scene.people if not (self.request.faces and each is person)]
         for name, hand, joints, views, capsules in self._in_view(person, picture):
             if drawn := draw(capsules, faces, picture.size):
-                context = tuple(person.box) if hand is None else None  # a hand gets its own enlarged crop
+                context = union(person.box) if hand is None else None  # a hand gets its own enlarged crop
                 yield BodyPart(
                     whose + name,
                     *drawn,

@@ -12,7 +12,7 @@ from hoifast.boxes import Box
 from hoifast.errors import HoifastError, InputError
 from hoifast.imaging.composite import Composite, Patch, PixelBox, Size
 
-MAX_REPAINTS = 8  # crops in one round
+MAX_REPAINTS = 8  # crops in one picture
 NOT_STORED = "Stored settings do not hold a critic or regions, so they will not repeat this repair."
 Outcome = Literal["repaired", "left alone", "could not be judged"]
 
@@ -44,9 +44,13 @@ class Region:
 
     def scaled(self, old: Size, new: Size) -> "Region":
         """Where it is once its picture has been resized."""
-        factors = np.tile(np.divide(new, old), 2)
-        box, context = (each and tuple((each * factors).tolist()) for each in (tuple(self.box), self.context))
-        return Region(self.name, box, self.mask, context, self.marked)  # type: ignore[arg-type]
+        x, y = np.divide(new, old).tolist()
+
+        def scale(box: Box) -> Box:
+            return box[0] * x, box[1] * y, box[2] * x, box[3] * y
+
+        context = None if self.context is None else scale(self.context)
+        return Region(self.name, scale(self.box), self.mask, context, self.marked)
 
 
 Regions = Sequence[Region] | Callable[[Image.Image], Sequence[Region]]
