@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from hoifast.perception.scene import Scene as Scene
     from hoifast.pipeline import Pipeline as Pipeline
     from hoifast.presets import Guidance as Guidance
+    from hoifast.repairing.interfaces import CannotJudge as CannotJudge
+    from hoifast.repairing.interfaces import Critic as Critic
+    from hoifast.repairing.interfaces import Painter as Painter
+    from hoifast.repairing.interfaces import Verdict as Verdict
     from hoifast.repairing.loop import repair as repair
     from hoifast.repairing.pose_critic import PoseCritic as PoseCritic
-    from hoifast.repairing.records import CannotJudge as CannotJudge
     from hoifast.repairing.records import Region as Region
-    from hoifast.repairing.records import Verdict as Verdict
     from hoifast.request import InpaintRequest as InpaintRequest
     from hoifast.request import Request as Request
     from hoifast.result import Analysis as Analysis
@@ -38,7 +40,8 @@ __version__ = "0.3.0"
 # Imported on first use, because torch takes seconds and `hoifast --help` should not.
 _HOMES = {
     "Analysis": "result",
-    "CannotJudge": "repairing.records",
+    "CannotJudge": "repairing.interfaces",
+    "Critic": "repairing.interfaces",
     "DeadlineExceeded": "errors",
     "Detector": "perception.instances",
     "Guidance": "presets",
@@ -51,6 +54,7 @@ _HOMES = {
     "ModelSpec": "loading.spec",
     "NotFinite": "errors",
     "OutOfMemory": "errors",
+    "Painter": "repairing.interfaces",
     "Pipeline": "pipeline",
     "PoseCritic": "repairing.pose_critic",
     "Progress": "runtime.executor",
@@ -60,7 +64,7 @@ _HOMES = {
     "Round": "rounds",
     "Scene": "perception.scene",
     "Step": "sampling.terms",
-    "Verdict": "repairing.records",
+    "Verdict": "repairing.interfaces",
     "read_history": "imaging.png",
     "read_settings": "imaging.png",
     "repair": "repairing.loop",

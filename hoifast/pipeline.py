@@ -18,11 +18,12 @@ from hoifast.imaging.reading import ImageSource
 from hoifast.loading.source import Lora, ModelTask
 from hoifast.loading.spec import ModelSpec, check_batch_size
 from hoifast.methods.job import Job
-from hoifast.methods.repair import Judges, Score
+from hoifast.methods.repair_state import Judges, Score
 from hoifast.perception.instances import Detector
 from hoifast.perception.pose import PoseModel
 from hoifast.presets import PartName
-from hoifast.repairing.records import Critic, Regions
+from hoifast.repairing.interfaces import Critic
+from hoifast.repairing.records import Regions
 from hoifast.repairing.yolo import load_regions
 from hoifast.request import (
     DtypeName,

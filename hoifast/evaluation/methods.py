@@ -15,8 +15,8 @@ from hoifast.errors import InputError
 from hoifast.request import InpaintRequest, MethodName, Request
 
 if TYPE_CHECKING:
-    from hoifast.methods.repair import Score
-    from hoifast.repairing.records import Critic
+    from hoifast.methods.repair_state import Score
+    from hoifast.repairing.interfaces import Critic
     from hoifast.sampling.terms import Guide
 
 Protocol = Literal["sa-hoi", "gecho"]

@@ -2,7 +2,7 @@
 
 from hoifast.methods.job import Job
 from hoifast.methods.pibg import Pibg
-from hoifast.methods.repair import RepairState
+from hoifast.methods.repair_state import RepairState
 
 
 def improve(state: RepairState, pibg: Pibg, rounds: int) -> Job[None]:

@@ -14,7 +14,7 @@ from hoifast.imaging.crop import Crop, Size
 from hoifast.methods.attention import attention_masks
 from hoifast.methods.inversion import invert
 from hoifast.methods.job import Job
-from hoifast.methods.repair import RepairState
+from hoifast.methods.repair_state import RepairState
 from hoifast.presets import Guidance
 from hoifast.request import MethodName
 from hoifast.rounds import Round

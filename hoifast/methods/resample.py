@@ -14,7 +14,7 @@ from hoifast.boxes import Box, overlap, union
 from hoifast.imaging.composite import Composite, PixelBox, Size
 from hoifast.imaging.reading import flatten
 from hoifast.methods.job import Job, RunPipeline, SampleTogether
-from hoifast.methods.repair import RepairState
+from hoifast.methods.repair_state import RepairState
 from hoifast.perception.enlarged import enlarge
 from hoifast.perception.scene import Scene
 from hoifast.repairing.loop import repairing

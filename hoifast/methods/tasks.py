@@ -11,7 +11,7 @@ from hoifast.imaging.crop import Size
 from hoifast.methods.iir import improve
 from hoifast.methods.job import Job, RunPipeline
 from hoifast.methods.pibg import Pibg, sag_blur
-from hoifast.methods.repair import RepairState
+from hoifast.methods.repair_state import RepairState
 from hoifast.methods.resample import resample, with_candidate_settings
 from hoifast.perception.naming import prompt_for
 from hoifast.request import Sampling

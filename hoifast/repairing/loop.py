@@ -17,19 +17,9 @@ from hoifast.imaging.composite import Composite, Size
 from hoifast.imaging.crop import working_sizes
 from hoifast.imaging.masks import broken_part
 from hoifast.imaging.reading import ImageSource, read_photo
+from hoifast.repairing.interfaces import CannotJudge, Critic, Painter, Verdict
 from hoifast.repairing.pose_critic import PoseCritic
-from hoifast.repairing.records import (
-    MAX_REPAINTS,
-    Attempt,
-    Candidate,
-    CannotJudge,
-    Critic,
-    Painter,
-    Region,
-    Regions,
-    Repair,
-    Verdict,
-)
+from hoifast.repairing.records import MAX_REPAINTS, Attempt, Candidate, Region, Regions, Repair
 from hoifast.repairing.shared_crop import SharedCrop
 from hoifast.repairing.yolo import load_regions
 from hoifast.request import Request

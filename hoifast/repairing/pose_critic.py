@@ -30,8 +30,9 @@ from hoifast.perception.scene import Scene
 from hoifast.perception.views import CONFIRMING_VIEWS, VIEWS, PoseFunction, View, joints_in_views
 from hoifast.presets import PartName
 from hoifast.repairing.guards import is_recoloured, what_is_cut_into, what_is_lost
+from hoifast.repairing.interfaces import CannotJudge, Verdict
 from hoifast.repairing.limbs import Capsule, draw, face_of, limb_capsules
-from hoifast.repairing.records import CannotJudge, Region, Verdict
+from hoifast.repairing.records import Region
 from hoifast.request import Request
 
 LIMB_NAMES = "left arm", "right arm", "left leg", "right leg"

@@ -1,15 +1,15 @@
-"""What a repair takes and gives: painters, critics, regions and candidates. Nothing here needs a model."""
+"""Regions, their candidates, and the result of a repair. Nothing here needs a model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from PIL import Image, ImageChops
 
 from hoifast.boxes import Box
-from hoifast.errors import HoifastError, InputError
+from hoifast.errors import InputError
 from hoifast.imaging.composite import Composite, Patch, PixelBox, Size
 
 MAX_REPAINTS = 8  # crops in one picture
@@ -54,40 +54,6 @@ class Region:
 
 
 Regions = Sequence[Region] | Callable[[Image.Image], Sequence[Region]]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A critic's answer on one candidate, where a number is not enough."""
-
-    gain: float  # over the picture as it is
-    objection: str | None = None  # rules the candidate out
-
-
-class CannotJudge(HoifastError):
-    """A critic raises this, with the reason, for a picture that it can tell nothing about."""
-
-
-class Painter(Protocol):
-    def __call__(
-        self, picture: Image.Image, mask: Image.Image, box: PixelBox, seeds: list[int], strengths: list[float]
-    ) -> Sequence[Image.Image | None]:
-        """The crop `picture`, from `box` of the photo, repainted where `mask` is white, for each seed.
-
-        None stands for a picture that is withheld.
-        """
-
-
-class Critic(Protocol):
-    """It is shown whole RGB pictures, reduced if they have over 2 megapixels."""
-
-    def regions(self, picture: Image.Image) -> Sequence[Region]:
-        """What is worth a try, the most important first."""
-
-    def judge(
-        self, region: Region, before: Image.Image, candidates: Sequence[Image.Image]
-    ) -> Sequence[float | Verdict]:
-        """Each candidate's gain. The greatest wins if it is over 0, or if the region is marked."""
 
 
 @dataclass(frozen=True, eq=False)

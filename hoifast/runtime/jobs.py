@@ -14,11 +14,11 @@ from hoifast.methods import tasks
 from hoifast.methods.gecho import Canvas, Inpainting
 from hoifast.methods.job import Job, Postprocess
 from hoifast.methods.job_state import JobState
-from hoifast.methods.repair import NO_JUDGES, Judges, RepairState, Score
+from hoifast.methods.repair_state import NO_JUDGES, Judges, RepairState, Score
 from hoifast.methods.tasks import Drafts
 from hoifast.perception.findings import find
+from hoifast.repairing.interfaces import Critic
 from hoifast.repairing.loop import regions_to_try
-from hoifast.repairing.records import Critic
 from hoifast.request import InpaintRequest, Request, TaskName
 from hoifast.result import Analysis, Result
 from hoifast.runtime.models import LoadedModel

@@ -15,7 +15,8 @@ from hoifast.perception.enlarged import enlarge
 from hoifast.perception.findings import score_with_hands
 from hoifast.perception.perceiver import Perceiver
 from hoifast.perception.scene import Scene
-from hoifast.repairing.records import NOT_STORED, Critic, Regions
+from hoifast.repairing.interfaces import Critic
+from hoifast.repairing.records import NOT_STORED, Regions
 from hoifast.request import Request
 from hoifast.rounds import Round
 from hoifast.sampling.model import Model
