@@ -86,6 +86,15 @@ def test_winograd_in_bf16_rounds_little_more_than_the_result_itself(kernel):
     assert convolution_error(torch.bfloat16, 1, 17, 18, 256, kernel, 1, 1) < 8e-3
 
 
+@needs_bf16
+@pytest.mark.parametrize("width", [8, 40, 48])
+def test_self_attention_in_bf16_is_scaled_by_the_heads_own_width(width):
+    maps = random(3, 2, 70, 2 * width, dtype=torch.bfloat16, device=CPU)
+    query, key, value = maps.float().unflatten(3, (2, width)).transpose(2, 3)
+    expected = ((query @ key.mT / width**0.5).softmax(-1) @ value).transpose(1, 2).flatten(2)
+    assert relative_error(on_openvino(lambda *each: OPS.attention(*each, 2), *maps), expected) < 1e-2
+
+
 def test_group_norm_is_exact_beside_a_large_mean():
     x, skip = 300 + random(2, 5, 6, 8, device=CPU), 300 + random(2, 5, 6, 4, device=CPU)
     shift, (weight, bias) = random(2, 12, device=CPU), random(2, 12, seed=1, device=CPU)

@@ -13,17 +13,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hoifast_engines.backends.openvino.graph import storage_of
+from hoifast_kernels.attention import split_heads
 from hoifast_kernels.operations import REFERENCE, Operations
 
 POINTS = 0, 1, -1, 0.5, -2  # at which the polynomials are evaluated, besides infinity
 BAND_BYTES = 2**22  # of transformed tiles at a time, so that they stay in the processor's cache
+LANES = 16  # fp32 sums in one AVX-512 register
 MAX_BANDS = 24  # each adds nodes to the graph
 COPIED_ELEMENTS = 2**20  # OpenVINO's own convolution copies its weight, so it takes only smaller ones
 
 
 def operations(convolution: "Convolution") -> Operations:
     return replace(
-        REFERENCE, convolution=convolution, group_norm=group_norm, geglu=geglu, add_linear=add_linear
+        REFERENCE,
+        convolution=convolution,
+        group_norm=group_norm,
+        attention=attention,
+        geglu=geglu,
+        add_linear=add_linear,
     )
 
 
@@ -69,7 +76,7 @@ def _tile_side(x: Tensor, weight: Tensor) -> int | None:
     if x.dtype == torch.float32:
         tile, gains = 6 if kernel == 3 else 4, 64 <= width <= 640 and x.shape[:3].numel() >= 16 * 16
     else:
-        tile, gains = 4, width >= 256 and (width <= 640 or kernel == 3) and x.shape[1:3].numel() >= 16 * 16
+        tile, gains = 4, width >= 256 and x.shape[1:3].numel() >= 16 * 16
     return tile if gains and kernel > 1 else None
 
 
@@ -142,6 +149,15 @@ def group_norm(
     scale = ((variance + offset * offset).mean([3], True) + eps).rsqrt() * weight.view(groups, -1)
     y = y * scale.flatten(2) + ((offset * scale).flatten(2) - mean * scale.flatten(2) + bias)
     return (F.silu(y) if silu else y).to(x.dtype).unflatten(1, x.shape[1:3])
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    """In bf16, self-attention is faster with values that fill whole registers, so zeros are added to them."""
+    query, key, value = (split_heads(x, heads) for x in (query, key, value))
+    width = value.shape[-1]
+    if width % LANES and value.dtype == torch.bfloat16 and key.shape == query.shape:
+        value = F.pad(value, (0, -width % LANES))
+    return F.scaled_dot_product_attention(query, key, value)[..., :width].transpose(1, 2).flatten(2)
 
 
 def geglu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
