@@ -117,7 +117,7 @@ def repairing(
                 np.random.SeedSequence([request.seed, number, place]).generate_state(len(strengths)).tolist()
             )
             mask = crop.mask_of(pending.values())
-            painted = yield from paint(number, crop.picture, mask, crop.box, seeds, strengths)
+            painted = yield from paint(number, crop.picture.copy(), mask.copy(), crop.box, seeds, strengths)
             painted = crop.fitted(painted, mask, len(seeds))
             for index, region in list(pending.items()):
                 fresh = judged(index, [*map(partial(_candidate, crop, region), painted, seeds, strengths)])

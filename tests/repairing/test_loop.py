@@ -130,3 +130,12 @@ def test_one_repaint_serves_all_limbs_and_each_is_judged_by_itself():
     result = repair(paint, critic(), damaged, size=SIDE)
     assert (len(calls), len(result.attempts), result.summary) == (1, 4, "repaired the left arm")
     assert result.mask.getbbox()[1] < 100 < result.mask.getbbox()[3] < 110
+
+
+def test_a_painter_may_paint_into_the_crop_that_it_is_given():
+    def in_place(picture, mask, box, seeds, strengths):
+        picture.paste("red", mask=mask)
+        mask.thumbnail((8, 8))
+        return [picture]
+
+    assert repair(in_place).image.getpixel((50, 30)) == (255, 0, 0)
