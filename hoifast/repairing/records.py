@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from PIL import Image, ImageChops
 
-from hoifast.boxes import Box
+from hoifast.boxes import Box, area
 from hoifast.errors import InputError
 from hoifast.imaging.composite import Composite, Patch, PixelBox, Size
 
@@ -26,6 +26,10 @@ class Region:
     mask: Image.Image | None = None  # mode L, stretched over `box`; None for all of it
     context: Box | None = None  # what its crop must show. Regions with the same one share their repaints
     marked: bool = False  # the user says that it is broken, so it must change
+
+    def __post_init__(self) -> None:
+        if len(self.box) != 4 or not 0 < area(self.box) < np.inf:
+            raise InputError(f"a region's box needs x1 < x2 and y1 < y2, not {self.box}", field="regions")
 
     @classmethod
     def of_mask(cls, mask: Image.Image) -> Self:

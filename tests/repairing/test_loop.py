@@ -139,3 +139,11 @@ def test_a_painter_may_paint_into_the_crop_that_it_is_given():
         return [picture]
 
     assert repair(in_place).image.getpixel((50, 30)) == (255, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "box", [(60, 40, 40, 20), (9, 9, 9, 9), (0, 0, np.inf, 9), (np.nan, 0, 9, 9), (1, 2)]
+)
+def test_a_box_with_no_area_is_refused(box):
+    with pytest.raises(InputError, match="x1 < x2"):
+        Region("spot", box)
