@@ -152,6 +152,8 @@ class Perceiver:
             return
         pixels = {row: images[row].permute(1, 2, 0).contiguous().numpy(force=True) for row in set(rows)}
         poses = self.pose_model(part)([pixels[row] for row in rows], np.concatenate(list(boxes.values())))
+        if (shape := tuple(np.shape(poses))) != (wanted := (len(rows), PARTS[part].joints, 3)):
+            raise InputError(Option(PARTS[part].option), f" should give the shape {wanted}, not {shape}")
         for (row, column), own in boxes.items():
             joints, poses = poses[: len(own)], poses[len(own) :]
             filled: dict[str, Any] = {field: joints if part == "hands" else joints[0]}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hoifast import CannotJudge, PoseCritic, Region
+from hoifast import CannotJudge, InputError, PoseCritic, Region
 from hoifast.perception.views import VIEWS, joints_in_views
 from tests.repairing.figures import (
     JOINTS,
@@ -192,3 +192,9 @@ def test_in_a_marked_region_the_least_change_does_not_win():
     before, faded = (figure(shapes=[(blot, (level,) * 3)]) for level in (0, 30))
     verdicts = critic().judge(Region.of_mask(mark), before, [faded, figure()])
     assert [each.objection for each in verdicts] == ["changes too little", None]
+
+
+@pytest.mark.parametrize("joints", [5, 133])
+def test_a_pose_model_of_another_skeleton_is_named(joints):
+    with pytest.raises(InputError, match=r"`pose_model`.*\(1, 17, 3\)"):
+        critic(lambda images, _: np.ones((len(images), joints, 3))).regions(figure())
