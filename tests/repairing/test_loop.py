@@ -147,3 +147,71 @@ def test_a_painter_may_paint_into_the_crop_that_it_is_given():
 def test_a_box_with_no_area_is_refused(box):
     with pytest.raises(InputError, match="x1 < x2"):
         Region("spot", box)
+
+
+class Answering(Redder):
+    def __init__(self, *answers):
+        super().__init__()
+        self.answers = answers
+
+    def judge(self, region, before, candidates):
+        return self.answers
+
+
+@pytest.mark.parametrize("answers", [(), (1, 1), (np.nan,)])
+def test_a_critics_wrong_answer_is_named(answers):
+    with pytest.raises(InputError, match="a finite gain for each of its 1"):
+        repair(filling("red"), Answering(*answers))
+
+
+@pytest.mark.parametrize(("marked", "outcome"), [(False, "left alone"), (True, "repaired")])
+def test_only_a_marked_region_changes_with_no_gain(marked, outcome):
+    assert repair(filling("red"), Answering(0), regions=[Region("a", SPOT, marked=marked)]).outcome == outcome
+
+
+def test_a_marked_region_gets_every_round_and_new_seeds_in_each():
+    regions = [Region(name, SPOT, marked=True) for name in "ab"]
+    result = repair(lambda *_: [None], regions=regions, seed=-1)
+    assert len({each.seed for attempt in result.attempts for each in attempt.candidates}) == 6
+    assert result.outcome == "left alone"
+
+
+def test_another_round_repaints_only_what_is_pending():
+    class Choosy(Redder):
+        def judge(self, region, before, candidates):
+            return [Verdict(1, None if region.name == "a" else "harms")]
+
+    areas = []
+
+    def paint(picture, mask, *rest):
+        areas.append(np.count_nonzero(mask))
+        return filling("red")(picture, mask, *rest)
+
+    boxes = {"a": SPOT, "b": (10, 20, 30, 40)}
+    repair(paint, Choosy(), regions=[Region(*each, context=(0, 0, 64, 64)) for each in boxes.items()])
+    assert areas == [800, 400, 400]
+
+
+def test_a_region_gets_no_credit_for_what_an_earlier_one_mended():
+    assert repair(filling("red"), Redder(SPOT, (45, 25, 55, 35))).summary == "repaired the spot 0"
+
+
+def test_the_crops_over_the_cap_are_skipped():
+    result = repair(filling("red"), Redder(*((9 * k, 0, 9 * k + 8, 20) for k in range(9))))
+    assert (len(result.attempts), result.skipped) == (8, ("spot 8",))
+
+
+def test_a_critic_works_in_the_pixels_of_a_large_photos_reduced_copy():
+    photo, box = GREY.resize((2048, 2048)), (1000, 1000, 1100, 1100)
+    found = repair(filling("red"), Redder(box), photo)
+    given = repair(filling("red"), image=photo, regions=[Region("spot", box)])
+    assert found.image.getpixel((1485, 1485)) == given.image.getpixel((1050, 1050)) == (255, 0, 0)
+
+
+def test_a_mask_and_regions_are_not_both_taken():
+    with pytest.raises(InputError, match="either regions, or a mask"):
+        repair(None, mask=Image.new("L", GREY.size, 255), regions=[])
+
+
+def test_a_slight_gain_that_was_ruled_out_earns_no_other_round():
+    assert len(repair(filling("red"), Answering(Verdict(1e-6, "harms"))).attempts[0].candidates) == 1

@@ -198,3 +198,103 @@ def test_in_a_marked_region_the_least_change_does_not_win():
 def test_a_pose_model_of_another_skeleton_is_named(joints):
     with pytest.raises(InputError, match=r"`pose_model`.*\(1, 17, 3\)"):
         critic(lambda images, _: np.ones((len(images), joints, 3))).regions(figure())
+
+
+def marked_verdicts(box, before, *candidates):
+    return critic().judge(Region("spot", box, marked=True), before, candidates)
+
+
+def test_in_a_marked_region_the_pose_model_ranks_those_that_change_enough():
+    blot = 210, 110, 240, 135
+    candidates = figure(MENDED, shapes=[(blot, (30,) * 3)]), figure(shapes=[(blot, "black")])
+    better, same = marked_verdicts((200, 90, 245, 140), figure(), *candidates)
+    assert better.gain > same.gain and better.objection is same.objection is None
+
+
+def test_only_clear_people_in_a_marked_region_rank_its_candidates():
+    (elsewhere,) = marked_verdicts((0, 270, 30, 300), figure(), figure(MENDED))
+    (blurred,) = marked_verdicts((200, 90, 245, 140), figure(rest=0.1), figure(MENDED, rest=0.1))
+    assert elsewhere.gain == blurred.gain == 0
+
+
+def test_in_a_marked_region_a_harm_counts_unless_all_do_harm():
+    box, blot = (200, 60, 260, 140), [((200, 110, 240, 140), "black")]
+    harmful, harmless = figure(ball=None, shapes=blot), figure(shapes=[((200, 105, 244, 140), "black")])
+    verdicts = [*marked_verdicts(box, figure(), harmful, harmless), *marked_verdicts(box, figure(), harmful)]
+    assert [each.objection for each in verdicts] == ["loses the ball", None, None]
+
+
+def test_one_faint_joint_in_one_view_puts_a_limb_in_view():
+    assert names(critic(), figure({LEFT_KNEE: 0.2, LEFT_ANKLE: 0.1})) == LIMBS
+    assert names(critic(surer_of_mirror_images), figure({LEFT_KNEE: 0.1, LEFT_ANKLE: 0.1})) == LIMBS
+
+
+def test_a_limb_at_the_edge_of_the_frame_is_not_tried():
+    def cut_off(images, boxes):
+        poses = pose_model(images, boxes)
+        poses[:, [LEFT_KNEE, LEFT_ANKLE], 1] = 319
+        return poses
+
+    assert names(critic(cut_off), figure()) == LIMBS - {"left leg"}
+
+
+def test_a_head_alone_is_not_judged():
+    with pytest.raises(CannotJudge, match="no limb is in view"):
+        critic().regions(figure(dict.fromkeys(range(5), 0.9), rest=0.1))
+
+
+def test_a_face_is_tried_only_in_view_and_with_a_margin():
+    assert names(critic(faces=True), figure(dict.fromkeys(range(5), 0.1))) == LIMBS
+    (face,) = (each for each in critic(faces=True).regions(figure()) if each.name == "face")
+    assert face.box[2] - face.box[0] > 60
+
+
+def test_a_draft_is_tried_if_mirroring_moves_a_joint_far():
+    def tried(shift):
+        def moved(images, boxes):
+            poses = pose_model(images, boxes)
+            poses[1:2, LEFT_ANKLE, 1] += shift
+            return poses
+
+        return [each.name for each in critic(moved, only_doubted=True).regions(figure())]
+
+    assert tried(3) == [] and len(tried(20)) == 4 and tried(20)[0] == "right leg"
+
+
+def test_a_limb_is_compared_with_the_picture_as_it_now_is():
+    judge = critic()
+    (region,) = (each for each in judge.regions(figure()) if each.name == "left arm")
+    assert judge.judge(region, figure(MENDED), [figure(MENDED)])[0].gain == 0
+
+
+def test_of_two_equal_gains_the_smaller_change_wins_but_a_fair_one_may():
+    judge, before = critic(), figure()
+    (region,) = (each for each in judge.regions(before) if each.name == "left arm")
+    lavish = figure(MENDED, shapes=[((175, 72, 235, 128), "black")])
+    large, small = judge.judge(region, before, [lavish, figure(MENDED)])
+    assert 0 < large.gain < small.gain and large.objection is None
+
+
+def test_a_clear_gain_outweighs_a_little_scatter():
+    noise = {4: np.multiply.outer([[1], [-1]] * 2, [15, 0, 0])}
+    assert objections_with_noise(noise, figure(MENDED)) == [None]
+
+
+def test_the_models_are_run_only_for_what_may_win():
+    detected, looks = [], []
+    judge = PoseCritic(
+        lambda images: detected.append(1) or detector(images),
+        lambda images, boxes: looks.append(len(images)) or pose_model(images, boxes),
+    )
+    before = figure()
+    objections(before, figure({LEFT_WRIST: 0.5}), figure(MENDED | {LEFT_ELBOW: 0.2}), judge=judge)
+    assert (len(detected), looks) == (1, [1, 4, 2, 3, 4, 4])
+    for _ in range(2):
+        objections(
+            before,
+            figure(MENDED, ball=None),
+            figure({LEFT_WRIST: 0.8}),
+            figure({LEFT_WRIST: 0.75}),
+            judge=judge,
+        )
+    assert len(detected) == 3
