@@ -50,7 +50,7 @@ def what_is_cut_into(
     region: Region, person: Instance, before: Scene, after: Scene, *, may_cover: bool
 ) -> str | None:
     """What has lost a part of itself. A pose model prefers a limb in front, or with nothing around it."""
-    left, top, right, bottom = np.maximum(region.box, 0).astype(int)
+    left, top, right, bottom = map(int, region.box)
     window, limit = np.s_[top:bottom, left:right], MAX_LOST_AREA * bone_length(person) ** 2
     person = same_person(person, before) or person
     grown = (same_person(person, after) or person).mask[window] & ~person.mask[window]
