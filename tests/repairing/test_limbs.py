@@ -5,7 +5,7 @@ import pytest
 
 from hoifast import Instance
 from hoifast.perception.findings import LIMBS
-from hoifast.repairing.limbs import limb_capsules
+from hoifast.repairing.limbs import Capsule, draw, limb_capsules
 from tests.repairing.figures import JOINTS, LEFT_WRIST, SIDE
 
 POSE = np.c_[JOINTS, np.full(17, 0.9)]
@@ -48,4 +48,9 @@ def test_a_limb_does_not_take_in(flesh):
 
 
 def test_nothing_is_looked_for_beyond_the_frame():
-    assert left_arm_covers((300, 100), views=(np.add(POSE, [100, 0, 0]),))
+    assert not left_arm_covers((0, 0), views=(np.add(POSE, [100, 0, 0]),))
+
+
+def test_a_joint_far_beyond_the_frame_can_be_drawn():
+    box, _ = draw([Capsule(np.array([10, 10]), np.array([1e12, 10]), 4)], [], (64, 64))
+    assert box[2] == 64

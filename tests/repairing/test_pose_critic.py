@@ -60,6 +60,12 @@ def surer_of_mirror_images(images, boxes):
     return poses
 
 
+def with_joints(images):
+    (found,) = detector(images)
+    (joints,) = pose_model(images.permute(0, 2, 3, 1).numpy(), None)
+    return [[replace(found[0], joints=joints), *found[1:]]]
+
+
 def test_every_view_gives_the_joints_back_in_their_own_places():
     (views,) = joints_in_views(pose_model, [figure(MENDED)], (36, 44, 244, 256), VIEWS)
     np.testing.assert_allclose(views[..., :2], np.broadcast_to(JOINTS, (4, 17, 2)), atol=1)
@@ -105,6 +111,7 @@ def test_each_hand_gets_a_crop_of_its_own_and_the_same_rule():
         "left hand": None,
         "right hand": None,
     }
+    assert all(each.box[2] - each.box[0] > 40 for each in judge.regions(figure()))
     candidates = figure({LEFT_WRIST: 0.62}), figure(MENDED)
     assert objections(figure(), *candidates, judge=judge, name="left hand") == ["not clearly better", None]
 
@@ -142,11 +149,6 @@ def test_a_gain_must_exceed_the_noise_between_the_views(noise):
 
 
 def test_a_detector_that_brings_joints_has_one_view_so_it_needs_a_larger_gain():
-    def with_joints(images):
-        (found,) = detector(images)
-        (joints,) = pose_model(images.permute(0, 2, 3, 1).numpy(), None)
-        return [[replace(found[0], joints=joints), *found[1:]]]
-
     candidates = figure({LEFT_WRIST: 0.7}), figure(MENDED)
     assert objections(figure(), *candidates, judge=PoseCritic(with_joints)) == ["not clearly better", None]
 
@@ -298,3 +300,43 @@ def test_the_models_are_run_only_for_what_may_win():
             judge=judge,
         )
     assert len(detected) == 3
+
+
+def test_with_one_view_every_draft_is_tried():
+    assert names(PoseCritic(with_joints, only_doubted=True), figure()) == LIMBS
+
+
+def test_a_person_whom_the_detector_loses_has_no_confidence():
+    judge, before, gone = PoseCritic(with_joints), figure(), figure(MENDED)
+    judge.scene(gone, known=replace(judge.scene(before), people=()))
+    assert judge.judge(judge.regions(before)[0], before, [gone])[0].gain < -0.05
+
+
+def test_the_largest_person_comes_first_and_anothers_face_is_spared():
+    def small_first(images):
+        return [detector(images)[0][::-1]]
+
+    picture = figure(shapes=[((230, 120, 270, 170), STRANGER)])
+    first, *_ = regions = PoseCritic(small_first, pose_model, faces=True).regions(picture)
+    (arm,) = (each for each in regions if each.name == "person 2's left arm")
+    assert first.person is arm.person and not arm.drawn(picture.size).getpixel((255, 124))
+
+
+def test_only_the_last_few_scenes_are_kept():
+    judge, first = critic(), figure(rest=1)
+    scene = judge.scene(first)
+    for level in range(20):
+        judge.scene(figure(rest=level / 25))
+    assert judge.scene(first) is not scene
+
+
+def test_noise_in_the_face_does_not_raise_a_limbs_price():
+    noise = np.zeros((4, 17, 3))
+    noise[:, :5, 2] = [[0.4], [-0.4]] * 2
+    assert objections_with_noise({3: noise}, figure({LEFT_WRIST: 0.7})) == [None]
+
+
+def test_a_candidate_pays_for_its_change_or_for_the_noise_but_not_both():
+    noise = {3: np.multiply.outer([[1], [-1]] * 2, [0, 0, 0.3])}
+    lavish = figure(MENDED, shapes=[((175, 72, 235, 128), "black")])
+    assert objections_with_noise(noise, lavish) == [None]
