@@ -87,7 +87,9 @@ def repairing(
 
     `show` makes the picture that the critic sees. `context` says what the crop of a region's box must show.
     """
-    original = show(source)
+    if not request.rounds:
+        return Repair(source, unjudged="no round was run")
+    original = show(source).copy()  # a critic may resize it in place
     try:
         as_shown = _regions(critic.regions if regions is None else regions, original, source.size)
     except CannotJudge as reason:

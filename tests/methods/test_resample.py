@@ -202,7 +202,8 @@ def test_on_mini_damaged_limbs_come_closer_to_their_twins(mini):
     change, base = measure(mini, trials, pictures).mean(0).T
     gap_closed, where_damaged, overall = change / base
     assert gap_closed > 0.7 and where_damaged < -0.35 and overall < 0
-    assert 0 < sum(evaluations) / len(trials) < 100
+    one_round = 4 * 12 * 2  # candidates, steps and prompts
+    assert one_round <= sum(evaluations) / len(trials) < 2 * one_round
 
 
 @pytest.mark.parametrize("kind", SOUND)

@@ -215,3 +215,16 @@ def test_a_mask_and_regions_are_not_both_taken():
 
 def test_a_slight_gain_that_was_ruled_out_earns_no_other_round():
     assert len(repair(filling("red"), Answering(Verdict(1e-6, "harms"))).attempts[0].candidates) == 1
+
+
+def test_a_critic_that_shrinks_its_picture_leaves_the_result_whole():
+    class Shrinking(Redder):
+        def regions(self, picture):
+            picture.thumbnail((8, 8))
+            return []
+
+    assert repair(None, Shrinking()).image.tobytes() == GREY.tobytes()
+
+
+def test_no_round_is_no_verdict():
+    assert repair(None, rounds=0).outcome == "could not be judged"
