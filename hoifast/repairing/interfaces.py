@@ -12,6 +12,8 @@ from hoifast.repairing.records import Region
 
 
 class Painter(Protocol):
+    """Any function that repaints a crop."""
+
     def __call__(
         self, picture: Image.Image, mask: Image.Image, box: PixelBox, seeds: list[int], strengths: list[float]
     ) -> Sequence[Image.Image | None]:

@@ -27,7 +27,7 @@ Background = Literal["opaque", "transparent"]
 Crop = tuple[int, int, int, int]
 Phase = Literal["starting", "ready", "draining", "stopping"]
 Points = list[list[float]]
-PUBLIC_ORIGIN = {"task", "model", "clip_skip", "engine", "dtype"}
+PUBLIC_ORIGIN = {"task", "model", "revision", "clip_skip", "engine", "dtype"}
 
 
 def _now() -> int:

@@ -80,7 +80,7 @@ def test_merged_layers_give_the_outputs_of_diffusers(stock):
 def test_generating_runs_its_rounds_on_the_device(exact, pipe, options):
     request = Request(PROMPT, **QUICK, **options)
     result = exact.generate(request)
-    assert len(result.rounds) > min(1, request.rounds)
+    assert len(result.rounds) > min(1, result.request.rounds)
     assert_close(result, pipe.generate(request))
 
 

@@ -34,8 +34,8 @@ def test_images_equal_the_torch_engines(small_folder, exports, decoded):
     def work(engine):
         pipe = load(small_folder, engine=engine, safety_checker=False)
         results = pipe.generate_many(Request.batch([PROMPT, "a cup", ""], seed=1, steps=4, rounds=1))
-        results.append(pipe.refine(photo, PROMPT, steps=3, rounds=1, method="pibg"))
         results.append(pipe.refine(photo, PROMPT, steps=3, rounds=1, seed=0))
+        results.append(pipe.refine(photo, PROMPT, steps=3, rounds=1, method="pibg"))
         latents, decoded[:] = list(decoded), []
         return results, latents
 

@@ -26,7 +26,7 @@ def test_an_edit_with_no_mask_changes_the_whole_picture_gently(api, mini, photo,
     response = api.post(EDITS, data=data, files={name: as_file(photo)})
     (told,), edited = response.json()["data"], image_of(response)
     assert (told["region"], told["summary"]) == ("image", "repainted the whole picture")
-    assert told["sampled_size"] == "128x128" and "sampled at 128x128" in told["warnings"][-1]
+    assert told["sampled_size"] == "144x112" and "sampled at 144x112" in told["warnings"][-1]
     assert ImageChops.difference(edited, photo).getbbox() == (0, 0, *photo.size)
     request = read_settings(edited).request
     assert request.strength == 0.4 and pixel_gap(edited, mini.inpaint(photo, request).image) == 0

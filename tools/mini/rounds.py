@@ -33,7 +33,7 @@ def _reproduce(model: Model, photo: Image.Image, request: Request) -> Job[dict[s
         yield (walk := SamplingState(run))
         return model.decode(walk.latent)
 
-    latent = model.encode(photo)
+    request, latent = model.completed(request), model.encode(photo)
     round_trip = model.decode(latent)
     direct = yield from invert(model, request.replace(inversion="direct"), latent)
     null_text = yield from invert(model, request.replace(inversion="null-text"), latent)
