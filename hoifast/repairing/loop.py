@@ -145,7 +145,7 @@ def _candidate(
 ) -> Candidate:
     """Its verdict is empty, unless no critic is needed to rule it out."""
     if painted is None:
-        return Candidate(seed, strength, None, None, "flagged by the safety checker")
+        return Candidate(seed, strength, None, None, "withheld by the painter or safety checker")
     patch = crop.patch(region, painted)
     return Candidate(
         seed, strength, patch, None, "" if crop.photo.is_changed_by(patch) else "changes no pixel"

@@ -134,6 +134,6 @@ class Repair:
         """With that candidate in that attempt's region, or with None the original."""
         attempts = list(self.attempts)
         if candidate is not None and attempts[attempt].candidates[candidate].patch is None:
-            raise InputError("the safety checker flagged that candidate, so it was not kept")
+            raise InputError("the painter or the safety checker withheld that candidate")
         attempts[attempt] = replace(attempts[attempt], chosen=candidate)
         return replace(self, attempts=tuple(attempts))

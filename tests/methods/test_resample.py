@@ -136,9 +136,9 @@ def test_a_flagged_candidate_is_not_kept(refine, monkeypatch):
         "hoifast.methods.job_state.JobState.flags", lambda _, images: [False, True][: len(images)]
     )
     result = refine(box=(16, 8, 48, 40))
-    assert verdicts(result) == ["chosen", "flagged by the safety checker"]
+    assert verdicts(result) == ["chosen", "withheld by the painter or safety checker"]
     assert result.repair.attempts[0].candidates[1].patch is None and result.explain()
-    with pytest.raises(InputError, match="flagged"):
+    with pytest.raises(InputError, match="withheld"):
         result.choose(0, 1)
 
 
