@@ -198,9 +198,9 @@ def _method(workload):
         yield "hoifast runs Mask R-CNN in fp16 on 300 proposals, and the baselines in fp32 on 1,000."
     elif "openvino" in workload.cases and find_spec("openvino"):
         yield "The openvino engine also runs Mask R-CNN's convolutions. The baselines run it in PyTorch."
-        from hoifast_engines.backends.openvino.library import ov
+        from hoifast_engines.backends.openvino.library import CORE
 
-        theirs = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        theirs = CORE.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
         yield f"By default hoifast takes {default_precision(workload.full)} here, and OpenVINO {theirs}."
     if workload.pose_model is None:
         yield "NOT counted: the pose model. Install mmpose, or give --benchmark-pose-model=FILE."

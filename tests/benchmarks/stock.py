@@ -141,7 +141,7 @@ class StockNetworks:
 
 def on_openvino(place, make, dtype):
     """As optimum-intel does it at its fastest: converted once with open shapes, and compiled for each one."""
-    from hoifast_engines.backends.openvino.library import ov
+    from hoifast_engines.backends.openvino.library import CORE, ov
 
     def convert(folder, inputs):
         model = ov.convert_model(make().eval(), example_input=inputs)
@@ -149,7 +149,7 @@ def on_openvino(place, make, dtype):
 
     @lru_cache(2)  # each holds a copy of the weights
     def compiled(shapes):
-        model = ov.Core().read_model(place / "model.xml")
+        model = CORE.read_model(place / "model.xml")
         model.reshape({index: list(shape) for index, shape in enumerate(shapes)})
         options = {
             "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
@@ -157,7 +157,7 @@ def on_openvino(place, make, dtype):
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         }
         trim_heap()
-        return ov.compile_model(model, "CPU", options)
+        return CORE.compile_model(model, "CPU", options)
 
     def run(*inputs):
         inputs = tuple(each.contiguous() for each in inputs)

@@ -39,7 +39,7 @@ in_both_precisions = pytest.mark.parametrize(
 
 
 def on_openvino(function, *inputs):
-    return Program(OPENVINO.core, lambda *symbols: (function(*symbols),), inputs)(*inputs)[0]
+    return Program(lambda *symbols: (function(*symbols),), inputs)(*inputs)[0]
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_group_norm_is_exact_beside_a_large_mean():
 def test_graphs_read_large_weights_in_place_and_share_the_transformed_ones():
     matrix, kernel = random(512, 512, device=CPU), random(128, 128, 3, 3, device=CPU)
     x = random(3, 512, device=CPU)
-    program = Program(OPENVINO.core, lambda x: (F.linear(x, matrix),), [x])
+    program = Program(lambda x: (F.linear(x, matrix),), [x])
     matrix.neg_()
     assert relative_error(program(x)[0], x @ matrix.T) < 1e-5
 
@@ -122,7 +122,7 @@ def test_a_winograd_convolution_follows_its_weight():
     own, x = OpenVinoBackend(), random(1, 16, 16, 128, device=CPU)
     kernel = random(128, 128, 3, 3, device=CPU).to(memory_format=torch.channels_last)
     own.expect_changes([kernel])
-    program = Program(own.core, lambda x: (own.graph_ops.convolution(x, kernel, 1, 1),), [x], own.changing)
+    program = Program(lambda x: (own.graph_ops.convolution(x, kernel, 1, 1),), [x], own.changing)
     (before,) = program(x)
     kernel.neg_()
     own.weights_changed()
@@ -289,9 +289,21 @@ def test_no_telemetry_is_sent(tmp_path):
     assert "sent" in printed("import openvino")
     script = """
 import sys
-from hoifast_engines.backends.openvino.library import opset, ov
+from hoifast_engines.backends.openvino.library import CORE, opset, ov
 x = opset.parameter([1], ov.Type.f32)
-print(ov.compile_model(ov.Model([opset.exp(x)], [x]), "CPU")(ov.Tensor(ov.Type.f32, [1]))[0].shape)
+print(CORE.compile_model(ov.Model([opset.exp(x)], [x]), "CPU")(ov.Tensor(ov.Type.f32, [1]))[0].shape)
 print([name for name in sys.modules if name.startswith("openvino_telemetry")])
 """
     assert printed(script) == "(1,)\n[]\n"
+
+
+def test_a_signal_is_handled_after_engines_are_freed_in_any_order():
+    script = """
+import signal
+from hoifast_engines.backends.openvino.backend import OpenVinoBackend
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+first, second = OpenVinoBackend(), OpenVinoBackend()
+del first, second
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "handled\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from hoifast_engines.backends.openvino.library import ov
+from hoifast_engines.backends.openvino.library import CORE
 from tools.photos.movenet import compiled
 
 SIDE = 224
@@ -19,7 +19,7 @@ WRIST, MIDDLE_KNUCKLE = 0, 9
 
 class MediaPipeHand:
     def __init__(self, path: Path) -> None:
-        self.network = compiled(ov.Core().read_model(path))
+        self.network = compiled(CORE.read_model(path))
 
     def __call__(self, images: Sequence[np.ndarray], boxes: np.ndarray) -> np.ndarray:
         """Joints [N, 21, 3]."""

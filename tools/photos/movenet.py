@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from hoifast.perception.pose import crop_windows
-from hoifast_engines.backends.openvino.library import ov
+from hoifast_engines.backends.openvino.library import CORE, ov
 
 SIDE = 256
 
@@ -95,7 +95,7 @@ def _apply(op: str, attr: dict, a: list):
 
 def compiled(model: ov.Model) -> ov.CompiledModel:
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    return ov.Core().compile_model(model, "CPU", options | {"ENABLE_CPU_PINNING": False})
+    return CORE.compile_model(model, "CPU", options | {"ENABLE_CPU_PINNING": False})
 
 
 class MoveNet:

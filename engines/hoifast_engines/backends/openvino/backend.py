@@ -15,7 +15,7 @@ from hoifast_engines import cache
 from hoifast_engines.autoencoder import is_finite
 from hoifast_engines.backends.openvino.converted import Converted, Deferred
 from hoifast_engines.backends.openvino.graph import Graph, shared, storage_of
-from hoifast_engines.backends.openvino.library import ov
+from hoifast_engines.backends.openvino.library import CORE, ov
 from hoifast_engines.backends.openvino.operations import Convolution, operations
 from hoifast_engines.backends.pytorch import Backend
 from hoifast_engines.backends.runners import Network, Outputs, Rows, Runner
@@ -38,10 +38,10 @@ class OpenVinoBackend(Backend):
 
     def __init__(self, warn: Callable[[str], None] | None = None) -> None:
         """With `warn`, a graph that fails gives way to `torch`. Without, it is an error."""
-        self.core, self.warn, self.changing = ov.Core(), warn, set[int]()
+        self.warn, self.changing = warn, set[int]()
         self._convolution = Convolution(self.changing)
         self.graph_ops = operations(self._convolution)
-        native = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        native = "BF16" in CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.dtypes = (torch.float32, torch.bfloat16) if native else (torch.float32,)
 
     def runner(self, network: nn.Module, spec: GraphSpec) -> Runner:
@@ -58,7 +58,7 @@ class OpenVinoBackend(Backend):
 
     def _convert(self, name: str, network: nn.Module, example: Any) -> Callable[[Any], Any]:
         with self.attempt(name), torch.inference_mode(False), torch.no_grad():
-            converted = Converted(self.core, _options(), network, example)
+            converted = Converted(_options(), network, example)
             actual, expected = (tuple(tree_leaves(each(example))) for each in (converted, network))
             compare(self.name, {name: (actual, expected)}, torch.float32)
             return converted
@@ -88,11 +88,9 @@ def _options() -> dict[str, Any]:
 class Program:
     """A compiled graph, for inputs of one shape."""
 
-    def __init__(
-        self, core: ov.Core, network: Network, inputs: Sequence[Tensor], changing: Container[int] = ()
-    ) -> None:
+    def __init__(self, network: Network, inputs: Sequence[Tensor], changing: Container[int] = ()) -> None:
         graph = Graph(network, inputs, changing)
-        self.compiled = core.compile_model(graph.model, "CPU", _options())
+        self.compiled = CORE.compile_model(graph.model, "CPU", _options())
         self.request = self.compiled.create_infer_request()
         self.outputs = graph.outputs
         self.weights = dict(enumerate(map(shared, graph.weights), len(inputs)))
@@ -163,7 +161,7 @@ class Graphs:
                 return expected  # the fault is in the inputs or the model, so a later batch has to tell
 
         trim_heap()
-        program = Program(backend.core, partial(self.network, ops=backend.graph_ops), batch, backend.changing)
+        program = Program(partial(self.network, ops=backend.graph_ops), batch, backend.changing)
         trim_heap()
         outputs = program(*batch)
         if expected is not None:

@@ -18,4 +18,8 @@ finally:
     if _loaded is not None:
         sys.modules[_TELEMETRY] = _loaded
 
-__all__ = ["opset", "ov"]
+# One for the life of the process. A Core gives its thread a signal stack, and frees it even if the thread
+# still has it, so that the next Ctrl-C would be a segmentation fault.
+CORE = ov.Core()
+
+__all__ = ["CORE", "opset", "ov"]
