@@ -10,8 +10,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from hoifast_engines.backends.openvino.library import CORE
-from tools.photos.movenet import compiled
+from hoifast_engines.backends.openvino.library import CORE, compile_for_cpu
 
 SIDE = 224
 WRIST, MIDDLE_KNUCKLE = 0, 9
@@ -19,7 +18,7 @@ WRIST, MIDDLE_KNUCKLE = 0, 9
 
 class MediaPipeHand:
     def __init__(self, path: Path) -> None:
-        self.network = compiled(CORE.read_model(path))
+        self.network = compile_for_cpu(CORE.read_model(path), "f32")
 
     def __call__(self, images: Sequence[np.ndarray], boxes: np.ndarray) -> np.ndarray:
         """Joints [N, 21, 3]."""

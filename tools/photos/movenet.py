@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from hoifast.perception.pose import crop_windows
-from hoifast_engines.backends.openvino.library import CORE, ov
+from hoifast_engines.backends.openvino.library import compile_for_cpu, ov
 
 SIDE = 256
 
@@ -93,18 +93,13 @@ def _apply(op: str, attr: dict, a: list):
     }[op]()
 
 
-def compiled(model: ov.Model) -> ov.CompiledModel:
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    return CORE.compile_model(model, "CPU", options | {"ENABLE_CPU_PINNING": False})
-
-
 class MoveNet:
     """`path` is movenet-thunder.json."""
 
     def __init__(self, path: Path) -> None:
         with warnings.catch_warnings(action="ignore"):  # the tracer's, about constants
             traced = torch.jit.trace(Graph(path).eval(), torch.zeros(1, SIDE, SIDE, 3), check_trace=False)
-        self.network = compiled(ov.convert_model(traced, input=[1, SIDE, SIDE, 3]))
+        self.network = compile_for_cpu(ov.convert_model(traced, input=[1, SIDE, SIDE, 3]), "f32")
 
     def __call__(self, images: Sequence[np.ndarray], boxes: np.ndarray) -> np.ndarray:
         """Joints [N, 17, 3]: x, y and confidence, in COCO's order."""

@@ -15,7 +15,7 @@ from hoifast_engines import cache
 from hoifast_engines.autoencoder import is_finite
 from hoifast_engines.backends.openvino.converted import Converted, Deferred
 from hoifast_engines.backends.openvino.graph import Graph, shared, storage_of
-from hoifast_engines.backends.openvino.library import CORE, ov
+from hoifast_engines.backends.openvino.library import CORE, compile_for_cpu, ov
 from hoifast_engines.backends.openvino.operations import Convolution, operations
 from hoifast_engines.backends.pytorch import Backend
 from hoifast_engines.backends.runners import Network, Outputs, Rows, Runner
@@ -58,7 +58,7 @@ class OpenVinoBackend(Backend):
 
     def _convert(self, name: str, network: nn.Module, example: Any) -> Callable[[Any], Any]:
         with self.attempt(name), torch.inference_mode(False), torch.no_grad():
-            converted = Converted(_options(), network, example)
+            converted = Converted(network, example)
             actual, expected = (tuple(tree_leaves(each(example))) for each in (converted, network))
             compare(self.name, {name: (actual, expected)}, torch.float32)
             return converted
@@ -77,20 +77,12 @@ class OpenVinoBackend(Backend):
             self.warn(Message(f"the {title} runs on torch, because ", cause))
 
 
-def _options() -> dict[str, Any]:
-    return {
-        "INFERENCE_PRECISION_HINT": "dynamic",  # each tensor keeps the precision that it has in the graph
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_CPU_PINNING": False,  # or two processes would take the same cores
-    }
-
-
 class Program:
     """A compiled graph, for inputs of one shape."""
 
     def __init__(self, network: Network, inputs: Sequence[Tensor], changing: Container[int] = ()) -> None:
         graph = Graph(network, inputs, changing)
-        self.compiled = CORE.compile_model(graph.model, "CPU", _options())
+        self.compiled = compile_for_cpu(graph.model)
         self.request = self.compiled.create_infer_request()
         self.outputs = graph.outputs
         self.weights = dict(enumerate(map(shared, graph.weights), len(inputs)))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from hoifast_engines.backends.openvino.library import CORE, ov
+from hoifast_engines.backends.openvino.library import compile_for_cpu, ov
 from hoifast_engines.host import trim_heap
 
 
@@ -26,11 +26,11 @@ class _Flattened(nn.Module):
 class Converted:
     """`network` in fp32, for maps of any size. They may come and go in lists and dicts, as in `example`."""
 
-    def __init__(self, options: dict[str, Any], network: nn.Module, example: Any) -> None:
+    def __init__(self, network: nn.Module, example: Any) -> None:
         self.structure = tree_flatten(network(example))[1]
         with warnings.catch_warnings(action="ignore"):
             model = ov.convert_model(_Flattened(network, example), example_input=tuple(tree_leaves(example)))
-        self.compiled = CORE.compile_model(model, "CPU", options)
+        self.compiled = compile_for_cpu(model)
 
     def __call__(self, maps: Any) -> Any:
         inputs = [each.contiguous().numpy() for each in tree_leaves(maps)]

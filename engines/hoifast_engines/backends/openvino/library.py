@@ -6,6 +6,8 @@ opted out. Where that package cannot be imported, OpenVINO binds a stub that doe
 
 import sys
 
+import torch
+
 _TELEMETRY = "openvino_telemetry"
 
 _loaded = sys.modules.get(_TELEMETRY)
@@ -22,4 +24,14 @@ finally:
 # still has it, so that the next Ctrl-C would be a segmentation fault.
 CORE = ov.Core()
 
-__all__ = ["CORE", "opset", "ov"]
+__all__ = ["CORE", "compile_for_cpu", "opset", "ov"]
+
+
+def compile_for_cpu(model: ov.Model, precision: str = "dynamic") -> ov.CompiledModel:
+    """With `dynamic`, each tensor keeps the precision that it has in the graph."""
+    options = {
+        "INFERENCE_PRECISION_HINT": precision,
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,  # or two processes would take the same cores
+    }
+    return CORE.compile_model(model, "CPU", options)
