@@ -66,7 +66,7 @@ class Candidate:
 
     seed: int
     strength: float
-    patch: Patch | None  # None if the safety checker flagged it
+    patch: Patch | None  # None if the painter or the safety checker withheld it
     gain: float | None  # None if it was not judged
     verdict: str  # "chosen", or why it lost
 
